@@ -1,0 +1,1 @@
+"""DICOM in: attributes from a header, pixels from a file, and which images a model may see."""
