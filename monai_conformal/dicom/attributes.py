@@ -1,0 +1,106 @@
+"""Identifiers, demographics and any other attribute of a header, as text."""
+
+import re
+from collections.abc import Callable, Iterable
+from datetime import date
+from difflib import get_close_matches
+from functools import partial
+
+from pydicom import Dataset
+from pydicom.datadict import keyword_dict
+
+from monai_conformal.dicom.values import text_of
+from monai_conformal.dicom.view import read_view
+from monai_conformal.errors import InputError
+
+_OLDEST = 120
+_ETHNIC_GROUPS = 0x00102162  # newer than pydicom 3.0's dictionary
+_SEXES = {"F": "F", "FEMALE": "F", "M": "M", "MALE": "M", "O": "O", "OTHER": "O"}
+_UNITS_PER_YEAR = {"": 1, "Y": 1, "M": 12, "W": 365.25 / 7, "D": 365.25}
+_AGE = re.compile(r"(\d+(?:\.\d+)?) *(?:(Y)(?:EARS?|RS?)?|(M)(?:ONTHS?)?|(W)(?:EEKS?)?|(D)(?:AYS?)?)?")
+_TAG = re.compile(r"\(?([0-9a-f]{4}) *,? *([0-9a-f]{4})\)?")
+
+_Reader = Callable[[Dataset], str]
+
+
+def _sex(header: Dataset) -> str:
+    return _SEXES.get(text_of(header, "PatientSex").upper(), "")
+
+
+def _age(header: Dataset) -> str:
+    """Zero counts as unknown: anonymisers write it, and it would make the patient an infant."""
+    for source in (_stated_age, _age_from_dates):
+        if 0 < (years := source(header)) <= _OLDEST:
+            return f"{round(years, 3):g}"
+    return ""
+
+
+def _stated_age(header: Dataset) -> float:
+    match = _AGE.fullmatch(text_of(header, "PatientAge").upper())
+    return float(match[1]) / _UNITS_PER_YEAR["".join(match.groups("")[1:])] if match else 0
+
+
+def _age_from_dates(header: Dataset) -> float:
+    """Completed years, as PatientAge would give them, and a fraction for a child under two."""
+    born, seen = _date(header, "PatientBirthDate"), _date(header, "StudyDate")
+    if not born or not seen:
+        return 0
+    years = seen.year - born.year - ((seen.month, seen.day) < (born.month, born.day))
+    return years if years >= 2 else max(years, (seen - born).days / 365.25)
+
+
+def _date(header: Dataset, keyword: str) -> date | None:
+    try:
+        day = date.fromisoformat(re.sub(r"[./-]", "", text_of(header, keyword)))
+    except ValueError:
+        return None
+    return day if day > date(1901, 1, 1) else None  # earlier dates are anonymisers' placeholders
+
+
+def _ethnicity(header: Dataset) -> str:
+    return text_of(header, "EthnicGroup") or text_of(header, _ETHNIC_GROUPS) or text_of(header, 0x00102161)
+
+
+_BUILT_IN: dict[str, _Reader] = {
+    "id": partial(text_of, name="SOPInstanceUID"),
+    "study_uid": partial(text_of, name="StudyInstanceUID"),
+    "patient_id": partial(text_of, name="PatientID"),
+    "sex": _sex,
+    "age": _age,
+    "ethnicity": _ethnicity,
+    "view": read_view,
+}
+_KEYWORDS = {keyword: tag for keyword, tag in keyword_dict.items() if keyword} | {"EthnicGroups": _ETHNIC_GROUPS}
+_TAGS = {keyword.lower(): tag for keyword, tag in _KEYWORDS.items()}
+_CLEANED = {_KEYWORDS["PatientSex"]: _sex, _KEYWORDS["PatientAge"]: _age}
+
+
+def _reader(name: str) -> _Reader | None:
+    name = name.strip().lower()
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    tag = int(match[1] + match[2], 16) if (match := _TAG.fullmatch(name)) else _TAGS.get(name)
+    return None if tag is None else _CLEANED.get(tag, partial(text_of, name=tag))
+
+
+def is_header_attribute(name: str) -> bool:
+    """Whether a name is built in, a DICOM keyword in any letter case, or a tag."""
+    return _reader(name) is not None
+
+
+def read_attribute(header: Dataset, name: str) -> str:
+    """One attribute; "" when the header lacks it."""
+    if reader := _reader(name):
+        return reader(header)
+    spellings = {known.lower(): known for known in (*_KEYWORDS, *_BUILT_IN)}
+    close = get_close_matches(name.lower(), spellings, n=1)
+    hint = f"Did you mean {spellings[close[0]]!r}? " if close else ""
+    raise InputError(
+        f"{name!r} is not an attribute of a DICOM header. {hint}"
+        f"Use {', '.join(_BUILT_IN)}, a keyword such as Manufacturer, or a tag such as 0018,5101."
+    )
+
+
+def read_attributes(header: Dataset, extra: Iterable[str] = ()) -> dict[str, str]:
+    """id, study_uid, patient_id, sex, age, ethnicity and view, then each name in `extra` as it was written."""
+    return {name: read_attribute(header, name) for name in (*_BUILT_IN, *extra)}

@@ -1,0 +1,73 @@
+"""The stored values of a DICOM image, a PNG or a JPEG, as (rows, columns) or (rows, columns, RGB)."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+from pydicom import Dataset, uid
+from pydicom.pixels import apply_color_lut, as_pixel_options, get_decoder
+
+from monai_conformal.dicom.header import UnreadableError
+from monai_conformal.dicom.values import text_of
+
+MAX_PIXELS = 80_000_000
+
+# One decoder per family, so that installing another package changes no pixel.
+_PLUGINS = {
+    uid.JPEGBaseline8Bit: "pillow",
+    uid.JPEGExtended12Bit: "gdcm",
+    uid.JPEGLossless: "gdcm",
+    uid.JPEGLosslessSV1: "gdcm",
+    uid.RLELossless: "pydicom",
+    **dict.fromkeys(uid.JPEGLSTransferSyntaxes, "pyjpegls"),
+    **dict.fromkeys(uid.JPEG2000TransferSyntaxes, "pylibjpeg"),
+}
+
+
+def is_picture(path: Path | str) -> bool:
+    """Whether a file is a PNG or a JPEG, by its content."""
+    try:
+        with Path(path).open("rb") as file:
+            start = file.read(132)
+    except OSError as error:
+        raise UnreadableError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
+    return start.startswith((b"\x89PNG", b"\xff\xd8\xff")) and start[128:] != b"DICM"
+
+
+def decode_picture(path: Path | str) -> tuple[NDArray[Any], int]:
+    """The values of a PNG or JPEG, upright as a viewer shows it, and the value of full brightness in colour."""
+    with Image.open(path, formats=["PNG", "JPEG"]) as image:
+        _check_size(image.height, image.width, path)
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode in ("L", "I", "I;16", "RGB"):
+            return np.asarray(image), 255
+        return np.asarray(image.convert("L" if image.mode in ("1", "LA") else "RGB")), 255
+
+
+def decode_dicom(dataset: Dataset, name: Path | str) -> tuple[NDArray[Any], int]:
+    """The values of a single-frame image, and the value of full brightness in colour."""
+    if not any(keyword in dataset for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise UnreadableError(f"{name}: has no pixel data. It is not an image, or it was cut short.")
+    if (frames := int(text_of(dataset, "NumberOfFrames") or 1)) > 1:
+        raise UnreadableError(f"{name}: has {frames} frames, and only single images are read. Export one frame.")
+    _check_size(dataset.Rows, dataset.Columns, name)
+    syntax = dataset.file_meta.TransferSyntaxUID
+    if syntax not in _PLUGINS and syntax not in uid.UncompressedTransferSyntaxes:
+        raise UnreadableError(f"{name}: transfer syntax {syntax.name!r} is not supported. Export it uncompressed.")
+    options = as_pixel_options(dataset, number_of_frames=1)
+    options["pixel_keyword"] = next(k for k in ("PixelData", "FloatPixelData", "DoubleFloatPixelData") if k in dataset)
+    # pydicom keeps 12-bit JPEG from GDCM, whose one JPEG codec does read it, whatever the syntax is called.
+    decoder = get_decoder(uid.JPEGLossless if syntax == uid.JPEGExtended12Bit else syntax)
+    source = dataset[options["pixel_keyword"]].value if syntax in _PLUGINS else dataset
+    values, _ = decoder.as_array(source, index=0, decoding_plugin=_PLUGINS.get(syntax, ""), **options)
+    if dataset.PhotometricInterpretation == "PALETTE COLOR":
+        colours = apply_color_lut(values, dataset)[..., :3]
+        return colours, np.iinfo(colours.dtype).max
+    return values, 2 ** int(dataset.get("BitsStored") or 1) - 1
+
+
+def _check_size(rows: int, columns: int, name: Path | str) -> None:
+    if rows * columns > MAX_PIXELS:
+        raise UnreadableError(f"{name}: {rows}×{columns} is over the limit of {MAX_PIXELS:,} pixels. Shrink it first.")

@@ -1,0 +1,150 @@
+"""Find DICOM files and read them, telling a damaged one from a file that is something else."""
+
+import logging
+import os
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from pydicom import Dataset, dcmread, uid
+from pydicom.filereader import read_dataset, read_partial
+from pydicom.tag import BaseTag
+
+from monai_conformal.errors import InputError
+
+# pydicom quotes invalid values, which may be names or ids. It converts them on first use, in any thread, so
+# a filter around our own calls would not do.
+warnings.filterwarnings("ignore", module=r"pydicom\.")
+logging.getLogger("pydicom").propagate = False
+
+MAX_INFLATED_BYTES = 2**30
+
+_PIXEL_TAGS = {0x7FE00008, 0x7FE00009, 0x7FE00010}
+_UNDEFINED_LENGTH = 0xFFFFFFFF
+_FIRST_GROUPS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")
+_MACOS_SIDECAR = b"\x00\x05\x16\x07"
+_SYNTAX_OF_ENCODING: dict[tuple[bool | None, bool | None], uid.UID] = {
+    (True, True): uid.ImplicitVRLittleEndian,
+    (False, True): uid.ExplicitVRLittleEndian,
+    (False, False): uid.ExplicitVRBigEndian,
+}
+
+
+class NotDicomError(InputError):
+    """A file that is plainly something else."""
+
+
+class UnreadableError(InputError):
+    """A damaged file, or one whose pixels can't be used."""
+
+
+def find_files(folder: Path | str) -> list[Path]:
+    """Every file under a folder, sorted, whatever its name ends in. Links are followed, each folder once."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename}: {error.strerror}. Give a folder of DICOM files that you may read.")
+
+    found: list[Path] = []
+    seen: set[Path] = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        real = Path(parent).resolve()
+        if real in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders.sort()
+        paths = (Path(parent, name) for name in names)
+        # A broken link is kept, so that it is reported; a pipe would block its reader.
+        found += [path for path in paths if path.is_file() or not path.exists()]
+    return sorted(found)
+
+
+def read_header(path: Path | str) -> Dataset:
+    """All that comes before the pixel data, which is checked for its length but not read."""
+    with _opened(Path(path)) as file:
+        pixel_lengths = []
+
+        def at_pixels(tag: BaseTag, vr: str | None, length: int) -> bool:
+            if tag in _PIXEL_TAGS:
+                pixel_lengths.append(length)
+            return tag in _PIXEL_TAGS
+
+        header = _with_syntax(read_partial(file, at_pixels, force=True))
+        kind = sop_class(header)
+        if not kind:
+            raise UnreadableError(f"{path}: has no SOP Class UID, so it is damaged or cut short. Export it again.")
+        if not pixel_lengths and "Image Storage" not in kind.name:
+            return header
+        if not pixel_lengths or _ends_early(file, header, pixel_lengths[-1]):
+            raise UnreadableError(f"{path}: the pixel data is missing or cut short. Copy or export the file again.")
+        for keyword in ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "Rows", "Columns"):
+            if not header.get(keyword):
+                raise UnreadableError(f"{path}: has no {keyword}. Export it again, keeping that attribute.")
+        return header
+
+
+def read_file(path: Path | str) -> Dataset:
+    """The header with the pixel data."""
+    with _opened(Path(path)) as file:
+        return _with_syntax(dcmread(file, force=True))
+
+
+def sop_class(header: Dataset) -> uid.UID:
+    """The kind of object. A DICOMDIR names it only in its file meta."""
+    meta = getattr(header, "file_meta", Dataset())
+    return uid.UID(str(header.get("SOPClassUID") or meta.get("MediaStorageSOPClassUID") or ""))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(132)
+            if start[128:] == b"DICM":
+                _check_inflated_size(file, path)
+            elif not (start[:2] in _FIRST_GROUPS and len(start) == 132 and 0 in start[2:4]):
+                if path.suffix.lower() in (".dcm", ".dicom") and not start.startswith(_MACOS_SIDECAR):
+                    raise UnreadableError(f"{path}: is {'not DICOM' if start else 'empty'}. Copy or export it again.")
+                raise NotDicomError(f"{path}: is not a DICOM file.")
+            file.seek(0)
+            yield file
+    except InputError:
+        raise
+    except Exception as error:  # pydicom raises all kinds, and its messages may quote the patient's data
+        if isinstance(error, OSError) and error.strerror:
+            raise UnreadableError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
+        raise UnreadableError(f"{path}: is damaged or cut short. Copy or export it again.") from None
+
+
+def _check_inflated_size(file: BinaryIO, path: Path) -> None:
+    """pydicom inflates a deflated file whole, even for its header."""
+    meta = read_dataset(file, False, True, stop_when=lambda tag, vr, length: tag.group != 2)
+    if meta.get("TransferSyntaxUID") != uid.DeflatedExplicitVRLittleEndian:
+        return
+    inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+    while not inflater.eof and (chunk := file.read(2**14)):
+        size += len(inflater.decompress(chunk))
+        if size > MAX_INFLATED_BYTES:
+            raise UnreadableError(f"{path}: inflates to over {MAX_INFLATED_BYTES:,} bytes. Export a smaller image.")
+
+
+def _with_syntax(dataset: Dataset) -> Dataset:
+    if not dataset.file_meta.get("TransferSyntaxUID"):
+        dataset.file_meta.TransferSyntaxUID = _SYNTAX_OF_ENCODING[dataset.original_encoding]
+    return dataset
+
+
+def _ends_early(file: BinaryIO, header: Dataset, length: int) -> bool:
+    """Whether the file, which stands at its pixel element, ends inside it."""
+    if header.file_meta.TransferSyntaxUID == uid.DeflatedExplicitVRLittleEndian:
+        return False  # inflating it has shown that it is whole
+    position = file.tell() + (8 if header.original_encoding[0] else 12)
+    if length != _UNDEFINED_LENGTH:
+        return position + length > file.seek(0, os.SEEK_END)
+    file.seek(position)
+    while (item := file.read(8)).startswith(b"\xfe\xff\x00\xe0"):
+        file.seek(int.from_bytes(item[4:], "little"), os.SEEK_CUR)
+    return len(item) < 8

@@ -1,0 +1,117 @@
+"""The one pixel loader: a DICOM image, a PNG or a JPEG becomes a network's input."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from pydicom import Dataset
+
+from monai_conformal.dicom.decoding import decode_dicom, decode_picture, is_picture
+from monai_conformal.dicom.greyscale import displayed
+from monai_conformal.dicom.header import UnreadableError, read_file
+from monai_conformal.errors import InputError
+
+# Part of every model's fingerprint: change it whenever a file would load differently.
+TREATMENT = "v1: LUTs and sigmoid applied, linear window ignored, padding black, grey stretched 0.5-99.5%, bilinear"
+
+_CLIPPED_SHARE = 0.005
+_LUMA = np.array([299, 587, 114])
+
+
+def load_pixels(
+    source: Path | str | Dataset, size: int | tuple[int, int] | None = None, channels: int | None = None
+) -> NDArray[np.float32]:
+    """An image as (channels, rows, columns) in [0, 1], with dense tissue bright.
+
+    Grey images are stretched between their 0.5th and 99.5th percentiles. Colour keeps its own scale.
+
+    Args:
+        source: a DICOM, PNG or JPEG file, or a dataset with its pixel data.
+        size: rows and columns to resize to, or one number for both. The aspect ratio is not kept.
+        channels: 1 or 3. By default 1 for an image stored as grey and 3 for one stored as colour.
+    """
+    shape = (size, size) if isinstance(size, int) else size
+    if shape is not None and (len(shape) != 2 or min(shape) < 1):
+        raise InputError(f"size is {size}. Give one positive number, or two for rows and columns.")
+    if channels not in (None, 1, 3):
+        raise InputError(f"channels is {channels}. Give 1 for grey or 3 for colour.")
+    values, inverted, white = _read(source)
+    channels = channels or (3 if values.ndim == 3 else 1)
+    if values.ndim == 3 and (values[..., 1:] == values[..., :1]).all():
+        values = values[..., 0]
+    elif values.ndim == 3 and channels == 1:
+        values = values @ _LUMA
+    if values.ndim == 2:
+        sums, _ = _block_sums(values, shape)
+        planes = [_stretched(-sums if inverted else sums)]
+    else:
+        blocks = (_block_sums(values[..., colour], shape) for colour in range(3))
+        planes = [sums / (count * white) for sums, count in blocks]
+    pixels = np.stack([_resized(plane.astype(np.float32), shape) for plane in planes]).clip(0, 1)
+    return pixels if len(pixels) == channels else pixels.repeat(channels, axis=0)
+
+
+def is_blank(pixels: NDArray[Any]) -> bool:
+    """Whether a loaded image has no content: one shade but for a label, or noise without any structure."""
+    grey = np.asarray(pixels).mean(axis=0)
+    if not np.isfinite(grey).all() or np.mean(np.abs(grey - np.median(grey)) < 1 / 255) > 0.97:
+        return True
+    # Averaging over an 8×8 grid leaves most of the variance of anatomy, and next to none of that of noise.
+    coarse, count = _block_sums(grey, (4, 4))
+    return bool((coarse / count).var() < 0.05 * grey.var())
+
+
+def _read(source: Path | str | Dataset) -> tuple[NDArray[Any], bool, int]:
+    """The values, whether the higher ones are darker, and full brightness in colour."""
+    name = (getattr(source, "filename", None) or "the image") if isinstance(source, Dataset) else source
+    try:
+        if not isinstance(source, Dataset) and is_picture(source):
+            values, white = decode_picture(source)
+            return values, False, white
+        dataset = source if isinstance(source, Dataset) else read_file(source)
+        values, white = decode_dicom(dataset, name)
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise UnreadableError(f"{name}: some pixels are not finite numbers. Export it with integer pixels.")
+        return (*displayed(values, dataset), white) if values.ndim == 2 else (values, False, white)
+    except InputError:
+        raise
+    except Exception as error:  # each decoder has its own kinds
+        raise UnreadableError(
+            f"{name}: the pixel data is damaged or does not fit its header. Copy or export the file again."
+        ) from error
+
+
+def _block_sums(plane: NDArray[Any], shape: tuple[int, int] | None) -> tuple[NDArray[Any], int]:
+    """Exact sums over blocks, leaving at least twice `shape`, and the number of pixels in a block.
+
+    What doesn't fill a block is cut evenly from the edges: under a quarter of a final pixel on each.
+    """
+    wide = np.float64 if plane.dtype.kind == "f" else np.int64
+    if shape is None:
+        return plane.astype(wide), 1
+    height, width = (max(1, have // (2 * want)) for have, want in zip(plane.shape, shape, strict=True))
+    (rows, spare_rows), (columns, spare_columns) = divmod(plane.shape[0], height), divmod(plane.shape[1], width)
+    plane = plane[spare_rows // 2 :, spare_columns // 2 :][: rows * height, : columns * width]
+    narrow = np.int32 if plane.itemsize <= 2 and height * width < 2**15 else wide
+    strips = plane.reshape(rows, height, -1).sum(axis=1, dtype=narrow)
+    sums = strips[:, ::width].copy()
+    for offset in range(1, width):
+        sums += strips[:, offset::width]
+    return sums.astype(wide), height * width
+
+
+def _stretched(values: NDArray[Any]) -> NDArray[Any]:
+    """Percentiles are actual values, so each pixel is one division of integers: the same for any shift or scale."""
+    ordered = np.sort(values, axis=None)
+    clipped = int(ordered.size * _CLIPPED_SHARE)
+    low, high = ordered[clipped], ordered[-1 - clipped]
+    stretched: NDArray[Any] = (values.clip(low, high) - low) / ((high - low) or 1)
+    return stretched
+
+
+def _resized(plane: NDArray[np.float32], shape: tuple[int, int] | None) -> NDArray[np.float32]:
+    if shape is None:
+        return plane
+    return np.asarray(Image.fromarray(plane).resize((shape[1], shape[0]), Image.Resampling.BILINEAR))

@@ -1,0 +1,98 @@
+"""Rules that say which images a model may see."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
+from pydicom import Dataset, uid
+
+from monai_conformal.dicom.attributes import read_attribute
+from monai_conformal.dicom.equipment import MANUFACTURER, MODEL_NAME
+from monai_conformal.dicom.header import sop_class
+from monai_conformal.dicom.values import text_of
+
+# These hold pixels, but no picture of a patient.
+_MAPS = (uid.RTDoseStorage, uid.SegmentationStorage, uid.ParametricMapStorage, uid.MRSpectroscopyStorage)
+_ATTRIBUTE_OF_RULE = {"modality": "Modality", "presentation_intent": "PresentationIntentType"}
+
+_Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
+_Values = Annotated[tuple[_Text, ...], Field(min_length=1), _OneOrMore]
+
+
+class Selection(BaseModel):
+    """An image must pass every rule given. One that lacks what a rule reads fails it, unless `allow_missing` names it.
+
+    Values are compared without regard to letter case, spaces and underscores; numbers as numbers.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    modality: _Values | None = None
+    body_part: _Values | None = None
+    view: _Values | None = None
+    presentation_intent: _Values | None = None
+    min_age: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    attributes: dict[str, _Values] = {}
+    allow_missing: Annotated[tuple[_Text, ...], _OneOrMore] = ()
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name in self.attributes:
+            read_attribute(Dataset(), name)
+        rules = [name for name, _ in self._value_rules()] + ["min_age"] * (self.min_age is not None)
+        for name in self.allow_missing:
+            if name not in rules:
+                raise ValueError(f"allow_missing names {name!r}, which is not among the rules: {', '.join(rules)}")
+        return self
+
+    def reason_to_skip(self, header: Dataset) -> str | None:
+        """Why the model may not see this object, or None. A reason quotes the rule, never the header."""
+        if not text_of(header, "Rows") or sop_class(header) in _MAPS:
+            return "not an image"
+        if (text_of(header, "Manufacturer"), text_of(header, "ManufacturerModelName")) == (MANUFACTURER, MODEL_NAME):
+            return "our own output"
+        for name, allowed in self._value_rules():
+            value = self._value(header, name)
+            label = name if name in self.attributes else name.replace("_", " ")
+            if not value and name not in self.allow_missing:
+                return f"{label} is missing"
+            if value and not _matches(value, allowed):
+                return f"{label} is not {' or '.join(allowed)}"
+        return self._reason_by_age(header)
+
+    def _value_rules(self) -> Iterator[tuple[str, tuple[str, ...]]]:
+        for name in ("modality", "body_part", "view", "presentation_intent"):
+            if allowed := getattr(self, name):
+                yield name, allowed
+        yield from self.attributes.items()
+
+    def _value(self, header: Dataset, name: str) -> str:
+        if name == "body_part":
+            stated = text_of(header, "BodyPartExamined") or text_of(header, "AnatomicRegionSequence")
+            return stated or self._described_body_part(header)
+        if name == "presentation_intent" and (intent := sop_class(header).name.partition(" - For ")[2]):
+            return text_of(header, "PresentationIntentType") or f"For {intent}"
+        return read_attribute(header, _ATTRIBUTE_OF_RULE.get(name, name))
+
+    def _described_body_part(self, header: Dataset) -> str:
+        """Only the series' description counts: a study may cover several parts."""
+        words = re.findall(r"[^\W\d_]+", text_of(header, "SeriesDescription"))
+        return next((word for word in words if _matches(word, self.body_part or ())), "")
+
+    def _reason_by_age(self, header: Dataset) -> str | None:
+        if self.min_age is None:
+            return None
+        if age := read_attribute(header, "age"):
+            return f"age is under {self.min_age:g}" if float(age) < self.min_age else None
+        return None if "min_age" in self.allow_missing else "age is missing"
+
+
+def _matches(value: str, allowed: tuple[str, ...]) -> bool:
+    """Whether the value, or one of several that it holds, is allowed."""
+    return not {*map(_comparable, [value, *value.split("\\")])}.isdisjoint(map(_comparable, allowed))
+
+
+def _comparable(value: str) -> str | float:
+    return float(value) if re.fullmatch(r"[+-]?\d+(\.\d*)?", value) else re.sub(r"[\s_]", "", value).casefold()

@@ -1,0 +1,120 @@
+"""The pixel loader and the header's attributes as a MONAI reader and transforms."""
+
+import json
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.config import KeysCollection, PathLike
+from monai.data import ImageReader, MetaTensor
+from monai.transforms import MapTransform, Transform
+from monai.utils import ImageMetaKey, MetaKeys, ensure_tuple
+from numpy.typing import NDArray
+from pydicom import Dataset
+
+from monai_conformal.dicom.attributes import is_header_attribute, read_attributes
+from monai_conformal.dicom.decoding import is_picture
+from monai_conformal.dicom.header import read_header
+from monai_conformal.dicom.pixels import load_pixels
+from monai_conformal.errors import InputError
+
+
+class DicomReader(ImageReader):
+    """A reader for `LoadImage` that gives what `LoadDicom` gives: channel first, rows before columns.
+
+    `LoadImage` tries MONAI's other readers on a file that this one refuses. `LoadDicom` does not.
+    """
+
+    def __init__(self, size: int | tuple[int, int] | None = None, channels: int | None = None) -> None:
+        self.size = size
+        self.channels = channels
+
+    def verify_suffix(self, filename: Sequence[PathLike] | PathLike) -> bool:
+        """DICOM files have any ending or none."""
+        return True
+
+    def read(self, data: Sequence[PathLike] | PathLike, **kwargs: Any) -> NDArray[np.float32]:
+        """Several files are stacked as channels."""
+        return np.concatenate([load_pixels(path, self.size, self.channels, **kwargs) for path in ensure_tuple(data)])
+
+    def get_data(self, img: NDArray[np.float32]) -> tuple[NDArray[np.float32], dict[str, Any]]:
+        return img, {MetaKeys.ORIGINAL_CHANNEL_DIM: 0, MetaKeys.SPATIAL_SHAPE: np.asarray(img.shape[1:])}
+
+
+class LoadDicom(Transform):
+    """Load a DICOM image, a PNG or a JPEG as (channels, rows, columns) in [0, 1], with dense tissue bright.
+
+    Args:
+        size: rows and columns to resize to, or one number for both.
+        channels: 1 or 3; by default as the image is stored.
+    """
+
+    def __init__(self, size: int | tuple[int, int] | None = None, channels: int | None = None) -> None:
+        self.reader = DicomReader(size, channels)
+
+    def __call__(self, data: PathLike) -> MetaTensor:
+        pixels, meta = self.reader.get_data(self.reader.read(data))
+        return MetaTensor(torch.from_numpy(pixels), meta=meta | {ImageMetaKey.FILENAME_OR_OBJ: str(data)})
+
+
+class LoadDicomd(MapTransform):
+    """Dictionary-based wrapper of `LoadDicom`."""
+
+    def __init__(
+        self,
+        keys: KeysCollection,
+        size: int | tuple[int, int] | None = None,
+        channels: int | None = None,
+        allow_missing_keys: bool = False,
+    ) -> None:
+        super().__init__(keys, allow_missing_keys)
+        self.loader = LoadDicom(size, channels)
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        return {**data, **{key: self.loader(data[key]) for key in self.key_iterator(dict(data))}}
+
+
+class ReadDemographicsd(MapTransform):
+    """Store a case's attributes as one JSON string, which survives collation whatever tags a file lacks.
+
+    It holds `file`, id, study_uid, patient_id, sex, age, ethnicity, view and `attributes`, each as text and ""
+    when unknown. What the header doesn't tell is taken from the data dictionary, under the same name.
+
+    Args:
+        keys: the image, as a path or as loaded by any MONAI reader. Of several, the first is read.
+        attributes: further DICOM keywords or tags, or keys of the data dictionary.
+        output_key: where to store the string.
+    """
+
+    def __init__(
+        self, keys: KeysCollection = "image", attributes: Sequence[str] | str = (), output_key: str = "demographics"
+    ) -> None:
+        super().__init__(keys)
+        self.attributes: tuple[str, ...] = ensure_tuple(attributes)
+        self.output_key = output_key
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        file = _file_of(data[self.first_key(dict(data))], self.keys[0])
+        header = Dataset() if is_picture(file) else read_header(file)
+        columns = [name for name in self.attributes if name in data and not is_header_attribute(name)]
+        told = read_attributes(header, [name for name in self.attributes if name not in columns])
+        values = {name: told.get(name) or _text(data.get(name)) for name in (*told, *columns)}
+        return {**data, self.output_key: json.dumps(values | {"id": values["id"] or file, "file": file})}
+
+
+def _file_of(image: object, key: Hashable) -> str:
+    file = image.meta.get(ImageMetaKey.FILENAME_OR_OBJ) if isinstance(image, MetaTensor) else image
+    if not isinstance(file, str | Path):
+        raise InputError(f"{key!r} does not tell its file. Put ReadDemographicsd before the transform that loads it.")
+    return str(file)
+
+
+def _text(value: object) -> str:
+    """A table's cell, where pandas gives NaN for an empty one and 45.0 for 45."""
+    if isinstance(value, torch.Tensor | np.generic):
+        value = value.item()
+    if isinstance(value, float):
+        return "" if np.isnan(value) else str(value).removesuffix(".0")
+    return "" if value is None else str(value)
