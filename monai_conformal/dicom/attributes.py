@@ -23,8 +23,13 @@ _TAG = re.compile(r"\(?([0-9a-f]{4}) *,? *([0-9a-f]{4})\)?")
 _Reader = Callable[[Dataset], str]
 
 
+def sex_code(text: str) -> str:
+    """F, M or O however it is spelt, or ""."""
+    return _SEXES.get(text.strip().upper(), "")
+
+
 def _sex(header: Dataset) -> str:
-    return _SEXES.get(text_of(header, "PatientSex").upper(), "")
+    return sex_code(text_of(header, "PatientSex"))
 
 
 def _age(header: Dataset) -> str:

@@ -5,7 +5,8 @@ import os
 import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,6 +24,8 @@ logging.getLogger("pydicom").propagate = False
 MAX_INFLATED_BYTES = 2**30
 
 _PIXEL_TAGS = {0x7FE00008, 0x7FE00009, 0x7FE00010}
+_BEFORE_PIXELS = 0x7FDFFFFF
+_SERIES_UID = 0x0020000E
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _FIRST_GROUPS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")
 _MACOS_SIDECAR = b"\x00\x05\x16\x07"
@@ -90,6 +93,18 @@ def read_file(path: Path | str) -> Dataset:
     """The header with the pixel data."""
     with _opened(Path(path)) as file:
         return _with_syntax(dcmread(file, force=True))
+
+
+def peek_header(path: Path | str) -> Dataset:
+    """As much of a header as can be read, unchecked. That of a damaged file may still tell its study."""
+    for last in (_BEFORE_PIXELS, _SERIES_UID):
+        with suppress(InputError), _opened(Path(path)) as file:
+            return read_partial(file, partial(_is_past, last), force=True)
+    return Dataset()
+
+
+def _is_past(last: int, tag: BaseTag, vr: str | None, length: int) -> bool:
+    return int(tag) > last
 
 
 def sop_class(header: Dataset) -> uid.UID:

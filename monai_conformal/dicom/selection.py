@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstr
 from pydicom import Dataset, uid
 
 from monai_conformal.dicom.attributes import read_attribute
-from monai_conformal.dicom.equipment import MANUFACTURER, MODEL_NAME
+from monai_conformal.dicom.equipment import is_ours
 from monai_conformal.dicom.header import sop_class
 from monai_conformal.dicom.values import text_of
 
@@ -51,7 +51,7 @@ class Selection(BaseModel):
         """Why the model may not see this object, or None. A reason quotes the rule, never the header."""
         if not text_of(header, "Rows") or sop_class(header) in _MAPS:
             return "not an image"
-        if (text_of(header, "Manufacturer"), text_of(header, "ManufacturerModelName")) == (MANUFACTURER, MODEL_NAME):
+        if is_ours(header):
             return "our own output"
         for name, allowed in self._value_rules():
             value = self._value(header, name)

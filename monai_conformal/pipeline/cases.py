@@ -1,0 +1,127 @@
+"""Sort files into the cases that a model may see, those that are not for it, and those that can't be read."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom import Dataset
+
+from monai_conformal.dicom.attributes import read_attributes
+from monai_conformal.dicom.header import NotDicomError, read_header, peek_header, sop_class
+from monai_conformal.dicom.pixels import load_pixels
+from monai_conformal.dicom.selection import Selection
+from monai_conformal.dicom.values import text_of
+from monai_conformal.errors import InputError
+
+NOT_DICOM = "not DICOM"
+COPY = "a copy of another file"
+
+# Wraps a long loop, given its description and length, to show how far it has come.
+Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
+
+
+def quietly(items: Iterable[object], description: str, total: int) -> Iterable[object]:
+    return items
+
+
+@dataclass
+class Case:
+    """What a model scores as one. It keeps no header, so that an archive's cases fit in memory."""
+
+    files: tuple[Path, ...]
+    attributes: dict[str, str]
+    series_uid: str
+    accession: str
+    copies: tuple[Path, ...] = ()
+
+    @property
+    def id(self) -> str:
+        return self.attributes["id"]
+
+
+@dataclass
+class Tally:
+    """What became of the files: cases scored, files skipped by reason, and an error for each that can't be used."""
+
+    scored: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    unreadable: list[InputError] = field(default_factory=list)
+
+    def fail(self, error: InputError) -> None:
+        """Only the message is kept, since a traceback would hold on to the pixels."""
+        self.unreadable.append(InputError(str(error)))
+
+    @property
+    def failed_wholly(self) -> bool:
+        """Such a run has no result, and leaves an earlier one in place."""
+        return bool(self.unreadable) and not self.scored
+
+    def check_found_dicom(self, folder: Path, readable: int) -> None:
+        if not readable and not self.unreadable and set(self.skipped) <= {NOT_DICOM}:
+            raise InputError(f"{folder}: holds no DICOM file. Give the folder with the images, unpacked.")
+
+
+def find_cases(
+    files: Iterable[Path], selection: Selection, attributes: Sequence[str], tally: Tally
+) -> tuple[list[Case], list[Path]]:
+    """The cases, one per id, and the unusable files that may hold a further image for the model."""
+    cases: dict[str, Case] = {}
+    clashing: list[Path] = []
+    damaged: dict[Path, str] = {}
+    for file in files:
+        try:
+            header = read_header(file)
+        except NotDicomError:
+            tally.skipped[NOT_DICOM] += 1
+            continue
+        except InputError as error:
+            tally.fail(error)
+            if _may_be_selected(header := peek_header(file), selection):
+                damaged[file] = text_of(header, "SOPInstanceUID")
+            continue
+        if reason := selection.reason_to_skip(header):
+            tally.skipped[reason] += 1
+            continue
+        told = read_attributes(header, attributes)
+        case = Case((file,), told, text_of(header, "SeriesInstanceUID"), text_of(header, "AccessionNumber"))
+        first = cases.setdefault(case.id, case)
+        if first is not case and not _absorb_copy(first, case, tally):
+            clashing.append(file)
+    return list(cases.values()), clashing + [file for file, uid in damaged.items() if uid not in cases]
+
+
+def _may_be_selected(header: Dataset, selection: Selection) -> bool:
+    """A header that breaks off before Rows lacks what the rules read, so only its kind can clear it."""
+    if text_of(header, "Rows"):
+        return selection.reason_to_skip(header) is None
+    kind = sop_class(header)
+    return kind.type != "SOP Class" or "Storage" not in kind.name or "Image Storage" in kind.name
+
+
+def _absorb_copy(first: Case, second: Case, tally: Tally) -> bool:
+    """Let one case stand for two with the same id, unless they are different images. A sound copy wins."""
+    one, other = first.files[0], second.files[0]
+    ours, theirs = _pixels(one), _pixels(other)
+    if first.attributes == second.attributes and isinstance(theirs, InputError):
+        tally.fail(theirs)
+    elif first.attributes == second.attributes and isinstance(ours, InputError):
+        tally.fail(ours)
+        first.files, other = second.files, one
+    elif first.attributes == second.attributes and np.array_equal(np.asarray(ours), np.asarray(theirs)):
+        tally.skipped[COPY] += 1
+    else:
+        tally.fail(InputError(f"{other}: differs from {one} but has its SOP Instance UID. Give each its own UID."))
+        return False
+    first.copies += (other,)
+    return True
+
+
+def _pixels(file: Path) -> NDArray[np.float32] | InputError:
+    try:
+        return load_pixels(file)
+    except InputError as error:
+        return error

@@ -1,0 +1,121 @@
+"""Join a table of labels to the cases that its ids name."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from monai_conformal.calibration.tables import read_table
+from monai_conformal.dicom.attributes import sex_code
+from monai_conformal.errors import InputError, listed
+from monai_conformal.pipeline.cases import Case
+
+_WRITTEN_BY_INFER = ("file", "study_uid", "model")
+_SCORE_PREFIXES = ("logit_", "prob_")
+
+
+class Labels:
+    """A table with an `id` column. `columns` are those to carry along; `label` is in lower case."""
+
+    def __init__(self, path: Path) -> None:
+        self.table = read_table(path)
+        self.ids = [text.strip() for text in self.table.column("id")]
+        names = [name for name in self.table.columns if name.lower() != "id"]
+        ours = [name for name in names if name.lower() in _WRITTEN_BY_INFER or name.lower().startswith(_SCORE_PREFIXES)]
+        if ours:
+            warnings.warn(f"{path}: left out the columns {listed(ours)}, which infer writes itself.", stacklevel=2)
+        self.columns = {
+            "label" if name.lower() == "label" else name: self.table.column(name) for name in names if name not in ours
+        }
+
+    def attach(self, cases: Sequence[Case], folder: Path) -> list[Case]:
+        """Add each row to its cases' attributes, and return the cases to score.
+
+        A case without a row is left out of a labelled table, where an empty label would read as "no finding".
+        """
+        rows = self._rows_of_cases(cases, folder)
+        for name, cells in self.columns.items():
+            self._carry(name, [(case, cells[rows[case.id]]) for case in cases if case.id in rows])
+        if without := [case.files[0] for case in cases if case.id not in rows]:
+            fate = "are left out" if "label" in self.columns else "get empty cells"
+            self._warn(f"has no row for {len(without)} of the images, which {fate}: {listed(without)}.")
+        return [case for case in cases if case.id in rows or "label" not in self.columns]
+
+    def _rows_of_cases(self, cases: Sequence[Case], folder: Path) -> dict[str, int]:
+        index: dict[str, dict[str, dict[str, Case]]] = defaultdict(lambda: defaultdict(dict))
+        for case in cases:
+            for kind, name in _names(case, folder):
+                index[name][kind][case.id] = case
+        index.pop("", None)
+        rows: dict[str, int] = {}
+        unmatched = []
+        for row, text in enumerate(self.ids):
+            kinds = index.get(text.replace("\\", "/").removeprefix("./"))
+            if not kinds:
+                unmatched.append(f"{text!r} ({self.table.where(row)})")
+                continue
+            for case in self._one_meaning(row, kinds):
+                earlier = rows.setdefault(case.id, row)
+                if any(cells[earlier] != cells[row] for cells in self.columns.values()):
+                    raise InputError(
+                        f"{self.table.path}: {self.table.where(earlier)} ({self.ids[earlier]!r}) and "
+                        f"{self.table.where(row)} ({text!r}) both name {case.files[0]}, but differ. Keep one of them."
+                    )
+        if cases and not rows:
+            raise InputError(
+                f"{self.table.path}: no id names an image for this model under {folder}: {listed(unmatched, 3)}. Use "
+                f"file names such as {cases[0].files[0].name}, SOP, series or study UIDs, or accession numbers."
+            )
+        if unmatched:
+            self._warn(f"{len(unmatched)} of the ids name no image for this model: {listed(unmatched)}.")
+        return rows
+
+    def _one_meaning(self, row: int, kinds: dict[str, dict[str, Case]]) -> list[Case]:
+        """A series, a study or an accession number may cover several images, if they are one patient's."""
+        named = {key: case for cases in kinds.values() for key, case in cases.items()}
+        if len(named) > 1 and (
+            "file" in kinds
+            or any(len(cases) != len(named) for cases in kinds.values())
+            or len({case.attributes["patient_id"] for case in named.values()}) > 1
+        ):
+            raise InputError(
+                f"{self.table.path}: {self.table.where(row)}: the id {self.ids[row]!r} is ambiguous. It could mean "
+                f"{listed(case.files[0] for case in named.values())}. Give the path within the folder, or the SOP "
+                "Instance UID."
+            )
+        return list(named.values())
+
+    def _carry(self, name: str, cells: list[tuple[Case, str]]) -> None:
+        """Reports group by the header, so it wins. Only the patient is the table's: anonymisers blur that."""
+        differing = []
+        for case, cell in cells:
+            key = next((known for known in case.attributes if known.lower() == name.lower()), name)
+            told, given = case.attributes.get(key, ""), sex_code(cell) if key == "sex" else cell
+            if told and given and _comparable(told) != _comparable(given):
+                differing.append(case.files[0])
+            case.attributes[key] = (given or told) if key == "patient_id" else (told or given)
+        if differing:
+            winner = "table's" if name.lower() == "patient_id" else "header's"
+            self._warn(f"{name} differs from the header of {listed(differing)}. The {winner} value is used.")
+
+    def _warn(self, text: str) -> None:
+        warnings.warn(f"{self.table.path}: {text}", stacklevel=2)
+
+
+def _names(case: Case, folder: Path) -> Iterator[tuple[str, str]]:
+    for file in (*case.files, *case.copies):
+        for name in (file.name, file.relative_to(folder).as_posix(), file.as_posix()):
+            yield "file", name
+            if not file.suffix[1:].isdigit():  # a file named by its UID has no ending
+                yield "file", name.removesuffix(file.suffix)
+    yield "image", case.id
+    yield "series", case.series_uid
+    yield "study", case.attributes["study_uid"]
+    yield "accession", case.accession
+
+
+def _comparable(text: str) -> str | float:
+    try:
+        return float(text)
+    except ValueError:
+        return " ".join(text.casefold().split())
