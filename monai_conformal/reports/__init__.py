@@ -1,0 +1,1 @@
+"""A study's decisions become one report, with a writer per format."""

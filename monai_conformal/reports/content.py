@@ -1,0 +1,167 @@
+"""What a report says, gathered once for every format."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydicom import Dataset, uid
+
+from monai_conformal import __version__
+from monai_conformal.calibration.decision import Decision, StudyDecision, combine
+from monai_conformal.calibration.fitted import Calibration
+from monai_conformal.dicom.values import text_of
+from monai_conformal.errors import InputError
+from monai_conformal.reports.identity import source_warnings
+from monai_conformal.reports.wording import Wording, word
+
+FORMAT_VERSION = 1
+
+_SOP_CLASSES = {"sr": uid.Comprehensive3DSRStorage, "picture": uid.SecondaryCaptureImageStorage}
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """The model behind a report. `notice` is what its makers want every reader to know."""
+
+    name: str
+    version: str
+    fingerprint: str
+    notice: str | None = None
+
+
+@dataclass(frozen=True)
+class ReportedImage:
+    """A source image and what was decided for it. Only the picture opens `file`."""
+
+    header: Dataset
+    file: Path
+    decision: Decision
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One DICOM object of a report."""
+
+    sop_class_uid: str
+    series_uid: str
+    sop_instance_uid: str
+
+
+@dataclass(frozen=True)
+class Predecessor:
+    """The report that a newer one replaces."""
+
+    revision: int
+    created: datetime
+    instances: Mapping[str, Instance]
+
+
+@dataclass(frozen=True)
+class Report:
+    """One study's report by one model. Its UIDs and time are fixed here, so writing it again gives the same bytes."""
+
+    study_uid: str
+    model: ModelInfo
+    calibration: Calibration
+    images: tuple[ReportedImage, ...]
+    decision: StudyDecision
+    wording: Wording
+    created: datetime
+    instances: Mapping[str, Instance]
+    replaces: Predecessor | None
+
+    @property
+    def uids(self) -> dict[str, str]:
+        """The SOP Instance UID of each kind."""
+        return {kind: instance.sop_instance_uid for kind, instance in self.instances.items()}
+
+    @property
+    def revision(self) -> int:
+        return self.replaces.revision + 1 if self.replaces else 1
+
+    def record(self) -> dict[str, Any]:
+        """The report as JSON."""
+        decisions = [image.decision for image in self.images]
+        return {
+            "format_version": FORMAT_VERSION,
+            "study_uid": self.study_uid,
+            "model": asdict(self.model),
+            "calibration": self.calibration.id,
+            "set": list(self.decision.set),
+            "findings": dict(self.decision.findings),
+            "confidence": self.decision.confidence,
+            "decisions": [decision.record() for decision in decisions],
+            "probabilities": {decision.id: decision.probabilities for decision in decisions},
+            "text": self.wording.record(),
+            **_version_record(self.revision, self.created, self.instances),
+            "replaces": (old := self.replaces) and _version_record(old.revision, old.created, old.instances),
+        }
+
+
+def build_report(
+    calibration: Calibration,
+    model: ModelInfo,
+    images: Sequence[ReportedImage],
+    replaces: Mapping[str, Any] | None = None,
+) -> Report:
+    """A new report, with new UIDs, on the images of one study. `replaces` is the `record()` of an earlier one."""
+    study_uid = _one_study(images)
+    predecessor = _predecessor(replaces, study_uid) if replaces else None
+    decisions = [image.decision for image in images]
+    decision = combine(calibration, decisions)
+    created = datetime.now().astimezone().replace(microsecond=0)
+    wording = word(
+        calibration,
+        decision,
+        decisions,
+        study_notes=source_warnings(images[0].header),
+        notice=model.notice or "",
+        provenance=f"Model {model.name} {model.version} (fingerprint {model.fingerprint}), "
+        f"calibration {calibration.id}. Written {_moment(created)} by monai-conformal {__version__}.",
+        replacement=f"Replaces the report of {_moment(predecessor.created)}." if predecessor else "",
+    )
+    instances = {
+        kind: Instance(str(sop_class), str(uid.generate_uid(None)), str(uid.generate_uid(None)))
+        for kind, sop_class in _SOP_CLASSES.items()
+    }
+    return Report(study_uid, model, calibration, tuple(images), decision, wording, created, instances, predecessor)
+
+
+def _one_study(images: Sequence[ReportedImage]) -> str:
+    if not images:
+        raise InputError("A report needs at least one image.")
+    first = images[0]
+    for keyword, what in (("StudyInstanceUID", "studies"), ("PatientID", "patients")):
+        for image in images:
+            if text_of(image.header, keyword) != text_of(first.header, keyword):
+                raise InputError(
+                    f"{first.file} and {image.file} differ in {keyword}, and one report can't cover two {what}. "
+                    "Correct the headers, or report on them separately."
+                )
+    if study_uid := text_of(first.header, "StudyInstanceUID"):
+        return study_uid
+    raise InputError(f"{first.file}: has no StudyInstanceUID. Export it again, keeping that attribute.")
+
+
+def _version_record(revision: int, created: datetime, instances: Mapping[str, Instance]) -> dict[str, Any]:
+    return {
+        "revision": revision,
+        "created": created.isoformat(),
+        "instances": {kind: asdict(instance) for kind, instance in instances.items()},
+    }
+
+
+def _predecessor(record: Mapping[str, Any], study_uid: str) -> Predecessor:
+    if record.get("format_version") != FORMAT_VERSION or record.get("study_uid") != study_uid:
+        raise InputError(
+            f"The report to replace is of another study, or not in format version {FORMAT_VERSION}. "
+            "Give the JSON of this study's last report."
+        )
+    instances = {kind: Instance(**fields) for kind, fields in record["instances"].items()}
+    return Predecessor(record["revision"], datetime.fromisoformat(record["created"]), instances)
+
+
+def _moment(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S %z}"

@@ -1,0 +1,162 @@
+"""The picture of a report: the images on the left, the result on the right, the promise beneath.
+
+Every part is as high as its text needs, so nothing is ever clipped.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import ceil, sqrt
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from monai_conformal.dicom.pixels import load_pixels
+from monai_conformal.dicom.values import text_of
+from monai_conformal.errors import InputError
+from monai_conformal.reports.content import Report, ReportedImage
+from monai_conformal.reports.lettering import line_height, paragraph
+from monai_conformal.reports.wording import STATES, STATUS, Wording
+
+MOST_IMAGES = 9
+
+_WIDTH, _MARGIN, _IMAGES = 1280, 28, 600
+_FULL = _WIDTH - 2 * _MARGIN
+_SIDE = _FULL - _IMAGES - _MARGIN
+_MOST_LINES = 6  # a longer list is run together
+
+_PAGE, _WHITE, _GREY, _AMBER = "#14171c", "#f5f6f8", "#b4bbc6", "#ffcf5c"
+# Fill and ink. Each state also has its word and its sign, and they differ in brightness on a grey monitor.
+_CARDS = {
+    "ruled_in": ("#ffd9d2", "#8a1406"),
+    "undetermined": ("#3a3422", _AMBER),
+    "ruled_out": ("#1c2a33", "#8fd0f2"),
+}
+
+
+def draw_report(report: Report) -> Image.Image:
+    wording = report.wording
+    left, right = _images(report.images), _stacked(list(_result(wording)), 12)
+    body = Image.new("RGB", (_FULL, max(left.height, right.height)), _PAGE)
+    body.paste(left)
+    body.paste(right, (_FULL - _SIDE, 0))
+    head = [_text(f"AI report: {report.model.name}", 28, _FULL), _text(STATUS, 18, _FULL, _GREY)]
+    head += [_text(line, 18, _FULL, _AMBER) for line in (wording.notice, wording.replacement) if line]
+    return _stacked([_stacked(head, 2), body, _stacked(list(_small_print(report)), 6)], 18, _MARGIN)
+
+
+def _result(wording: Wording) -> Iterator[Image.Image]:
+    if wording.confidence == "Non-diagnostic":
+        yield _card("undetermined", "NON-DIAGNOSTIC", ["Read this study without the model's help"])
+    for state, titles in wording.findings.items():
+        yield _card(state, STATES[state].upper(), titles)
+    yield _section(wording.set_heading, _listed(wording.set_lines, 24, _SIDE))
+    yield _section("Confidence", [_text(wording.confidence, 24, _SIDE)])
+    if wording.notes:
+        yield _section("Notes", [_text(note, 18, _SIDE, _AMBER) for note in wording.notes])
+
+
+def _small_print(report: Report) -> Iterator[Image.Image]:
+    wording = report.wording
+    yield Image.new("RGB", (_FULL, 1), "#3d444f")
+    for promise in wording.promises:
+        yield _text(promise.heading, 20, _FULL)
+        yield _stacked([_text(sentence, 16, _FULL, _GREY) for sentence in promise.sentences])
+    yield _text(wording.condition, 16, _FULL, _GREY)
+    yield _text(wording.provenance, 14, _FULL, _GREY)
+    if report.replaces:
+        yield _text(f"The replaced SR is {report.replaces.instances['sr'].sop_instance_uid}.", 14, _FULL, _GREY)
+
+
+def _card(state: str, heading: str, titles: Sequence[str]) -> Image.Image:
+    fill, ink = _CARDS[state]
+    indent, padding = 76, 12
+    width = _SIDE - indent - padding
+    lines = _listed(titles, 28, width, _PAGE if state == "ruled_in" else _WHITE, fill)
+    words = _stacked([_text(heading, 20, width, ink, fill), *lines], fill=fill)
+    card = Image.new("RGB", (_SIDE, words.height + 2 * padding), _PAGE)
+    ImageDraw.Draw(card).rounded_rectangle((0, 0, card.width - 1, card.height - 1), 8, fill)
+    card.paste(words, (indent, padding))
+    card.paste(ink, (16, padding + 10), _sign(state))
+    return card
+
+
+def _sign(state: str) -> Image.Image:
+    """A triangle with "!", a ring with "?" or a square with a minus, drawn large and reduced for smooth edges."""
+    mask = Image.new("L", (176, 176))
+    draw = ImageDraw.Draw(mask)
+    if state == "ruled_in":
+        draw.polygon([(88, 4), (176, 164), (0, 164)], 255)
+        draw.line((88, 58, 88, 116), 0, 18)
+        draw.circle((88, 139), 11, 0)
+    elif state == "undetermined":
+        draw.circle((88, 88), 82, outline=255, width=12)
+        draw.text((88, 88), "?", 255, anchor="mm", font_size=120, stroke_width=3)
+    else:
+        draw.rounded_rectangle((10, 10, 166, 166), 16, outline=255, width=12)
+        draw.line((48, 88, 128, 88), 255, 16)
+    return mask.reduce(4)
+
+
+def _images(images: Sequence[ReportedImage]) -> Image.Image:
+    if len(images) == 1:
+        return _tile(images[0], _IMAGES)
+    shown, gap = images[:MOST_IMAGES], 8
+    columns = ceil(sqrt(len(shown)))
+    side = (_IMAGES + gap) // columns - gap
+    step = side + line_height(16) + gap
+    grid = Image.new("RGB", (_IMAGES, ceil(len(shown) / columns) * step), _PAGE)
+    for index, image in enumerate(shown):
+        tile = _stacked([_text(f"Image {index + 1}", 16, side, _GREY), _tile(image, side)])
+        grid.paste(tile, (index % columns * (side + gap), index // columns * step))
+    if len(images) == len(shown):
+        return grid
+    return _stacked(
+        [grid, _text(f"The first {len(shown)} of {len(images)} images. All count in the result.", 18, _IMAGES)]
+    )
+
+
+def _tile(image: ReportedImage, side: int) -> Image.Image:
+    tile = Image.new("RGB", (side, side))
+    try:
+        rows, columns = (max(1, int(text_of(image.header, keyword))) for keyword in ("Rows", "Columns"))
+        scale = side / max(rows, columns)
+        pixels = load_pixels(image.file, (max(1, round(rows * scale)), max(1, round(columns * scale))))
+    except (InputError, ValueError):
+        shown = _text("The image can't be shown.", 18, min(side - 24, 220), _GREY, "black")
+    else:
+        values = (pixels * 255).round().astype(np.uint8)
+        shown = Image.fromarray(values[0] if len(values) == 1 else values.transpose(1, 2, 0))
+    tile.paste(shown, ((side - shown.width) // 2, (side - shown.height) // 2))
+    return tile
+
+
+def _section(heading: str, parts: Sequence[Image.Image]) -> Image.Image:
+    return _stacked([Image.new("RGB", (1, 2), _PAGE), _text(heading.upper(), 16, _SIDE, _GREY), *parts], 2)
+
+
+def _listed(lines: Sequence[str], size: int, width: int, ink: str = _WHITE, fill: str = _PAGE) -> list[Image.Image]:
+    if len(lines) > _MOST_LINES:
+        return [_text("; ".join(lines), 20, width, ink, fill)]
+    parts = [_text(line, size, width, ink, fill) for line in lines]
+    if len(parts) == 1 or all(part.height == line_height(size) for part in parts):
+        return parts
+    # Once an entry runs over a line, only a mark shows where the next begins.
+    return [_text(f"» {line}", 20, width, ink, fill) for line in lines]
+
+
+def _text(text: str, size: int, width: int, ink: str = _WHITE, fill: str = _PAGE) -> Image.Image:
+    mask = paragraph(text, size, width)
+    block = Image.new("RGB", mask.size, fill)
+    if inked := mask.getbbox():
+        block.paste(ink, inked, mask.crop(inked))
+    return block
+
+
+def _stacked(parts: Sequence[Image.Image], gap: int = 0, margin: int = 0, fill: str = _PAGE) -> Image.Image:
+    width = max((part.width for part in parts), default=0)
+    height = sum(part.height for part in parts) + gap * (len(parts) - 1)
+    stack = Image.new("RGB", (width + 2 * margin, height + 2 * margin), fill)
+    top = margin
+    for part in parts:
+        stack.paste(part, (margin, top))
+        top += part.height + gap
+    return stack

@@ -1,0 +1,73 @@
+"""The result of a structured report, read back from its coded content."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydicom import Dataset
+from pydicom.sr.coding import Code
+
+from monai_conformal.errors import InputError
+from monai_conformal.reports import codes
+
+
+def read_sr(dataset: Dataset) -> dict[str, Any]:
+    """`study_uid`, `set`, `findings` and `confidence` as in the JSON, and more that a receiver may want.
+
+    `groups` has the group of each image in `images` (SOP Instance UIDs); `group` is the one that all share, or None.
+    `summary` is the text for readers, and `replaces` the SOP Instance UID of the SR that this one replaces, or None.
+    """
+    try:
+        [evaluations], [measurements] = _children(dataset, codes.EVALUATIONS), _children(dataset, codes.MEASUREMENTS)
+        findings, images, groups = {}, [], []
+        for group in _children(measurements, codes.MEASUREMENT_GROUP):
+            for presence in _children(group, codes.PRESENCE):
+                findings[_texts(group, codes.TRACKING_ID)[0]] = _decoded(presence, codes.STATES)
+            for source in _children(group, codes.SOURCE):
+                images.append(str(source.ReferencedSOPSequence[0].ReferencedSOPInstanceUID))
+                attributes = _children(group, codes.GROUP_ATTRIBUTE)
+                groups.append({each.TextValue: _texts(each, codes.GROUP_VALUE)[0] for each in attributes})
+        return {
+            "study_uid": str(dataset.StudyInstanceUID),
+            "set": [_class_name(member) for member in _children(evaluations, codes.SET_MEMBER)],
+            "findings": findings,
+            "confidence": _decoded(_children(evaluations, codes.CONFIDENCE)[0], codes.CONFIDENCES),
+            "group": groups[0] if groups.count(groups[0]) == len(groups) else None,
+            "groups": groups,
+            "images": images,
+            "summary": _texts(evaluations, codes.IMPRESSION),
+            "replaces": _replaced(dataset),
+        }
+    except (AttributeError, LookupError, ValueError):
+        name = getattr(dataset, "filename", None)
+        raise InputError(
+            f"{name if isinstance(name, str) else 'The dataset'} is not a structured report of monai-conformal. "
+            "Give one as it was written."
+        ) from None
+
+
+def _key(sequence: list[Dataset]) -> tuple[str, str]:
+    return sequence[0].get("CodeValue") or sequence[0].LongCodeValue, sequence[0].CodingSchemeDesignator
+
+
+def _children(parent: Dataset, name: Code) -> list[Dataset]:
+    named = (child for child in parent.get("ContentSequence", []) if child.get("ConceptNameCodeSequence"))
+    return [child for child in named if _key(child.ConceptNameCodeSequence) == (name.value, name.scheme_designator)]
+
+
+def _texts(parent: Dataset, name: Code) -> list[str]:
+    return [child.TextValue for child in _children(parent, name)]
+
+
+def _decoded(content: Dataset, meanings: Mapping[str, Code]) -> str:
+    names = {(code.value, code.scheme_designator): name for name, code in meanings.items()}
+    return names[_key(content.ConceptCodeSequence)]
+
+
+def _class_name(member: Dataset) -> str:
+    return next(iter(_texts(member, codes.NAME)), _key(member.ConceptCodeSequence)[0])
+
+
+def _replaced(dataset: Dataset) -> str | None:
+    if not (studies := dataset.get("PredecessorDocumentsSequence")):
+        return None
+    return str(studies[0].ReferencedSeriesSequence[0].ReferencedSOPSequence[0].ReferencedSOPInstanceUID)

@@ -1,0 +1,145 @@
+"""A report as a DICOM structured report: TID 1500 in a Comprehensive 3D SR.
+
+The items are plain pydicom datasets: highdicom's constructors copy unchecked values from the source image.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from pydicom import Dataset, uid
+from pydicom.sr.coding import Code
+
+from monai_conformal.calibration import policy
+from monai_conformal.reports import codes, valid
+from monai_conformal.reports.content import Instance, Report
+from monai_conformal.reports.instance import coded, device_uid, item, new_instance, reference, source_instance
+from monai_conformal.reports.wording import STATUS
+
+_MODIFIER, _CONTEXT = "HAS CONCEPT MOD", "HAS OBS CONTEXT"
+
+
+def structured_report(report: Report) -> Dataset:
+    """The SR, ready to save or send."""
+    dataset = new_instance(report, "sr", "SR")
+    sources = [source_instance(image.header) for image in report.images]
+    content = [
+        _code(codes.LANGUAGE, codes.ENGLISH, _MODIFIER),
+        _code(codes.OBSERVER_TYPE, codes.DEVICE, _CONTEXT),
+        _item("UIDREF", codes.DEVICE_UID, _CONTEXT, UID=device_uid(report)),
+        _text(codes.DEVICE_NAME, report.model.name, _CONTEXT),
+        _code(codes.PROCEDURE, codes.IMAGING_PROCEDURE, _MODIFIER),
+        _container(codes.IMAGE_LIBRARY, [_container(codes.IMAGE_LIBRARY_GROUP, map(_image, sources))]),
+        _container(codes.MEASUREMENTS, _measurements(report, sources)),
+        _container(codes.EVALUATIONS, _evaluations(report)),
+    ]
+    schemes = {codes.CONCEPT_SCHEME: "monai-conformal concepts", codes.NAME_SCHEME: "Names in the model's policy"}
+    dataset.update(
+        item(
+            CodingSchemeIdentificationSequence=[
+                item(CodingSchemeDesignator=scheme, CodingSchemeName=name) for scheme, name in schemes.items()
+            ],
+            ReferencedPerformedProcedureStepSequence=[],
+            PerformedProcedureCodeSequence=[],
+            CompletionFlag="COMPLETE",
+            VerificationFlag="UNVERIFIED",
+            PreliminaryFlag="PRELIMINARY",
+            CurrentRequestedProcedureEvidenceSequence=_references(dataset.StudyInstanceUID, sources),
+            ValueType="CONTAINER",
+            ConceptNameCodeSequence=coded(codes.TITLE),
+            ContinuityOfContent="SEPARATE",
+            ContentTemplateSequence=_template("1500"),
+            ContentSequence=content,
+        )
+    )
+    if report.replaces:
+        dataset.PredecessorDocumentsSequence = _references(dataset.StudyInstanceUID, [report.replaces.instances["sr"]])
+    return dataset
+
+
+def _measurements(report: Report, sources: Sequence[Instance]) -> Iterator[Dataset]:
+    """A group for each finding of the study, and one for each image with its patient group."""
+    model, calibration = report.model, report.calibration
+    yield _text(codes.ALGORITHM_NAME, model.name, _MODIFIER)
+    yield _text(codes.ALGORITHM_VERSION, model.version, _MODIFIER)
+    yield _text(codes.ALGORITHM_PARAMETERS, f"fingerprint {model.fingerprint}, calibration {calibration.id}", _MODIFIER)
+    for name, state in report.decision.findings.items():
+        concept = _concept(name, calibration.finding_title(name), calibration.findings[name].code)
+        yield _group(report, name, [_code(codes.FINDING, concept), _code(codes.PRESENCE, codes.STATES[state])])
+    for number, (image, source) in enumerate(zip(report.images, sources, strict=True), 1):
+        attributes = [
+            _with(_text(codes.GROUP_ATTRIBUTE, attribute), _text(codes.GROUP_VALUE, value, _MODIFIER))
+            for attribute, value in image.decision.group.items()
+        ]
+        yield _group(report, f"Image {number}", [_image(source, codes.SOURCE), *attributes])
+
+
+def _evaluations(report: Report) -> Iterator[Dataset]:
+    """The text for readers, then the set and the confidence as codes."""
+    wording, calibration = report.wording, report.calibration
+    yield from (_text(codes.IMPRESSION, line) for line in wording.summary)
+    yield from (_text(codes.COMMENT, note) for note in (wording.replacement, *wording.notes) if note)
+    yield from (_text(codes.PROMISE, str(promise)) for promise in (*wording.promises, wording.condition))
+    yield from (_text(codes.NOTICE, line) for line in (STATUS, wording.notice, wording.provenance) if line)
+    for name in report.decision.set:
+        concept = _concept(name, calibration.class_title(name), calibration.class_code(name))
+        member = _code(codes.SET_MEMBER, concept)
+        yield member if concept.value == name else _with(member, _text(codes.NAME, name, _MODIFIER))
+    yield _code(codes.CONFIDENCE, codes.CONFIDENCES[report.decision.confidence])
+
+
+def _concept(name: str, title: str, code: policy.Code | None) -> Code:
+    if code:
+        return Code(code.value, code.scheme, code.meaning)
+    return Code(valid.printable(name).replace("\\", "/"), codes.NAME_SCHEME, title)
+
+
+def _group(report: Report, name: str, content: Iterable[Dataset]) -> Dataset:
+    """A finding keeps its tracking UID in the study's later reports."""
+    tracking_uid = valid.derived_uid(report.study_uid, report.model.name, name)
+    tracking = [
+        _text(codes.TRACKING_ID, name, _CONTEXT),
+        _item("UIDREF", codes.TRACKING_UID, _CONTEXT, UID=tracking_uid),
+    ]
+    group = _container(codes.MEASUREMENT_GROUP, [*tracking, *content])
+    group.ContentTemplateSequence = _template("1501")
+    return group
+
+
+def _references(study_uid: str, instances: Iterable[Instance]) -> list[Dataset]:
+    by_series: dict[str, list[Dataset]] = {}
+    for instance in dict.fromkeys(instances):
+        by_series.setdefault(instance.series_uid, []).append(reference(instance))
+    series = [item(SeriesInstanceUID=key, ReferencedSOPSequence=members) for key, members in by_series.items()]
+    return [item(StudyInstanceUID=study_uid, ReferencedSeriesSequence=series)]
+
+
+def _template(number: str) -> list[Dataset]:
+    return [item(MappingResource="DCMR", TemplateIdentifier=number)]
+
+
+def _item(value_type: str, name: Code | None, relationship: str = "CONTAINS", **values: Any) -> Dataset:
+    named = {"ConceptNameCodeSequence": coded(name)} if name is not None else {}
+    return item(RelationshipType=relationship, ValueType=value_type, **named, **values)
+
+
+def _with(parent: Dataset, child: Dataset) -> Dataset:
+    parent.ContentSequence = [child]
+    return parent
+
+
+def _container(name: Code, content: Iterable[Dataset]) -> Dataset:
+    return _item("CONTAINER", name, ContinuityOfContent="SEPARATE", ContentSequence=list(content))
+
+
+def _code(name: Code, value: Code, relationship: str = "CONTAINS") -> Dataset:
+    return _item("CODE", name, relationship, ConceptCodeSequence=coded(value))
+
+
+def _text(name: Code, value: str, relationship: str = "CONTAINS") -> Dataset:
+    return _item("TEXT", name, relationship, TextValue=valid.printable(value) or "unknown")
+
+
+def _image(source: Instance, name: Code | None = None) -> Dataset:
+    """DCMTK refuses a whole document whose IMAGE item has a class that it doesn't know as an image."""
+    is_image = "Image Storage" in uid.UID(source.sop_class_uid).name
+    return _item("IMAGE" if is_image else "COMPOSITE", name, ReferencedSOPSequence=[reference(source)])

@@ -1,0 +1,35 @@
+"""A report as files."""
+
+import hashlib
+import json
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+from monai_conformal.files import replacing
+from monai_conformal.reports.content import Report
+from monai_conformal.reports.picture import secondary_capture
+from monai_conformal.reports.sr import structured_report
+
+_ENDINGS = {"json": ".json", "sr": ".sr.dcm", "picture": ".picture.dcm"}
+
+
+def write_report(report: Report, folder: Path | str) -> dict[str, Path]:
+    """Write the "sr", the "picture" and the "json", in place of the same study's and model's earlier files."""
+    stem = f"{_safe(report.study_uid)}_{_safe(report.model.name)}"
+    paths = {kind: Path(folder, stem + ending) for kind, ending in _ENDINGS.items()}
+    # None takes its place until all are written, and the JSON takes its place last.
+    with ExitStack() as stack:
+        scratch = {kind: stack.enter_context(replacing(path)) for kind, path in paths.items()}
+        structured_report(report).save_as(scratch["sr"], enforce_file_format=True)
+        secondary_capture(report).save_as(scratch["picture"], enforce_file_format=True)
+        text = json.dumps(report.record(), indent=2, ensure_ascii=False, allow_nan=False)
+        scratch["json"].write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+    return paths
+
+
+def _safe(name: str) -> str:
+    """A name as it is if any file system takes it, and otherwise its hash."""
+    if re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
+        return name
+    return hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:32]
