@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-
 from monai_conformal.cli.console import progress, say
 
 if TYPE_CHECKING:

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from pydicom import Dataset, uid
 from pydicom.pixels import apply_color_lut, as_pixel_options, get_decoder
+from pydicom.pixels.decoders.base import Decoder
 
+from monai_conformal.dicom import gdcm_process
 from monai_conformal.dicom.header import UnreadableError
 from monai_conformal.dicom.values import text_of
 
@@ -24,6 +26,10 @@ _PLUGINS = {
     **dict.fromkeys(uid.JPEGLSTransferSyntaxes, "pyjpegls"),
     **dict.fromkeys(uid.JPEG2000TransferSyntaxes, "pylibjpeg"),
 }
+_GDCM = Decoder(uid.JPEGLossless)
+_GDCM.add_plugin("gdcm", (gdcm_process.__name__, "decode_frame"))
+_END_OF_IMAGE = b"\xff\xd9"
+_MOST_PADDING = 4096
 
 
 def is_picture(path: Path | str) -> bool:
@@ -58,12 +64,15 @@ def decode_dicom(dataset: Dataset, name: Path | str) -> tuple[NDArray[Any], int]
         raise UnreadableError(f"{name}: transfer syntax {syntax.name!r} is not supported. Export it uncompressed.")
     options = as_pixel_options(dataset, number_of_frames=1)
     options["pixel_keyword"] = next(k for k in ("PixelData", "FloatPixelData", "DoubleFloatPixelData") if k in dataset)
-    # pydicom keeps 12-bit JPEG from GDCM, whose one JPEG codec does read it, whatever the syntax is called.
-    decoder = get_decoder(uid.JPEGLossless if syntax == uid.JPEGExtended12Bit else syntax)
+    if syntax in uid.JPEGLSTransferSyntaxes and _END_OF_IMAGE not in dataset.PixelData[-_MOST_PADDING:]:
+        raise ValueError("no end marker")  # the decoder would run on past the end for many seconds
+    decoder = _GDCM if _PLUGINS.get(syntax) == "gdcm" else get_decoder(syntax)
     source = dataset[options["pixel_keyword"]].value if syntax in _PLUGINS else dataset
     values, _ = decoder.as_array(source, index=0, decoding_plugin=_PLUGINS.get(syntax, ""), **options)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colours = apply_color_lut(values, dataset)[..., :3]
+        if syntax == uid.ExplicitVRBigEndian and "RedPaletteColorLookupTableData" in dataset:
+            colours = colours.byteswap()  # pydicom minds the byte order only of segmented tables
         return colours, np.iinfo(colours.dtype).max
     return values, 2 ** int(dataset.get("BitsStored") or 1) - 1
 

@@ -23,11 +23,11 @@ def displayed(stored: NDArray[Any], header: Dataset) -> tuple[NDArray[Any], bool
     slope, intercept = _number(header, "RescaleSlope") or 1, _number(header, "RescaleIntercept") or 0
     if header.get("ModalityLUTSequence"):
         values, slope, intercept = _looked_up(values, header.ModalityLUTSequence[0], header), 1, 0
-    centre, width = _number(header, "WindowCenter"), _number(header, "WindowWidth")
     if header.get("VOILUTSequence"):
         rescaled = values if (slope, intercept) == (1, 0) else np.rint(values * slope + intercept)
         values = _looked_up(rescaled, header.VOILUTSequence[0], header)
-    elif text_of(header, "VOILUTFunction") == "SIGMOID" and centre is not None and width:
+    elif text_of(header, "VOILUTFunction") == "SIGMOID" and (width := _number(header, "WindowWidth")):
+        centre = _number(header, "WindowCenter") or 0
         sigmoid = np.tanh(2 * (values * float(slope) + intercept - centre) / width)
         values = np.rint(32767 * sigmoid).astype(np.int16)
     elif slope < 0:

@@ -77,8 +77,8 @@ def read_header(path: Path | str) -> Dataset:
 
         header = _with_syntax(read_partial(file, at_pixels, force=True))
         kind = sop_class(header)
-        if not kind:
-            raise UnreadableError(f"{path}: has no SOP Class UID, so it is damaged or cut short. Export it again.")
+        if not kind or ("SOPInstanceUID" not in header and kind != uid.MediaStorageDirectoryStorage):
+            raise UnreadableError(f"{path}: lacks its SOP Class or Instance UID, so it is damaged. Export it again.")
         if not pixel_lengths and "Image Storage" not in kind.name:
             return header
         if not pixel_lengths or _ends_early(file, header, pixel_lengths[-1]):

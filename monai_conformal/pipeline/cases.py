@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydicom import Dataset
 
 from monai_conformal.dicom.attributes import read_attributes
-from monai_conformal.dicom.header import NotDicomError, read_header, peek_header, sop_class
+from monai_conformal.dicom.header import NotDicomError, peek_header, read_header, sop_class
 from monai_conformal.dicom.pixels import load_pixels
 from monai_conformal.dicom.selection import Selection
 from monai_conformal.dicom.values import text_of
