@@ -1,0 +1,94 @@
+"""The fingerprint that ties a calibration to one model's weights and preprocessing."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.bundle import ConfigParser, ReferenceResolver
+from monai.transforms import Transform
+
+from monai_conformal.dicom.pixels import TREATMENT
+from monai_conformal.errors import InputError
+
+# These say where a model runs, not what it computes.
+_LOCAL_IDS = {"bundle_root", "device"}
+
+
+class BundleFingerprint:
+    """A bundle's fingerprint for use in its own configs. Call it once the weights are loaded.
+
+    Args:
+        bundle_root: the bundle's folder.
+        network: the network that is run.
+        preprocessing: the preprocessing that is run. It must be that of the bundle's inference config, which
+            `report` and `serve` use.
+    """
+
+    def __init__(self, bundle_root: str | Path, network: torch.nn.Module, preprocessing: Transform) -> None:
+        self._network = network
+        self._config = read_inference_config(bundle_root)
+        if _settings(preprocessing) != _settings(self._config.get_parsed_content("preprocessing")):
+            raise InputError(
+                f"This run's preprocessing differs from that of the inference config in {bundle_root}, so its "
+                "results would not hold for that bundle. Change the preprocessing in that file, not by an override."
+            )
+
+    def __call__(self) -> str:
+        return fingerprint(self._network, self._config)
+
+
+def read_inference_config(bundle_root: str | Path) -> ConfigParser:
+    """The bundle's inference config and metadata, with nothing instantiated yet."""
+    configs = Path(bundle_root, "configs")
+    candidates = [configs / f"inference.{ending}" for ending in ("json", "yaml", "yml")]
+    file = next((candidate for candidate in candidates if candidate.is_file()), None)
+    if file is None:
+        raise InputError(f"{configs} holds no inference.json or inference.yaml. Give the folder of a whole bundle.")
+    config = ConfigParser()
+    config.read_config(file)
+    config.read_meta(configs / "metadata.json")
+    config["bundle_root"] = str(bundle_root)
+    return config
+
+
+def fingerprint(network: torch.nn.Module, config: ConfigParser) -> str:
+    """A short hash of the network's weights, the config's preprocessing and the loader's treatment of pixels."""
+    config.resolve_macro_and_relative_ids()
+    weights = sorted(_weight_digest(name, tensor) for name, tensor in network.state_dict().items())
+    description = json.dumps([weights, spelled_out(config["preprocessing"], config), TREATMENT], sort_keys=True)
+    return hashlib.sha256(description.encode()).hexdigest()[:16]
+
+
+def _weight_digest(name: str, tensor: torch.Tensor) -> str:
+    # Libraries rename and reorder parameters between versions, so of the name only the layer numbers count.
+    layers = [part for part in name.split(".") if part.isdigit()]
+    values = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    return f"{layers} {list(tensor.shape)} {hashlib.sha256(values.data).hexdigest()}"
+
+
+def spelled_out(item: Any, config: ConfigParser) -> Any:
+    """A config item with everything that it refers to filled in."""
+    if isinstance(item, dict):
+        return {key: spelled_out(value, config) for key, value in item.items() if key != "_desc_"}
+    if isinstance(item, list):
+        return [spelled_out(value, config) for value in item]
+    if isinstance(item, str) and (ids := sorted(ReferenceResolver.match_refs_pattern(item).keys() - _LOCAL_IDS)):
+        values = [spelled_out(config[name], config) for name in ids]
+        return values[0] if item.startswith("@") else [item, *values]
+    return item
+
+
+def _settings(value: Any) -> Any:
+    """A transform's state in comparable form. It varies with MONAI's version, so it cannot go into the hash."""
+    if isinstance(value, Transform):
+        return type(value), _settings(vars(value))
+    if isinstance(value, dict):
+        return {key: _settings(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_settings(item) for item in value]
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.tolist()
+    return repr(value) if isinstance(value, str | int | float | None) else type(value)

@@ -1,0 +1,1 @@
+"""Open a bundle and run it on cases."""

@@ -1,0 +1,72 @@
+"""A calibrated bundle like chest_xray, with a network of one small layer and nothing to download."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from monai_conformal.calibration.arrays import calibrate
+from monai_conformal.dicom.pixels import load_pixels
+from monai_conformal.pipeline.model import Model
+from tests.images import radiograph
+
+CHEST = Path(__file__).resolve().parents[1] / "bundles/chest_xray"
+SIZE = 16
+INFERENCE = {
+    "bundle_root": ".",
+    "device": "cpu",
+    "preprocessing": {
+        "_target_": "Compose",
+        "transforms": [
+            {"_target_": "monai_conformal.transforms.LoadDicomd", "keys": "image", "size": SIZE, "channels": 1}
+        ],
+    },
+    "network_def": {
+        "_target_": "monai.networks.nets.FullyConnectedNet",
+        "in_channels": SIZE**2,
+        "out_channels": 5,
+        "hidden_channels": [],
+    },
+    "network": "$@network_def.to(@device)",
+    "inferer": {"_target_": "monai.inferers.SimpleInferer"},
+    "handlers": [
+        {
+            "_target_": "monai.handlers.CheckpointLoader",
+            "load_path": "$@bundle_root + '/models/model.pt'",
+            "load_dict": {"model": "@network"},
+        }
+    ],
+}
+
+
+def make_bundle(folder, seed=0):
+    """Another seed gives another model. On `radiograph(seed=n)` each finding takes all three states as n varies."""
+    folder = Path(folder)
+    for part in ("configs", "models"):
+        (folder / part).mkdir(parents=True, exist_ok=True)
+    metadata = json.loads((CHEST / "configs/metadata.json").read_text()) | {"name": "tiny"}
+    (folder / "configs/metadata.json").write_text(json.dumps(metadata))
+    (folder / "configs/inference.json").write_text(json.dumps(INFERENCE))
+    (folder / "policy.yaml").write_text((CHEST / "policy.yaml").read_text())
+
+    random = np.random.default_rng(seed)
+    pixels = np.stack([load_pixels(radiograph(seed=n), SIZE).ravel() for n in range(100)])
+    weight = random.normal(size=(5, SIZE**2))
+    weight *= 2 / (pixels @ weight.T).std(axis=0)[:, None]
+    prior = np.array([0, 0, 0, 0, 1.5])
+    state = {"output.weight": weight, "output.bias": prior - weight @ pixels.mean(axis=0)}
+    torch.save({name: torch.tensor(value).float() for name, value in state.items()}, folder / "models/model.pt")
+
+    # Simulated cases with the spread of the network's logits, each labelled by a draw from its own softmax.
+    logits = prior + 2 * random.normal(size=(1600, 5))
+    model = Model(folder, "cpu")
+    calibrate(
+        folder / "policy.yaml",
+        logits=logits,
+        labels=(logits + random.gumbel(size=logits.shape)).argmax(axis=1),
+        classes=model.classes,
+        attributes={"sex": ["F", "F", "M", "M"] * 400, "age": [40, 70] * 800},
+        model=model.fingerprint,
+    ).save(model.calibration_file)
+    return folder
