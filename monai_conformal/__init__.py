@@ -1,3 +1,29 @@
 """Conformal prediction sets and bounded rule-in/rule-out reports for MONAI classifiers."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from monai_conformal.calibration.arrays import calibrate, predict
+    from monai_conformal.calibration.decision import Decision, Decisions
+    from monai_conformal.calibration.fitted import Calibration
+    from monai_conformal.errors import InputError
+
 __version__ = "0.1.0"
+__all__ = ["Calibration", "Decision", "Decisions", "InputError", "calibrate", "predict"]
+
+# Imported on first use, so that `--help` needs no torch.
+_HOMES = {
+    "Calibration": "calibration.fitted",
+    "Decision": "calibration.decision",
+    "Decisions": "calibration.decision",
+    "InputError": "errors",
+    "calibrate": "calibration.arrays",
+    "predict": "calibration.arrays",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,11 +1,31 @@
-"""Output that is either whole or absent."""
+"""Text as people save it, and output that is either whole or absent."""
 
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from monai_conformal.errors import InputError
+
+# Left free, the library takes short Western European texts for other code pages.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+
+
+def check_size(path: Path, most_megabytes: int) -> None:
+    if not path.is_file():
+        raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
+    if path.stat().st_size > most_megabytes * 10**6:
+        raise InputError(f"{path} is larger than the limit of {most_megabytes} MB for such a file.")
+
+
+def read_text(path: Path, most_megabytes: int) -> str:
+    check_size(path, most_megabytes)
+    match = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
+    if match is None or "\0" in str(match):
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    return str(match)
 
 
 @contextmanager

@@ -1,0 +1,3 @@
+from monai_conformal.cli import main
+
+main()

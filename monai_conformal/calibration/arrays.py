@@ -1,0 +1,161 @@
+"""Calibrate and predict on plain arrays."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_conformal.calibration.cases import ScoredCases, as_logits, labels_by_name, rows_named, task_classes
+from monai_conformal.calibration.deciding import decide
+from monai_conformal.calibration.decision import Decisions
+from monai_conformal.calibration.fitted import Calibration, as_calibration
+from monai_conformal.calibration.fitting import fit
+from monai_conformal.calibration.groups import as_columns, as_list
+from monai_conformal.calibration.names import as_text, comparable
+from monai_conformal.calibration.policy import Policy, as_policy
+from monai_conformal.errors import InputError
+
+_where = "case {}".format
+
+
+def calibrate(
+    policy: Policy | Mapping[str, Any] | Path | str,
+    *,
+    logits: Any = None,
+    probabilities: Any = None,
+    labels: Any,
+    classes: Sequence[Any] | None = None,
+    attributes: Any = None,
+    ids: Any = None,
+    patient_ids: Any = None,
+    model: str | None = None,
+) -> Calibration:
+    """Set the thresholds that keep a policy's promises, from labelled cases that the model was not trained on.
+
+    Args:
+        policy: a policy file, or a mapping with its keys.
+        logits: a (cases, classes) array or tensor. A single column is a binary task.
+        probabilities: the same after softmax or sigmoid, in place of `logits`.
+        labels: per case a class name, the position of its column, or a row of 0 and 1 for all columns.
+            If `classes` are numbers, a number is a name.
+        classes: the columns' names. By default the policy's `classes`, or else "0", "1" and so on.
+        attributes: what the policy groups by: columns by name, a DataFrame, or a mapping per case.
+        ids: a name per case. `boundary: random` needs them.
+        patient_ids: without them each case is taken to be another patient.
+        model: a fingerprint of the model, for `predict` to check.
+    """
+    policy = as_policy(policy)
+    scores = _scores(logits, probabilities)
+    names = _column_names(scores, classes, policy.class_names, policy)
+    by_number = classes is not None and not any(isinstance(name, str) for name in classes)
+    texts = _label_texts(labels, len(scores), by_number and scores.shape[1] > 1)
+    order = _two_classes(classes, policy) or task_classes(names, policy, texts or ())
+    cases = ScoredCases(
+        order,
+        as_logits(scores, logits is None, names, order, policy, _where),
+        _where,
+        as_columns(attributes),
+        _texts(ids, len(scores), "ids"),
+        _texts(patient_ids, len(scores), "patient_ids"),
+        model,
+    )
+    if texts is not None:
+        return fit(policy, cases, labels_by_name(texts, names, order, policy, _where))
+    return fit(policy, cases, _labels_by_position(_tensor(labels, "labels").cpu(), names, order, policy))
+
+
+def predict(
+    calibration: Calibration | Path | str,
+    *,
+    logits: Any = None,
+    probabilities: Any = None,
+    classes: Sequence[Any] | None = None,
+    attributes: Any = None,
+    ids: Any = None,
+    model: str | None = None,
+) -> Decisions:
+    """Decide new cases. The arguments are those of `calibrate`, and `classes` defaults to the calibration's order."""
+    calibration = as_calibration(calibration)
+    scores = _scores(logits, probabilities)
+    names = _column_names(scores, classes, calibration.classes, calibration.policy)
+    ordered = as_logits(scores, logits is None, names, calibration.classes, calibration.policy, _where)
+    ids = _texts(ids, len(scores), "ids")
+    cases = ScoredCases(calibration.classes, ordered, _where, as_columns(attributes), ids, model=model)
+    return decide(calibration, cases)
+
+
+def _tensor(values: Any, name: str) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.as_subclass(Tensor).detach()  # MONAI's MetaTensor slows every operation
+    try:
+        return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must hold numbers only, in rows of one length.") from None
+
+
+def _scores(logits: Any, probabilities: Any) -> Tensor:
+    if (logits is None) == (probabilities is None):
+        raise InputError("Give either logits or probabilities.")
+    scores = _tensor(probabilities if logits is None else logits, "The scores")
+    if scores.ndim not in (1, 2) or scores.shape[1:] == (0,):
+        raise InputError(f"The scores have the shape {tuple(scores.shape)}. Give (cases, classes).")
+    scores = scores if scores.is_floating_point() else scores.double()
+    return scores[:, None] if scores.ndim == 1 else scores
+
+
+def _column_names(scores: Tensor, given: Sequence[Any] | None, default: Sequence[str], policy: Policy) -> list[str]:
+    width = scores.shape[1]
+    binary = width == 1 and policy.task != "multilabel"
+    names = [as_text(name) for name in (default if given is None else given)]
+    names = names or [str(position) for position in range(2 if binary else width)]
+    if binary and len(names) == 2:
+        return names[1:]
+    if len(names) != width:
+        raise InputError(f"The scores have the shape {tuple(scores.shape)}, but there are {len(names)} classes.")
+    return names
+
+
+def _two_classes(given: Sequence[Any] | None, policy: Policy) -> tuple[str, ...]:
+    """Both names of a binary task, which a single column does not tell."""
+    if policy.classes or given is None or len(given) != 2:
+        return ()
+    return tuple(as_text(name) for name in given)
+
+
+def _texts(values: Any, count: int, name: str) -> list[str] | None:
+    return None if values is None else [as_text(value) for value in as_list(values, count, name)]
+
+
+def _label_texts(labels: Any, count: int, numbers_are_names: bool) -> list[str] | None:
+    """The labels as text, or None if they are positions or masks."""
+    values = as_list(labels, count, "labels")
+    if any(isinstance(value, str) for value in values) or (numbers_are_names and np.ndim(values[:1]) == 1):
+        return [as_text(value) for value in values]
+    return None
+
+
+def _labels_by_position(labels: Tensor, names: Sequence[str], classes: Sequence[str], policy: Policy) -> Tensor:
+    keys, wanted = [comparable(name) for name in names], [comparable(name) for name in classes]
+    keys = [*(key for key in wanted if key not in keys), *keys]  # a binary task's implied class comes first
+    labels = labels.reshape(len(labels), labels[:1].numel()).double()
+    multilabel = policy.task == "multilabel"
+    if labels.shape[1] == len(keys):
+        wrong = ((labels != 0) & (labels != 1)).any(dim=1) | ((labels.sum(dim=1) != 1) & (not multilabel))
+        expected = "a row of 0 and 1" + ("" if multilabel else " with a single 1")
+        positions = labels.argmax(dim=1)
+    elif labels.shape[1] <= 1 and not multilabel:
+        positions = labels.flatten()
+        wrong = ~((positions >= 0) & (positions < len(keys)) & (positions == positions.round()))
+        expected = f"a position from 0 to {len(keys) - 1}"
+    else:
+        raise InputError(f"labels has {labels.shape[1]} columns, but there are {len(keys)} classes.")
+    if wrong.any():
+        raise InputError(
+            f"{rows_named(wrong, _where)}: the label is not {expected}. Correct it, or give names as text."
+        )
+    if multilabel:
+        return labels.bool()[:, [keys.index(key) for key in wanted]]
+    return torch.tensor([wanted.index(key) for key in keys])[positions.long()]

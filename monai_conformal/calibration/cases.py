@@ -1,0 +1,151 @@
+"""Scored cases, checked and put in one form, whether they came from a table or from arrays."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from monai_conformal.calibration.groups import Columns
+from monai_conformal.calibration.names import comparable
+from monai_conformal.calibration.policy import MAX_CLASSES, Policy
+from monai_conformal.errors import InputError, listed
+from monai_conformal.stats.hashing import stable_uniform
+from monai_conformal.stats.sets import LOG_ZERO, log_probabilities
+
+Where = Callable[[int], str]
+
+_YES = {"1", "yes", "true", "positive"}
+_NO = {"0", "no", "false", "negative"}
+
+
+@dataclass(frozen=True)
+class ScoredCases:
+    """`logits` has a column per class. `where` names a case in a message."""
+
+    classes: tuple[str, ...]
+    logits: Tensor
+    where: Where
+    attributes: Columns = field(default_factory=dict)
+    ids: Sequence[str] | None = None
+    patient_ids: Sequence[str] | None = None
+    model: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.logits)
+
+    def boundary(self, policy: Policy) -> Tensor:
+        """Per case, the share of a class's own mass that counts toward its score."""
+        if policy.boundary != "random":
+            return self.logits.new_full((len(self),), policy.boundary == "exclude", dtype=torch.float64)
+        if self.ids is None:
+            raise InputError("boundary random draws from each case's id. Give ids, or use boundary include.")
+        return stable_uniform(self.ids, "boundary").to(self.logits.device)
+
+
+def prepared(logits: Tensor, policy: Policy, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+    """Log probabilities (in a multi-label task, logits) in float64, and which cases could not be scored."""
+    if policy.task == "multilabel":
+        return logits.double(), ~(logits < torch.inf).all(dim=1)
+    log_p = log_probabilities(logits, temperature)
+    return log_p, log_p[:, 0].isnan()
+
+
+def rows_named(mask: Tensor, where: Where) -> str:
+    rows = mask.nonzero()[:, 0].tolist()
+    return listed(map(where, rows[:5])) + (f" and {len(rows) - 5:,} more" if len(rows) > 5 else "")
+
+
+def task_classes(names: Sequence[str], policy: Policy, labels: Iterable[str] = ()) -> tuple[str, ...]:
+    """The classes to calibrate, given the names of the score columns. A single column implies a second class."""
+    if policy.classes:
+        return policy.class_names
+    if len(names) > 1 or policy.task == "multilabel":
+        return tuple(names)
+    others = {comparable(label): label for label in sorted(set(labels))}
+    for known in (comparable(names[0]), "", *_YES, *_NO):
+        others.pop(known, None)
+    return (others.popitem()[1] if len(others) == 1 else f"no_{names[0]}"), names[0]
+
+
+def as_logits(
+    scores: Tensor, are_probabilities: bool, names: Sequence[str], classes: Sequence[str], policy: Policy, where: Where
+) -> Tensor:
+    """Scores in columns called `names`, as logits in the order of `classes`."""
+    keys = [comparable(name) for name in names]
+    _check_names(keys)
+    independent = policy.task == "multilabel" or len(names) == 1
+    if are_probabilities:
+        _check_probabilities(scores, independent, where)
+        scores = scores.double()
+        logits = scores.logit().clamp(LOG_ZERO, -LOG_ZERO) if independent else scores.log()
+        scores = logits.where(scores.isfinite(), torch.nan)
+    elif not independent and _look_like_probabilities(scores[:100]):
+        warnings.warn("These logits look like probabilities. If they are, give them as such.", stacklevel=2)
+    wanted = [comparable(name) for name in classes]
+    if len(keys) == 1 and len(wanted) == 2 and keys[0] in wanted and policy.task != "multilabel":
+        scores = torch.cat([torch.zeros_like(scores), scores], dim=1)
+        keys.insert(0, wanted[1 - wanted.index(keys[0])])
+    if sorted(keys) != sorted(wanted):
+        raise InputError(
+            f"The scores are for {listed(names, 20)}, but the classes are {listed(classes, 20)}. "
+            "Give scores for exactly those classes."
+        )
+    return scores if keys == wanted else scores[:, [keys.index(key) for key in wanted]]
+
+
+def _check_names(keys: Sequence[str]) -> None:
+    if len(keys) > MAX_CLASSES:
+        raise InputError(f"There are {len(keys):,} classes, and the limit is {MAX_CLASSES:,}.")
+    if twice := [key for key, count in Counter(keys).items() if count > 1]:
+        raise InputError(f"There are two scores for class {listed(twice)}. Keep one.")
+    if not all(0 < len(key) <= 200 for key in keys):
+        raise InputError("A class has no name, or one of over 200 characters. Rename it.")
+
+
+def _check_probabilities(scores: Tensor, independent: bool, where: Where) -> None:
+    finite = scores.isfinite().all(dim=1)
+    if (outside := ((scores < 0) | (scores > 1)).any(dim=1) & finite).any():
+        raise InputError(
+            f"{rows_named(outside, where)}: a probability is outside 0 to 1. Give logits as logits, "
+            "and percentages divided by 100."
+        )
+    slack = 0.01 + 0.0005 * scores.shape[1]  # half precision, and rounding to three places
+    if not independent and (off := ((scores.double().sum(dim=1) - 1).abs() > slack) & finite).any():
+        raise InputError(
+            f"{rows_named(off, where)}: the probabilities don't sum to 1. If each class has a sigmoid of its own, "
+            "set `task: multilabel` in the policy."
+        )
+
+
+def _look_like_probabilities(scores: Tensor) -> bool:
+    return len(scores) > 1 and bool((scores >= 0).all()) and bool(((scores.sum(dim=1) - 1).abs() < 0.01).all())
+
+
+def labels_by_name(
+    labels: Sequence[str], names: Sequence[str], classes: Sequence[str], policy: Policy, where: Where
+) -> Tensor:
+    """Class positions or, in a multi-label task, a (cases, classes) mask. `names` are those of the score columns."""
+    multilabel = policy.task == "multilabel"
+    positions = {comparable(name): position for position, name in enumerate(classes)}
+    if len(names) == 1 and not multilabel:
+        scored = positions[comparable(names[0])]
+        positions = dict.fromkeys(_YES, scored) | dict.fromkeys(_NO, 1 - scored) | positions
+    parts = {
+        label: [part for part in label.split("|") if part.strip()] if multilabel else [label] for label in set(labels)
+    }
+    found = {label: [positions.get(comparable(part), -1) for part in split] for label, split in parts.items()}
+    if unknown := sorted(label for label, indices in found.items() if -1 in indices):
+        rows = rows_named(torch.tensor([-1 in found[label] for label in labels]), where)
+        several = any("|" in label for label in unknown) and not multilabel
+        raise InputError(
+            f"{rows}: the label is {listed(repr(label) if label else 'empty' for label in unknown)}, but the classes "
+            f"are {listed(classes, 20)}. "
+            + ("For several labels per case, set `task: multilabel`." if several else "Correct or remove those cases.")
+        )
+    if not multilabel:
+        return torch.tensor([found[label][0] for label in labels], dtype=torch.long)
+    masks = {label: [position in indices for position in range(len(classes))] for label, indices in found.items()}
+    return torch.tensor([masks[label] for label in labels], dtype=torch.bool).reshape(len(labels), len(classes))

@@ -1,0 +1,57 @@
+"""The one path from scores to decisions."""
+
+from dataclasses import replace
+from math import inf
+
+import torch
+from torch import Tensor
+
+from monai_conformal.calibration.cases import ScoredCases, prepared
+from monai_conformal.calibration.decision import Decisions
+from monai_conformal.calibration.fitted import Calibration, members_of
+from monai_conformal.calibration.grounds import Grounds, grounds_for
+from monai_conformal.calibration.groups import assign_groups
+from monai_conformal.stats.findings import beyond_thresholds, consistent, finding_scores, labels_not_ruled_out
+from monai_conformal.stats.sets import LOG_ZERO, prediction_sets
+
+_UNVERIFIED_MODEL = "The calibration names no model. The promises hold only if it was made from this model's scores."
+
+
+def decide(calibration: Calibration, cases: ScoredCases) -> Decisions:
+    """`cases` has its columns in the order of the calibration's classes."""
+    calibration.check_model(cases.model)
+    policy, device = calibration.policy, cases.logits.device
+    multilabel = policy.task == "multilabel"
+    index, groups = assign_groups(policy.groups, cases.attributes, len(cases), cases.where)
+    grounds = [grounds_for(calibration, group) for group in groups]
+    if cases.model and not calibration.model:
+        grounds = [replace(each, notes=(*each.notes, _UNVERIFIED_MODEL)) for each in grounds]
+    scores, unscored = prepared(cases.logits, policy, calibration.temperature)
+    scores = scores.masked_fill(unscored[:, None], 0)
+    index = index.to(device)
+    # The last row stands for no grounds at all.
+    thresholds = _threshold_table(calibration, [*grounds, None], device)[index.masked_fill(unscored, len(grounds))]
+    members = members_of(calibration.findings, calibration.classes, device)
+    ruled_in, ruled_out = beyond_thresholds(
+        finding_scores(scores, members, multilabel), thresholds[:, 2::2], thresholds[:, 3::2]
+    )
+    if multilabel:
+        sets = labels_not_ruled_out(ruled_out, members)
+    else:
+        sets = prediction_sets(calibration.rule, scores, thresholds[:, :2], cases.boundary(policy))
+    ruled_in, ruled_out = consistent(ruled_in, ruled_out, sets, members)
+    return Decisions(sets, ruled_in, ruled_out, calibration, scores, unscored, cases.ids, grounds, index)
+
+
+def _threshold_table(calibration: Calibration, grounds: list[Grounds | None], device: torch.device) -> Tensor:
+    """Per row: the set's threshold, then each finding's for rule-out and rule-in. A missing one is never crossed."""
+    keep_all = [calibration.raps_lambda * len(calibration.classes), LOG_ZERO]
+    rows = []
+    for each in grounds:
+        own = each.thresholds if each else None
+        row = [own.set.penalty, own.set.log_remaining] if own and own.set else [*keep_all]
+        for name in calibration.findings:
+            below, above = (own.findings[name].rule_out_below, own.findings[name].rule_in_above) if own else (None,) * 2
+            row += [-inf if below is None else below, inf if above is None else above]
+        rows.append(row)
+    return torch.tensor(rows, dtype=torch.float64, device=device)

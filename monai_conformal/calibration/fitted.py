@@ -1,0 +1,181 @@
+"""The fitted calibration, and its file."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, model_validator
+
+from monai_conformal.calibration.groups import Group, group_key
+from monai_conformal.calibration.names import comparable
+from monai_conformal.calibration.policy import ClassEntry, Code, Finding, Policy
+from monai_conformal.errors import InputError, listed
+from monai_conformal.files import read_text, write_text
+from monai_conformal.settings import validated
+from monai_conformal.stats.sets import SetRule
+
+FORMAT_VERSION = 1
+_MAX_MEGABYTES = 100
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class SetThreshold(_Stored):
+    """The score `penalty + 1 - exp(log_remaining)`."""
+
+    penalty: float
+    log_remaining: Annotated[float, Field(le=1)]
+
+
+class FindingThresholds(_Stored):
+    """On the scale of `stats.findings.finding_scores`. None means never."""
+
+    cases_with: NonNegativeInt
+    cases_without: NonNegativeInt
+    rule_out_below: float | None
+    rule_in_above: float | None
+
+
+class Thresholds(_Stored):
+    """What one group's cases gave. `set` is None if they are too few, or the task is multi-label."""
+
+    group: Group
+    cases: NonNegativeInt
+    set: SetThreshold | None
+    findings: dict[str, FindingThresholds]
+
+
+class Calibration(_Stored):
+    """Thresholds per group, with the policy, classes and model that they belong to. It holds no patient identifier."""
+
+    format: Literal["calibration"]
+    format_version: Literal[1]
+    policy: Policy
+    classes: tuple[str, ...]
+    model: str | None
+    temperature: PositiveFloat
+    raps_lambda: float
+    raps_k_reg: int
+    rows: NonNegativeInt
+    tuning_cases: NonNegativeInt
+    pooled: Thresholds
+    groups: tuple[Thresholds, ...]
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        parts_fit = all(part.findings.keys() == self.findings.keys() for part in (self.pooled, *self.groups))
+        if not parts_fit or any(tuple(part.group) != self.policy.attributes for part in self.groups):
+            raise ValueError("its thresholds don't fit its policy")
+        return self
+
+    @classmethod
+    def load(cls, path: Path | str) -> Self:
+        text = read_text(Path(path), _MAX_MEGABYTES)
+        try:
+            data = json.loads(text)
+        except (ValueError, RecursionError):
+            data = None
+        if not isinstance(data, dict) or data.get("format") != "calibration":
+            raise InputError(f"{path} is not a whole calibration. Give a file that `calibrate` wrote.")
+        if isinstance(version := data.get("format_version"), int) and version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade monai-conformal."
+            )
+        try:
+            return validated(data, cls, path)
+        except InputError as error:
+            raise InputError(f"{error} The file is damaged or was edited: calibrate again.") from None
+
+    def save(self, path: Path | str) -> None:
+        write_text(Path(path), self.model_dump_json(indent=2) + "\n")
+
+    @cached_property
+    def id(self) -> str:
+        """A short hash by which reports name this calibration."""
+        # Without defaults, so that a key added by a later release leaves it as it is.
+        content = json.dumps(self.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:12]
+
+    @cached_property
+    def findings(self) -> dict[str, Finding]:
+        return findings_of(self.policy, self.classes)
+
+    @cached_property
+    def by_group(self) -> dict[tuple[str, ...], Thresholds]:
+        return {group_key(part.group): part for part in self.groups}
+
+    @property
+    def rule(self) -> SetRule:
+        return set_rule(self.policy, self.raps_lambda, self.raps_k_reg)
+
+    def check_model(self, fingerprint: str | None) -> None:
+        """Refuse another model's scores."""
+        if fingerprint and not self.model:
+            warnings.warn("The calibration names no model, so nothing shows that it fits this one.", stacklevel=2)
+        elif fingerprint and fingerprint != self.model:
+            raise InputError(
+                f"The calibration is for model {self.model}, not for model {fingerprint}: the weights or the "
+                "preprocessing differ. Calibrate again on this model's scores."
+            )
+
+    def class_code(self, name: str) -> Code | None:
+        return self._entry(name).code
+
+    def class_title(self, name: str) -> str:
+        return _title(name, self._entry(name))
+
+    def finding_title(self, name: str) -> str:
+        return _title(name, self.findings[name])
+
+    def _entry(self, name: str) -> ClassEntry:
+        return self.policy.classes[self.classes.index(name)] if self.policy.classes else ClassEntry(name=name)
+
+
+def _title(name: str, entry: ClassEntry | Finding) -> str:
+    words = name.replace("_", " ")
+    return entry.title or (entry.code.meaning if entry.code else words[0].upper() + words[1:])
+
+
+def as_calibration(calibration: Calibration | Path | str) -> Calibration:
+    return calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
+
+
+def set_rule(policy: Policy, raps_lambda: float = 0.0, raps_k_reg: int = 0) -> SetRule:
+    if policy.task == "ordinal":
+        return SetRule("ordinal")
+    return SetRule("lac" if policy.method in ("lac", "naive") else "aps", raps_lambda, raps_k_reg)
+
+
+def findings_of(policy: Policy, classes: Sequence[str]) -> dict[str, Finding]:
+    """The policy's findings, with their classes spelled as in `classes`."""
+    if policy.task == "multilabel" and not policy.findings:
+        rates = {"miss_rate": policy.alpha, "false_alarm_rate": policy.alpha}
+        entries = policy.classes or [ClassEntry(name=name) for name in classes]
+        return {e.name: Finding(classes=(e.name,), title=e.title, code=e.code, **rates) for e in entries}
+    spellings = {comparable(name): name for name in classes}
+    findings = {}
+    for name, finding in policy.findings.items():
+        if strangers := [member for member in finding.classes if comparable(member) not in spellings]:
+            raise InputError(
+                f"findings.{name}.classes names {listed(strangers)}, but the classes are {listed(classes, 20)}. "
+                "Correct the policy."
+            )
+        members = tuple(dict.fromkeys(spellings[comparable(member)] for member in finding.classes))
+        if len(members) == len(classes) and policy.task != "multilabel":
+            raise InputError(f"findings.{name}.classes names every class, so every patient has it. Leave some out.")
+        findings[name] = finding.model_copy(update={"classes": members})
+    return findings
+
+
+def members_of(findings: dict[str, Finding], classes: Sequence[str], device: torch.device | str) -> torch.Tensor:
+    """(findings, classes): which classes make up each finding."""
+    members = [[name in finding.classes for name in classes] for finding in findings.values()]
+    return torch.tensor(members, dtype=torch.bool, device=device).reshape(len(findings), len(classes))

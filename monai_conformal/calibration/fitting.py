@@ -1,0 +1,137 @@
+"""From labelled cases to a calibration."""
+
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from monai_conformal.calibration.cases import ScoredCases, prepared, rows_named
+from monai_conformal.calibration.fitted import (
+    Calibration,
+    FindingThresholds,
+    SetThreshold,
+    Thresholds,
+    findings_of,
+    members_of,
+    set_rule,
+)
+from monai_conformal.calibration.groups import Group, assign_groups
+from monai_conformal.calibration.patients import split_rows
+from monai_conformal.calibration.policy import Finding, Policy
+from monai_conformal.errors import InputError, listed
+from monai_conformal.stats.findings import finding_scores, touches
+from monai_conformal.stats.ranks import tail_rank
+from monai_conformal.stats.sets import SetRule, kth_smallest, log_probabilities, true_class_scores
+from monai_conformal.stats.tuning import fit_temperature, tune_raps
+
+MAX_GROUPS = 1000
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    """Per case: its true class's score, and per finding its score and whether it has it."""
+
+    policy: Policy
+    findings: dict[str, Finding]
+    set_scores: Tensor | None
+    finding_scores: Tensor
+    has_finding: Tensor
+
+    def thresholds(self, group: Group, rows: Tensor) -> Thresholds:
+        j = tail_rank(len(rows), self.policy.alpha, self.policy.confidence)
+        threshold = None
+        if j and self.set_scores is not None:
+            penalty, log_remaining = kth_smallest(self.set_scores[rows], len(rows) + 1 - j)
+            threshold = SetThreshold(penalty=penalty, log_remaining=log_remaining)
+        columns = zip(self.findings.items(), self.finding_scores[rows].T, self.has_finding[rows].T, strict=True)
+        findings = {name: self._of_finding(finding, f[has], f[~has]) for (name, finding), f, has in columns}
+        return Thresholds(group=group, cases=len(rows), set=threshold, findings=findings)
+
+    def _of_finding(self, finding: Finding, with_it: Tensor, without_it: Tensor) -> FindingThresholds:
+        def jth_smallest(scores: Tensor, rate: float | None) -> float | None:
+            j = tail_rank(len(scores), rate, self.policy.confidence) if rate else 0
+            return float(scores.kthvalue(j).values) if j else None
+
+        negated = jth_smallest(-without_it, finding.false_alarm_rate)
+        return FindingThresholds(
+            cases_with=len(with_it),
+            cases_without=len(without_it),
+            rule_out_below=jth_smallest(with_it, finding.miss_rate),
+            rule_in_above=None if negated is None else -negated,
+        )
+
+
+def fit(policy: Policy, cases: ScoredCases, labels: Tensor) -> Calibration:
+    """`labels` are class positions or, in a multi-label task, a (cases, classes) mask."""
+    _check_cases(policy, cases)
+    device, multilabel = cases.logits.device, policy.task == "multilabel"
+    labels, u = labels.to(device), cases.boundary(policy)
+    findings = findings_of(policy, cases.classes)
+    members = members_of(findings, cases.classes, device)
+    index, groups = assign_groups(policy.groups, cases.attributes, len(cases), cases.where)
+    if len(groups) > MAX_GROUPS:
+        raise InputError(f"The policy makes {len(groups):,} groups; the limit is {MAX_GROUPS:,}. Use bins or merge.")
+    rows, tuning = (part.to(device) for part in split_rows(cases, policy))
+    temperature, rule = _tuned(policy, cases.logits[tuning], labels[tuning], u[tuning])
+    scores, _ = prepared(cases.logits, policy, temperature)
+    evidence = _Evidence(
+        policy,
+        findings,
+        set_scores=None if multilabel else true_class_scores(rule, scores, labels, u),
+        finding_scores=finding_scores(scores, members, multilabel),
+        has_finding=touches(labels, members) if multilabel else members.T[labels],
+    )
+    _warn_of_absent(cases.classes, labels[rows])
+    index = index.to(device)[rows]
+    parts = rows[index.argsort()].split(torch.bincount(index, minlength=len(groups)).tolist())
+    return Calibration(
+        format="calibration",
+        format_version=1,
+        policy=policy,
+        classes=cases.classes,
+        model=cases.model,
+        temperature=temperature,
+        raps_lambda=rule.raps_lambda,
+        raps_k_reg=rule.raps_k_reg,
+        rows=len(cases),
+        tuning_cases=len(tuning),
+        pooled=evidence.thresholds({}, rows),
+        groups=tuple(evidence.thresholds(group, part) for group, part in zip(groups, parts, strict=True)),
+    )
+
+
+def _check_cases(policy: Policy, cases: ScoredCases) -> None:
+    if not len(cases):
+        raise InputError("There are no cases to calibrate on.")
+    if not cases.logits.isfinite().all() and (unscored := prepared(cases.logits, policy)[1]).any():
+        raise InputError(
+            f"{rows_named(unscored, cases.where)}: a score is empty, NaN or infinite. "
+            "Score those cases again, or remove them."
+        )
+    if cases.ids is not None and len(set(cases.ids)) < len(cases):
+        counts = Counter(cases.ids)
+        rows = rows_named(torch.tensor([counts[case] > 1 for case in cases.ids]), cases.where)
+        raise InputError(f"{rows}: the same id is given twice. Remove repeated cases, or give each its own id.")
+
+
+def _tuned(policy: Policy, logits: Tensor, labels: Tensor, u: Tensor) -> tuple[float, SetRule]:
+    temperature = fit_temperature(logits, labels) if policy.temperature == "auto" else policy.temperature
+    if policy.method != "raps":
+        return temperature, set_rule(policy)
+    raps_lambda = None if policy.raps_lambda == "auto" else policy.raps_lambda
+    k_reg = None if policy.raps_k_reg == "auto" else policy.raps_k_reg
+    if raps_lambda is not None and k_reg is not None:
+        return temperature, set_rule(policy, raps_lambda, k_reg)
+    return temperature, tune_raps(log_probabilities(logits, temperature), labels, u, policy.alpha, raps_lambda, k_reg)
+
+
+def _warn_of_absent(classes: tuple[str, ...], labels: Tensor) -> None:
+    counts = labels.sum(dim=0) if labels.ndim == 2 else torch.bincount(labels, minlength=len(classes))
+    if absent := [name for name, count in zip(classes, counts.tolist(), strict=True) if not count]:
+        warnings.warn(
+            f"No calibration case is labelled {listed(absent)}. The promises hold only where that is as rare as "
+            "here, and a finding with no other class is never ruled out.",
+            stacklevel=2,
+        )

@@ -1,0 +1,189 @@
+"""From a case's attributes to its group."""
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Annotated, Any, Self
+
+import torch
+from pydantic import Field, model_validator
+
+from monai_conformal.calibration.names import as_text, comparable
+from monai_conformal.errors import InputError, listed
+from monai_conformal.settings import OneOrMore, Settings
+
+UNKNOWN = "unknown"
+
+Columns = Mapping[str, Sequence[Any]]
+Group = dict[str, str]
+
+_OLDEST = 120
+_MISSING = {"", UNKNOWN, "nan", "n/a"}
+# These could be real values of other attributes.
+_MISSING_SEX_OR_NUMBER = _MISSING | {"u", "na", "none", "null", "-", "?"}
+_SEXES = {"f": "F", "female": "F", "m": "M", "male": "M", "o": "O", "other": "O"}
+_UNITS_PER_YEAR = {"y": 1, "m": 12, "w": 365.25 / 7, "d": 365.25}
+_AGE = re.compile(r"(.*\d)(y|yrs?|years?|m|months?|w|weeks?|d|days?)")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
+_AT_LEAST = re.compile(r">=?(\d+)|(\d+)\+")
+_SAME_ATTRIBUTE = {"patientsex": "sex", "00100040": "sex", "gender": "sex", "patientage": "age", "00101010": "age"}
+# A calibration stores its groups' values, and a new case has no label.
+_NO_GROUPS = {"id", "file", "label", "studyuid", "patientid", "patientname", "accessionnumber", "patientbirthdate"}
+_NO_GROUPS |= {"sopinstanceuid", "studyinstanceuid", "00100010", "00100020", "00100030", "00080050"}
+
+
+def _attribute_key(name: str) -> str:
+    return re.sub(r"[\s_(),]", "", name).casefold()
+
+
+class Grouping(Settings):
+    """One attribute that cases are grouped by."""
+
+    attribute: Annotated[str, Field(min_length=1)]
+    bins: Annotated[tuple[float, ...], OneOrMore] = ()
+    merge: dict[str, Annotated[tuple[str, ...], OneOrMore]] = {}  # noqa: RUF012
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, data: Any) -> Any:
+        return {"attribute": data} if isinstance(data, str) else data
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if _attribute_key(self.attribute) in _NO_GROUPS:
+            raise ValueError(f"{self.attribute} identifies a case or its label. Group by what patients share")
+        if any(low >= high for low, high in pairwise(self.bins)):
+            raise ValueError("bins must rise, like [40, 65]")
+        if self.bins and self.merge:
+            raise ValueError("give bins or merge, not both")
+        targets = Counter(key for name, values in self.merge.items() for key in {*map(self._key, (name, *values))})
+        if twice := [value for value, count in targets.items() if count > 1]:
+            raise ValueError(f"merge puts {listed(twice)} into two groups. Keep one")
+        return self
+
+    @cached_property
+    def kind(self) -> str:
+        """The same for all names of one attribute."""
+        return _SAME_ATTRIBUTE.get(_attribute_key(self.attribute), _attribute_key(self.attribute))
+
+    @cached_property
+    def bands(self) -> list[str]:
+        if not self.bins:
+            return []
+        inner = [_band(low, high) for low, high in pairwise(self.bins)]
+        return [f"<{as_text(self.bins[0])}", *inner, f"{as_text(self.bins[-1])}+"]
+
+    @cached_property
+    def _merged(self) -> dict[str, str]:
+        return {self._key(value): name for name, values in self.merge.items() for value in (name, *values)}
+
+    def _key(self, text: str) -> str:
+        key = comparable(text)
+        return _SEXES.get(key, key).lower() if self.kind == "sex" else key
+
+    def value_of(self, cell: object) -> str | None:
+        """The group's value for a cell, or None if it should be a number and is not."""
+        text = as_text(cell)
+        key = self._key(text)
+        if key in self._merged:
+            text = self._merged[key]
+            key = self._key(text)
+        if key in (_MISSING_SEX_OR_NUMBER if self.bins or self.kind == "sex" else _MISSING):
+            return UNKNOWN
+        if self.bins:
+            return key if key in self.bands else self._band_of(key)
+        return _SEXES.get(key, text) if self.kind == "sex" else text
+
+    def _band_of(self, text: str) -> str | None:
+        if capped := _AT_LEAST.fullmatch(text):  # anonymisers write high ages as 90+ or >89
+            return self.bands[-1] if float(capped[1] or capped[2]) >= self.bins[-1] else None
+        age = _AGE.fullmatch(text) if self.kind == "age" else None
+        text = (age[1] if age else text).replace(",", ".")
+        if not _NUMBER.fullmatch(text):
+            return None
+        number = float(text) / (_UNITS_PER_YEAR[age[2][0]] if age else 1)
+        if self.kind == "age" and not 0 <= number <= _OLDEST:
+            return UNKNOWN
+        return self.bands[bisect_right(self.bins, number)]
+
+
+def _band(low: float, high: float) -> str:
+    whole = low.is_integer() and high.is_integer() and low >= 0
+    return f"{low:.0f}-{high - 1:.0f}" if whole else f"[{as_text(low)},{as_text(high)})"
+
+
+def group_key(group: Group) -> tuple[str, ...]:
+    return tuple(map(comparable, group.values()))
+
+
+def group_name(group: Group) -> str:
+    return ", ".join(f"{attribute} {value}" for attribute, value in group.items()) or "all patients"
+
+
+def as_columns(attributes: Any) -> Columns:
+    """Columns by name, from a mapping of columns, a DataFrame, or a mapping per case."""
+    if attributes is None:
+        return {}
+    if hasattr(attributes, "keys"):
+        return {str(name): attributes[name] for name in attributes}
+    if not all(isinstance(case, Mapping) for case in attributes):
+        raise InputError("attributes has no names. Give columns by name, like {'sex': [...]}, or a mapping per case.")
+    names = dict.fromkeys(name for case in attributes for name in case)
+    return {str(name): [case.get(name) for case in attributes] for name in names}
+
+
+def as_list(column: Any, count: int, name: str) -> list[Any]:
+    values = column.tolist() if hasattr(column, "tolist") else column
+    if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != count:
+        raise InputError(f"{name} must be a list with one value for each of the {count:,} cases.")
+    return list(values)
+
+
+def assign_groups(
+    groupings: Sequence[Grouping], columns: Columns, count: int, where: Callable[[int], str] = "case {}".format
+) -> tuple[torch.Tensor, list[Group]]:
+    """Each case's position in the list of groups, and that list: bands in order, `unknown` last."""
+    if not groupings or not count:
+        return torch.zeros(count, dtype=torch.long), [{}] * bool(count)
+    cases = list(zip(*(_values(grouping, columns, count, where) for grouping in groupings), strict=True))
+
+    def place(values: tuple[str, ...]) -> list[tuple[bool, int, str]]:
+        return [
+            (value == UNKNOWN, grouping.bands.index(value) if value in grouping.bands else 0, value)
+            for grouping, value in zip(groupings, values, strict=True)
+        ]
+
+    positions = {values: position for position, values in enumerate(sorted(set(cases), key=place))}
+    names = [grouping.attribute for grouping in groupings]
+    groups = [dict(zip(names, values, strict=True)) for values in positions]
+    return torch.tensor([positions[values] for values in cases]), groups
+
+
+def _values(grouping: Grouping, columns: Columns, count: int, where: Callable[[int], str]) -> list[str]:
+    cells = as_list(columns[_column_for(grouping, columns)], count, grouping.attribute)
+    spellings: dict[str, str] = {}
+    value_of_cell = {}
+    # Of several spellings the commonest is shown, whatever the order of the rows.
+    for cell, _ in sorted(Counter(cells).items(), key=lambda item: (-item[1], str(item[0]))):
+        value = grouping.value_of(cell)
+        if value is None:
+            raise InputError(
+                f"{where(cells.index(cell))}: {grouping.attribute} is {cell!r}, which is no number to put in a bin. "
+                "Correct it, or leave it empty if unknown."
+            )
+        value_of_cell[cell] = spellings.setdefault(comparable(value), value)
+    return [value_of_cell[cell] for cell in cells]
+
+
+def _column_for(grouping: Grouping, columns: Columns) -> str:
+    keys = {_attribute_key(name): name for name in columns}
+    same = [name for key, name in keys.items() if _SAME_ATTRIBUTE.get(key, key) == grouping.kind]
+    if not same:
+        raise InputError(
+            f"The policy groups by {grouping.attribute}, but the cases have no such attribute "
+            f"(they have: {listed(columns, 12) or 'none'}). Add it, empty where it is unknown."
+        )
+    return keys.get(_attribute_key(grouping.attribute), same[0])

@@ -1,0 +1,112 @@
+"""Calibrate and predict on a score table."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import nan
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from monai_conformal.calibration.cases import ScoredCases, as_logits, labels_by_name, task_classes
+from monai_conformal.calibration.deciding import decide
+from monai_conformal.calibration.decision import Decisions
+from monai_conformal.calibration.fitted import Calibration
+from monai_conformal.calibration.fitting import fit
+from monai_conformal.calibration.policy import Policy
+from monai_conformal.calibration.tables import Table, header_key, read_table
+from monai_conformal.errors import InputError, listed
+
+_SCORE = re.compile(r"(logit|prob)_\s*(.*)", re.IGNORECASE)
+_RESERVED = re.compile(r"(logit|prob|feature|uncertainty)_.*|outlier_score")
+_NO_SCORE = {"", "na", "n/a", "#n/a", "null", "none"}
+
+
+def calibrate_table(path: Path, policy: Policy) -> Calibration:
+    return fit_table(read_table(path), policy)
+
+
+def fit_table(table: Table, policy: Policy) -> Calibration:
+    labels = table.column("label")
+    if not table.has("patient_id") and policy.one_per_patient:
+        warnings.warn(f"{table.path} has no patient_id column, so each row counts as another patient.", stacklevel=2)
+    with _naming(table):
+        names = _score_columns(table)[1]
+        cases = _cases(table, task_classes(list(names), policy, labels), policy)
+        return fit(policy, cases, labels_by_name(labels, list(names), cases.classes, policy, table.where))
+
+
+def predict_table(path: Path, calibration: Calibration) -> Decisions:
+    table = read_table(path)
+    with _naming(table):
+        cases = _cases(table, calibration.classes, calibration.policy)
+        decisions = decide(calibration, cases)
+    if calibration.model and not cases.model:
+        warnings.warn(f"{path} has no model column, so nothing shows that the calibration fits it.", stacklevel=2)
+    return decisions
+
+
+@contextmanager
+def _naming(table: Table) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{table.path}{',' if str(error).startswith('row ') else ':'} {error}") from None
+
+
+def _score_columns(table: Table) -> tuple[bool, dict[str, str]]:
+    """Whether the scores are probabilities, and each class's column."""
+    matches = [match for name in table.columns if (match := _SCORE.fullmatch(name))]
+    kinds = {match[1].lower() for match in matches}
+    if not kinds:
+        raise InputError(
+            f"There are no scores among {listed(table.columns, 12)}. Name them logit_<class> or prob_<class>."
+        )
+    if len(kinds) > 1:
+        raise InputError("There are both logit_ and prob_ columns. Keep one kind.")
+    return kinds == {"prob"}, {match[2]: match[0] for match in matches}
+
+
+def _cases(table: Table, classes: Sequence[str], policy: Policy) -> ScoredCases:
+    are_probabilities, columns = _score_columns(table)
+    scores = torch.stack([numbers(table, column) for column in columns.values()], dim=1)
+    models = sorted(set(table.column("model"))) if table.has("model") else []
+    if len(models) > 1:
+        raise InputError(f"The rows come from several models: {listed(map(repr, models))}. Keep one model's rows.")
+    return ScoredCases(
+        tuple(classes),
+        as_logits(scores, are_probabilities, list(columns), classes, policy, table.where),
+        table.where,
+        {name: table.column(name) for name in table.columns if not _RESERVED.fullmatch(header_key(name))},
+        distinct_ids(table),
+        table.column("patient_id") if table.has("patient_id") else None,
+        models[0] or None if models else None,
+    )
+
+
+def distinct_ids(table: Table) -> list[str]:
+    first_rows: dict[str, int] = {}
+    for row, case in enumerate(table.column("id")):
+        if not case:
+            raise InputError(f"{table.where(row)}: the id is empty. Fill it in, or remove the row.")
+        if first_rows.setdefault(case, row) != row:
+            raise InputError(
+                f"{table.where(row)}: the id {case!r} is also that of {table.where(first_rows[case])}. "
+                "Remove one, or give each case its own id."
+            )
+    return table.column("id")
+
+
+def numbers(table: Table, column: str) -> Tensor:
+    """A column with decimal points or commas. An empty cell is NaN."""
+    values = []
+    for row, cell in enumerate(table.column(column)):
+        try:
+            values.append(float(cell.replace(",", ".").replace("−", "-")))
+        except ValueError:
+            if cell.lower() not in _NO_SCORE:
+                raise InputError(f"{table.where(row)}: {column} is {cell!r:.40}. Give a number.") from None
+            values.append(nan)
+    return torch.tensor(values, dtype=torch.float64)

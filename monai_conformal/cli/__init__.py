@@ -1,0 +1,49 @@
+"""The command line. Commands import what they need when they run, so that `--help` needs no torch."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from monai_conformal import __version__
+from monai_conformal.cli import images, tables
+from monai_conformal.cli.console import say
+from monai_conformal.errors import InputError
+
+# Rich's tracebacks would show local variables, which may hold patients' data.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+app.command()(images.infer)
+app.command()(tables.calibrate)
+app.command()(tables.predict)
+app.command()(images.report)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Conformal prediction sets and bounded rule-in/rule-out reports for MONAI classifiers."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+        try:
+            app(arguments, prog_name="monai-conformal")
+        except InputError as error:
+            say(f"Error: {error}")
+            sys.exit(1)
+        except OSError as error:
+            if not error.errno:
+                raise
+            say(f"Error: {error.filename or 'the system reports'}: {os.strerror(error.errno)}.")
+            sys.exit(1)

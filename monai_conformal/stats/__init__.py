@@ -1,0 +1,1 @@
+"""The mathematics: tensors in, tensors out, on their own device."""

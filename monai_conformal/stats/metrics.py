@@ -1,0 +1,23 @@
+"""Figures per group, and how far groups are apart."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+
+def share_by_group(values: Tensor, index: Tensor, groups: int) -> Tensor:
+    """The mean of `values` in each group; NaN for a group without cases."""
+    index = index.to(values.device)
+    sums = torch.zeros(groups, dtype=torch.float64, device=values.device).index_add_(0, index, values.double())
+    return sums / torch.bincount(index, minlength=groups)
+
+
+def disparity(per_group: Tensor, per: Literal["groups", "pairs"] = "groups") -> Tensor:
+    """The summed absolute differences over all pairs of groups, NaN left out (Lu et al., 2022).
+
+    Their equation divides it by the number of groups, their code by the number of pairs.
+    """
+    values = per_group[~per_group.isnan()]
+    count = len(values) if per == "groups" else len(values) * (len(values) - 1) // 2
+    return (values[:, None] - values).abs().sum() / 2 / max(count, 1)
