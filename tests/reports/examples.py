@@ -1,0 +1,80 @@
+"""Calibrations, reports and validators for the tests of reports."""
+
+import subprocess
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from monai_conformal.calibration.arrays import calibrate, predict
+from monai_conformal.reports.content import ModelInfo, ReportedImage, build_report
+from tests.images import radiograph, save
+from tests.needs import program
+
+MODEL = ModelInfo("chest_xray", "1.0", "0123456789abcdef", "A research reference. Calibrate on your own patients.")
+CLASSES = ["pneumothorax", "effusion", "airspace", "no_finding"]
+RATES = {"miss_rate": 0.1, "false_alarm_rate": 0.1}
+EFFUSION = {"scheme": "SCT", "value": "60046008", "meaning": "Pleural effusion"}
+POLICY = {
+    "alpha": 0.1,
+    "groups": [{"attribute": "sex"}],
+    "classes": [
+        {"name": "pneumothorax", "title": "Pneumothorax"},
+        {"name": "effusion", "title": "Pleural effusion", "code": EFFUSION},
+        {"name": "airspace", "title": "Airspace disease"},
+        {"name": "no_finding", "title": "No finding"},
+    ],
+    "findings": {
+        "pneumothorax": {"classes": CLASSES[:1], "title": "Pneumothorax", **RATES},
+        "pleural": {"classes": CLASSES[:2], "title": "Pleural disease", **RATES},
+        "lung": {"classes": ["airspace"], "title": "Lung disease", **RATES},
+    },
+}
+TASKS = ["multiclass", "ordinal", "multilabel"]
+# Logits that are clear for the first class, clear for the last, ambiguous, and not numbers.
+SICK, HEALTHY, UNCLEAR, UNSCORED = [9, -9, -9, -9], [-9, -9, -9, 9], [0, 0.1, 0.2, 0.05], [np.nan] * 4
+
+
+def calibrated(policy, classes=CLASSES):
+    count = 80 * len(classes)
+    labels = np.arange(count) // 2 % len(classes)
+    logits = np.random.default_rng(0).normal(-1, 1, (count, len(classes))) + 2 * np.eye(len(classes))[labels]
+    truth = np.eye(len(classes))[labels] if policy.get("task") == "multilabel" else labels
+    return calibrate(
+        policy, logits=logits, labels=truth, classes=classes, attributes={"sex": ["F", "M"] * (count // 2)}
+    )
+
+
+@cache
+def calibration(task="multiclass"):
+    policy = POLICY | {"task": task}
+    return calibrated({key: value for key, value in policy.items() if (task, key) != ("multilabel", "findings")})
+
+
+def image(logits=SICK, fitted=None, folder=None, sex="F", decided=None, **tags):
+    """An image of study 1.2.3. Without a folder it has no file. `decided` overrides fields of its decision."""
+    header = radiograph(**{"StudyInstanceUID": "1.2.3", "PatientSex": sex} | tags)
+    ids = [str(header.SOPInstanceUID)]
+    [decision] = predict(fitted or calibration(), logits=np.array([logits], float), attributes={"sex": [sex]}, ids=ids)
+    file = save(header, folder / f"{ids[0]}.dcm") if folder else Path("absent.dcm")
+    return ReportedImage(header, file, replace(decision, **decided or {}))
+
+
+def report(*images, fitted=None, model=MODEL, replaces=None):
+    return build_report(fitted or calibration(), model, images or [image(fitted=fitted)], replaces)
+
+
+def run(name, *arguments):
+    done = subprocess.run([program(name), *arguments], capture_output=True, text=True, errors="replace", check=False)
+    return done.returncode, (done.stdout + done.stderr).splitlines()
+
+
+def assert_valid(paths):
+    """dciodvfy finds no error in either object, and DCMTK reads the SR without one."""
+    for kind, iod in (("sr", "Comprehensive3DSR"), ("picture", "SCImage")):
+        _, lines = run("dciodvfy", paths[kind])
+        assert iod in lines
+        assert [line for line in lines if "Error" in line] == []
+    status, lines = run("dsrdump", paths["sr"])
+    assert (status, [line for line in lines if line.startswith(("E:", "F:"))]) == (0, [])
