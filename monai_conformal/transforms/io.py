@@ -17,8 +17,11 @@ from pydicom import Dataset
 from monai_conformal.dicom.attributes import is_header_attribute, read_attributes
 from monai_conformal.dicom.decoding import is_picture
 from monai_conformal.dicom.header import read_header
-from monai_conformal.dicom.pixels import load_pixels
+from monai_conformal.dicom.pixels import is_blank, load_pixels
+from monai_conformal.dicom.selection import Selection
 from monai_conformal.errors import InputError
+from monai_conformal.settings import validated
+from monai_conformal.transforms.cases import BLANK_KEY, cell_text
 
 
 class DicomReader(ImageReader):
@@ -60,7 +63,7 @@ class LoadDicom(Transform):
 
 
 class LoadDicomd(MapTransform):
-    """Dictionary-based wrapper of `LoadDicom`."""
+    """Dictionary-based wrapper of `LoadDicom`. It adds `is_blank`: such a case comes out `non_diagnostic`."""
 
     def __init__(
         self,
@@ -73,7 +76,9 @@ class LoadDicomd(MapTransform):
         self.loader = LoadDicom(size, channels)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        return {**data, **{key: self.loader(data[key]) for key in self.key_iterator(dict(data))}}
+        images = {key: self.loader(data[key]) for key in self.key_iterator(dict(data))}
+        blank = bool(data.get(BLANK_KEY)) or any(is_blank(image.numpy()) for image in images.values())
+        return {**data, **images, BLANK_KEY: blank}
 
 
 class ReadDemographicsd(MapTransform):
@@ -81,27 +86,36 @@ class ReadDemographicsd(MapTransform):
 
     It holds `file`, id, study_uid, patient_id, sex, age, ethnicity, view and `attributes`, each as text and ""
     when unknown. What the header doesn't tell is taken from the data dictionary, under the same name.
+    `skipped` holds the reason why the model may not see the image, or "".
 
     Args:
         keys: the image, as a path or as loaded by any MONAI reader. Of several, the first is read.
         attributes: further DICOM keywords or tags, or keys of the data dictionary.
         output_key: where to store the string.
+        selection: rules for the images that the model may see. Nothing is decided for any other.
     """
 
     def __init__(
-        self, keys: KeysCollection = "image", attributes: Sequence[str] | str = (), output_key: str = "demographics"
+        self,
+        keys: KeysCollection = "image",
+        attributes: Sequence[str] | str = (),
+        output_key: str = "demographics",
+        selection: Selection | Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(keys)
         self.attributes: tuple[str, ...] = ensure_tuple(attributes)
         self.output_key = output_key
+        self.selection = validated(selection or {}, Selection, "selection")
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         file = _file_of(data[self.first_key(dict(data))], self.keys[0])
         header = Dataset() if is_picture(file) else read_header(file)
         columns = [name for name in self.attributes if name in data and not is_header_attribute(name)]
         told = read_attributes(header, [name for name in self.attributes if name not in columns])
-        values = {name: told.get(name) or _text(data.get(name)) for name in (*told, *columns)}
-        return {**data, self.output_key: json.dumps(values | {"id": values["id"] or file, "file": file})}
+        values = {name: told.get(name) or cell_text(data.get(name)) for name in (*told, *columns)}
+        skipped = self.selection.reason_to_skip(header) if header else None  # a PNG or JPEG has no header to judge
+        values |= {"id": values["id"] or file, "file": file, "skipped": skipped or ""}
+        return {**data, self.output_key: json.dumps(values)}
 
 
 def _file_of(image: object, key: Hashable) -> str:
@@ -109,12 +123,3 @@ def _file_of(image: object, key: Hashable) -> str:
     if not isinstance(file, str | Path):
         raise InputError(f"{key!r} does not tell its file. Put ReadDemographicsd before the transform that loads it.")
     return str(file)
-
-
-def _text(value: object) -> str:
-    """A table's cell, where pandas gives NaN for an empty one and 45.0 for 45."""
-    if isinstance(value, torch.Tensor | np.generic):
-        value = value.item()
-    if isinstance(value, float):
-        return "" if np.isnan(value) else str(value).removesuffix(".0")
-    return "" if value is None else str(value)

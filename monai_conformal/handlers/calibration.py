@@ -1,0 +1,144 @@
+"""Calibrate over a validation run."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from monai.apps import get_logger
+from monai.engines import IterationEvents, Workflow
+
+from monai_conformal.calibration.arrays import calibrate
+from monai_conformal.calibration.fitted import Calibration
+from monai_conformal.calibration.names import as_text, comparable
+from monai_conformal.calibration.policy import Policy, as_policy
+from monai_conformal.calibration.promises import summary
+from monai_conformal.errors import InputError, listed
+from monai_conformal.handlers.engines import iteration_data, sampler_of
+from monai_conformal.metrics.ranks import gather, is_distributed, is_first_rank
+from monai_conformal.transforms.cases import Case, read_cases, read_labels, required
+from monai_conformal.transforms.outputs import ModelIdentity, ScoreKind, ScoreReader, fingerprint_of
+
+logger = get_logger(__name__)
+
+
+class CalibrationSaver:
+    """Calibrate on the cases of each run of an evaluator, save the file, and log what can be promised.
+
+    It takes the network's output before any postprocessing. Blank and skipped images are left out. After a run,
+    `calibration` holds the result.
+
+    Args:
+        policy: a policy, its file, or its content as a dictionary.
+        path: the calibration file to write.
+        classes: the names of the network's outputs, in order. By default the policy's `classes`.
+        model: the network, a fingerprint, or a function that returns one. The calibration then refuses any other.
+        scores: as for `ConformalDecision`.
+        pred_key: the network's output.
+        label_key: the true class, as an index, a name or one-hot.
+        demographics_key: `ReadDemographicsd`'s string. What that lacks is read from the key of the same name.
+    """
+
+    def __init__(
+        self,
+        policy: Policy | Mapping[str, Any] | str | Path,
+        path: str | Path,
+        classes: Sequence[str] | None = None,
+        model: ModelIdentity | None = None,
+        scores: ScoreKind | None = None,
+        pred_key: str = "pred",
+        label_key: str = "label",
+        demographics_key: str = "demographics",
+    ) -> None:
+        self.policy = as_policy(policy)
+        self.path = Path(path)
+        self.classes = [as_text(name) for name in classes or self.policy.class_names]
+        if not self.classes:
+            raise InputError("CalibrationSaver needs `classes`: the names of the network's outputs, in order.")
+        # The calibration takes the policy's order, and ConformalDecision takes the calibration's for the network's.
+        if self.policy.classes and list(map(comparable, self.classes)) != list(
+            map(comparable, self.policy.class_names)
+        ):
+            raise InputError(f"The policy's classes must be the network's, in its order: {listed(self.classes, 20)}.")
+        self.model = model
+        self.pred_key = pred_key
+        self.label_key = label_key
+        self.demographics_key = demographics_key
+        self.calibration: Calibration | None = None
+        self._read_scores = ScoreReader(scores, len(self.classes))
+        self._reset()
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_STARTED, self._reset)
+        if isinstance(engine, Workflow):
+            engine.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._keep_raw_output)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._collect)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
+
+    def _reset(self) -> None:
+        self._rows: list[tuple[Case, torch.Tensor, int]] = []
+        self._raw: torch.Tensor | None = None
+
+    def _keep_raw_output(self, engine: Engine) -> None:
+        output = engine.state.output
+        if isinstance(output, Mapping) and isinstance(raw := output.get(self.pred_key), torch.Tensor):
+            self._raw = raw.detach().to("cpu", copy=True)
+
+    def _collect(self, engine: Engine) -> None:
+        items = iteration_data(engine)
+        raw, self._raw = self._raw, None
+        if raw is None:  # an ensemble's output is made by its postprocessing
+            outputs = [required(data, self.pred_key, "Set pred_key to the network's output.") for data in items]
+        else:
+            outputs = [raw] if isinstance(engine.state.output, Mapping) else list(raw.as_subclass(torch.Tensor))
+        for data, output in zip(items, outputs, strict=True):
+            scores, count = self._read_scores(output)
+            cases = read_cases(data, count, self.demographics_key, self.policy.attributes)
+            labels = read_labels(data, count, self.label_key, self.classes)
+            self._rows += zip(cases, (row.clone() for row in scores.cpu()), labels, strict=True)
+
+    def _save(self, engine: Engine) -> None:
+        rows, kept = gather(self._rows, [case.id for case, _, _ in self._rows], sampler_of(engine))
+        self._reset()
+        self.calibration = self._calibrate([rows[index] for index in kept])
+        if is_first_rank():
+            self.calibration.save(self.path)
+            logger.info("Saved %s\n%s", self.path, summary(self.calibration))
+        if is_distributed():
+            torch.distributed.barrier()  # every rank may go on to read the file
+
+    def _calibrate(self, rows: list[tuple[Case, torch.Tensor, int]]) -> Calibration:
+        reasons = Counter(case.skipped or "blank" for case, _, _ in rows if case.skipped or case.blank)
+        left_out = "; ".join(f"{reason} ({count})" for reason, count in reasons.items())
+        usable = [row for row in rows if not (row[0].skipped or row[0].blank)]
+        if not usable:
+            raise InputError(f"No image is left to calibrate on: {left_out}. Check the data and the selection.")
+        if left_out:
+            warnings.warn(f"Images left out of the calibration: {left_out}.", stacklevel=1)
+        cases, scores, labels = zip(*usable, strict=True)
+        if self.policy.one_per_patient and not any(case.patient_id for case in cases):
+            warnings.warn(
+                "No case has a patient_id, so each counts as a patient. If a patient can have several images, add "
+                "that key: otherwise the promises do not hold.",
+                stacklevel=1,
+            )
+        stacked = torch.stack(scores)
+        try:
+            return calibrate(
+                self.policy,
+                logits=stacked if self._read_scores.kind == "logits" else None,
+                probabilities=stacked if self._read_scores.kind == "probabilities" else None,
+                labels=list(labels),
+                classes=self.classes,
+                attributes=[case.attributes for case in cases],
+                ids=[case.id for case in cases] if all(case.id for case in cases) else None,
+                patient_ids=[case.patient_id for case in cases],
+                model=fingerprint_of(self.model),
+            )
+        except InputError as error:  # it counts cases, which means nothing after shuffling and leaving out
+            names = [case.file or f"case {case.id or number}" for number, case in enumerate(cases)]
+            raise InputError(re.sub(r"\bcase (\d+)\b", lambda match: names[int(match[1])], str(error))) from None

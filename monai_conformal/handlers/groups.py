@@ -1,0 +1,93 @@
+"""The metrics per group, for an engine's `key_val_metric` and `additional_metrics`."""
+
+from typing import Any, Literal
+
+from ignite.engine import Engine
+from ignite.metrics import Metric
+
+from monai_conformal.handlers.engines import iteration_data, sampler_of
+from monai_conformal.metrics.groups import (
+    GroupCoverageMetric,
+    GroupDisparityMetric,
+    GroupMetric,
+    Groups,
+    GroupSetSizeMetric,
+    Reduction,
+)
+
+
+class _GroupHandler(Metric):
+    """It reads the batch as well as the output, so it has no `output_transform`."""
+
+    _lists_groups = True
+
+    def __init__(self, metric_fn: GroupMetric) -> None:
+        self.metric_fn = metric_fn
+        super().__init__()
+
+    def reset(self) -> None:
+        self.metric_fn.reset()
+
+    def update(self, output: Any) -> None:
+        self.metric_fn(output)
+
+    def compute(self) -> float:
+        return self.metric_fn.aggregate().value
+
+    def iteration_completed(self, engine: Engine) -> None:
+        self.update(iteration_data(engine))
+
+    def completed(self, engine: Engine, name: str) -> None:
+        result = self.metric_fn.aggregate(sampler_of(engine))
+        metrics = engine.state.metrics
+        metrics[name] = result.value
+        if not self._lists_groups:
+            return
+        for earlier in [key for key in metrics if key.startswith(f"{name}/") and "=" in key]:
+            del metrics[earlier]
+        metrics.update({f"{name}/{group}": value for group, value in result.per_group.items()})
+        vars(engine.state).setdefault("metric_details", {})[name] = result.per_case
+
+
+class GroupCoverage(_GroupHandler):
+    """`GroupCoverageMetric` as a handler. Each group's value is a further metric, such as `coverage/sex=F`."""
+
+    def __init__(
+        self,
+        reduction: Reduction = "mean",
+        groups: Groups | None = None,
+        decision_key: str = "decision",
+        label_key: str = "label",
+        demographics_key: str = "demographics",
+    ) -> None:
+        super().__init__(GroupCoverageMetric(reduction, groups, decision_key, label_key, demographics_key))
+
+
+class GroupSetSize(_GroupHandler):
+    """`GroupSetSizeMetric` as a handler. Each group's value is a further metric, such as `set_size/sex=F`."""
+
+    def __init__(
+        self,
+        reduction: Reduction = "mean",
+        groups: Groups | None = None,
+        decision_key: str = "decision",
+        demographics_key: str = "demographics",
+    ) -> None:
+        super().__init__(GroupSetSizeMetric(reduction, groups, decision_key, demographics_key=demographics_key))
+
+
+class GroupDisparity(_GroupHandler):
+    """`GroupDisparityMetric` as a handler."""
+
+    _lists_groups = False
+
+    def __init__(
+        self,
+        measure: Literal["coverage", "set_size"] = "coverage",
+        per: Literal["groups", "pairs"] = "groups",
+        groups: Groups | None = None,
+        decision_key: str = "decision",
+        label_key: str = "label",
+        demographics_key: str = "demographics",
+    ) -> None:
+        super().__init__(GroupDisparityMetric(measure, per, groups, decision_key, label_key, demographics_key))

@@ -1,0 +1,119 @@
+"""Take cases out of MONAI's data dictionaries, be they single, collated or decollated."""
+
+import json
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_conformal.calibration.names import as_text, comparable
+from monai_conformal.errors import InputError, listed
+
+BLANK_KEY = "is_blank"
+
+Data = Mapping[Hashable, Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    """What is known of a case beside its scores. `skipped` is why the model may not see it; `blank` may be unchecked."""
+
+    attributes: dict[str, str] = field(default_factory=dict)
+    id: str = ""
+    patient_id: str = ""
+    study_uid: str = ""
+    file: str = ""
+    skipped: str = ""
+    blank: bool | None = None
+
+
+def read_cases(data: Data, count: int | None, demographics_key: Hashable, attributes: Iterable[str]) -> list[Case]:
+    """The cases of a collated batch of `count`, or with None the one case of a dictionary.
+
+    Each value comes from the demographics, or else from the key of that name.
+    """
+    attributes = tuple(attributes)
+    wanted = {name.casefold() for name in (*attributes, "id", "patient_id", BLANK_KEY)}
+    plain = {key: value for key, value in data.items() if str(key).casefold() in wanted}
+    told = split(data.get(demographics_key, {}), count, demographics_key)
+    return [
+        _case(_folded(keys) | _folded(_parsed(demographics, demographics_key)), attributes)
+        for keys, demographics in zip(split(plain, count, ""), told, strict=True)
+    ]
+
+
+def read_labels(data: Data, count: int | None, key: Hashable, classes: Sequence[str]) -> list[int]:
+    """Each case's true class, from an index, a name or a one-hot row."""
+    labels = split(required(data, key, "Give every case its true class, or set label_key."), count, key)
+    return [_class_index(label, classes) for label in labels]
+
+
+def _class_index(label: object, classes: Sequence[str]) -> int:
+    values = np.ravel(label.tolist() if isinstance(label, torch.Tensor) else label).tolist()  # type: ignore[arg-type]
+    if len(values) == len(classes) and values.count(1) == 1 and values.count(0) == len(values) - 1:
+        return values.index(1)
+    if len(values) == 1 and isinstance(values[0], str):
+        names = [comparable(name) for name in classes]
+        if comparable(values[0]) in names:
+            return names.index(comparable(values[0]))
+    if len(values) == 1 and values[0] in range(len(classes)):
+        return int(values[0])
+    raise InputError(
+        f"The label {listed(map(repr, values))} is no class. Give one of {listed(classes, most=12)}, its index "
+        f"from 0 to {len(classes) - 1}, or a one-hot row."
+    )
+
+
+def split(value: Any, count: int | None, key: Hashable) -> list[Any]:
+    """Each case's share of a collated value, as plain Python."""
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if count is None:
+        return [value]
+    if isinstance(value, Mapping):
+        columns = {name: split(column, count, name) for name, column in value.items()}
+        return [{name: column[row] for name, column in columns.items()} for row in range(count)]
+    if isinstance(value, list) and value and all(getattr(item, "shape", None) == (count,) for item in value):
+        return split(torch.stack(value, dim=1), count, key)  # collation turns each case's list inside out
+    if isinstance(value, str) or not isinstance(value, Sequence) or len(value) != count:
+        raise InputError(
+            f"{key!r} does not hold one value for each of the {count} cases in the batch. Give it one each."
+        )
+    return list(value)
+
+
+def required(data: Data, key: Hashable, cure: str) -> Any:
+    if data.get(key) is None:
+        raise InputError(f"The data has no {key!r}, only {listed(data, most=12)}. {cure}")
+    return data[key]
+
+
+def cell_text(value: object) -> str:
+    """A table's cell, where pandas gives NaN for an empty one and 45.0 for 45."""
+    return as_text(value.item() if isinstance(value, torch.Tensor | np.generic) else value)
+
+
+def _parsed(demographics: object, key: Hashable) -> Data:
+    try:
+        return dict(json.loads(demographics) if isinstance(demographics, str) else demographics)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise InputError(f"{key!r} must be a dictionary, or the string that ReadDemographicsd makes.") from None
+
+
+def _folded(values: Data) -> dict[str, Any]:
+    return {str(name).casefold(): value for name, value in values.items()}
+
+
+def _case(values: Mapping[str, Any], attributes: Sequence[str]) -> Case:
+    if missing := [name for name in attributes if name.casefold() not in values]:
+        raise InputError(
+            f"The groups need {listed(missing)}, which the data lacks. Add ReadDemographicsd(attributes={missing}) to "
+            'the preprocessing, or give every case such a key, with "" where it is unknown.'
+        )
+    return Case(
+        attributes={name: cell_text(values[name.casefold()]) for name in attributes},
+        blank=bool(values[BLANK_KEY]) if BLANK_KEY in values else None,
+        **{name: cell_text(values.get(name)) for name in ("id", "patient_id", "study_uid", "file", "skipped")},
+    )

@@ -1,0 +1,173 @@
+"""Transforms that turn a network's outputs into the prediction set and findings."""
+
+import json
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.config import KeysCollection, NdarrayOrTensor
+from monai.transforms import MapTransform, Transform
+from monai.utils import ensure_tuple
+
+from monai_conformal.calibration.arrays import predict
+from monai_conformal.calibration.decision import Decision
+from monai_conformal.calibration.fitted import Calibration, as_calibration
+from monai_conformal.calibration.names import as_text, comparable
+from monai_conformal.errors import InputError, listed
+from monai_conformal.transforms.cases import Case, Data, read_cases, required
+from monai_conformal.transforms.outputs import ModelIdentity, ScoreKind, ScoreReader, fingerprint_of
+
+Demographics = str | Mapping[str, Any]
+
+
+class ConformalDecision(Transform):
+    """Decide one case from its scores, or each case of a batch.
+
+    Args:
+        calibration: a calibration or its file.
+        model: the network, a fingerprint, or a function that returns one, as given when calibrating. It is read at
+            the first case, when the weights have been loaded. A calibration that names its model needs it.
+        scores: "probabilities" for a network that ends in softmax. By default logits are expected, and scores that
+            don't look so are refused; "logits" switches that check off.
+        classes: the network's classes, if they are in another order than the calibration's.
+    """
+
+    def __init__(
+        self,
+        calibration: Calibration | str | Path,
+        model: ModelIdentity | None = None,
+        scores: ScoreKind | None = None,
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        self.calibration = as_calibration(calibration)
+        if self.calibration.model and model is None:
+            raise InputError(
+                f"This calibration holds only for the model {self.calibration.model}. Say which model is run: give "
+                "`model` as it was given when calibrating (the network, a BundleFingerprint or the fingerprint)."
+            )
+        self.classes = self.calibration.classes if classes is None else _spelled_as(classes, self.calibration.classes)
+        self.model = model
+        self._read_scores = ScoreReader(scores, len(self.calibration.classes))
+
+    def __call__(
+        self, data: NdarrayOrTensor, demographics: Demographics | Sequence[Demographics] | None = None
+    ) -> Decision | list[Decision]:
+        """
+        Args:
+            data: scores of shape (classes,), or (cases, classes) for a list of decisions.
+            demographics: the case's attributes or `ReadDemographicsd`'s string; for a batch, one per case.
+        """
+        return self._decide(data, {"demographics": {} if demographics is None else demographics}, "demographics")
+
+    @cached_property
+    def _fingerprint(self) -> str | None:
+        return fingerprint_of(self.model)
+
+    def _decide(self, outputs: NdarrayOrTensor, data: Data, demographics_key: Hashable) -> Decision | list[Decision]:
+        scores, count = self._read_scores(outputs)
+        cases = read_cases(data, count, demographics_key, self.calibration.policy.attributes)
+        decisions = decide_cases(
+            self.calibration, scores, cases, self._read_scores.kind, self.classes, self._fingerprint
+        )
+        return decisions[0] if count is None else decisions
+
+
+class ConformalDecisiond(MapTransform):
+    """Dictionary-based wrapper of `ConformalDecision`. Put it first in the postprocessing.
+
+    It adds the decision as one JSON string, which survives collation whatever the size of the set; for a batch that
+    was not decollated, a list of them. An image marked as blank by `LoadDicomd`, or as skipped by
+    `ReadDemographicsd`, comes out `non_diagnostic`.
+
+    Args:
+        keys: the network's output, which is left as it is.
+        demographics_key: `ReadDemographicsd`'s string. What that lacks is read from the key of the same name.
+        output_key: where to store the decision, one for each of `keys`.
+    """
+
+    def __init__(
+        self,
+        keys: KeysCollection = "pred",
+        *,
+        calibration: Calibration | str | Path,
+        model: ModelIdentity | None = None,
+        scores: ScoreKind | None = None,
+        classes: Sequence[str] | None = None,
+        demographics_key: str = "demographics",
+        output_key: KeysCollection = "decision",
+        allow_missing_keys: bool = False,
+    ) -> None:
+        super().__init__(keys, allow_missing_keys)
+        self.output_keys = ensure_tuple(output_key)
+        if len(set(self.output_keys)) != len(self.keys):
+            raise InputError(f"There are {len(self.keys)} keys. Give each an output_key of its own.")
+        self.deciders = [ConformalDecision(calibration, model, scores, classes) for _ in self.keys]
+        self.demographics_key = demographics_key
+
+    def __call__(self, data: Data) -> dict[Hashable, Any]:
+        result = dict(data)
+        for key, output_key, decider in self.key_iterator(result, self.output_keys, self.deciders):
+            decided = decider._decide(data[key], data, self.demographics_key)
+            if isinstance(decided, Decision):
+                result[output_key] = _packed(decided, decider)
+            else:
+                result[output_key] = [_packed(decision, decider) for decision in decided]
+        return result
+
+
+def decide_cases(
+    calibration: Calibration,
+    scores: torch.Tensor,
+    cases: Sequence[Case],
+    kind: ScoreKind = "logits",
+    classes: Sequence[str] | None = None,
+    model: str | None = None,
+) -> list[Decision]:
+    """`predict`, with the scores of blank and skipped images withheld."""
+    if withheld := [row for row, case in enumerate(cases) if case.blank or case.skipped]:
+        scores = scores.clone()
+        scores[withheld] = torch.nan
+    ids = [case.id for case in cases]
+    decided = predict(
+        calibration,
+        logits=scores if kind == "logits" else None,
+        probabilities=scores if kind == "probabilities" else None,
+        classes=classes,
+        attributes=[case.attributes for case in cases],
+        ids=ids if all(ids) else None,
+        model=model,
+    )
+    # Without ids, predict numbers the cases, and a decision would depend on its place in the batch.
+    decisions = [replace(decision, id=case.id) for decision, case in zip(decided, cases, strict=True)]
+    return [
+        decision.with_note(f"The image is not for this model: {case.skipped}.") if case.skipped else decision
+        for decision, case in zip(decisions, cases, strict=True)
+    ]
+
+
+def read_decisions(data: Data, key: Hashable) -> tuple[list[dict[str, Any]], int | None]:
+    """What `ConformalDecisiond` stored, and the size of the batch or None for a single case."""
+    packed = required(data, key, "Add ConformalDecisiond to the postprocessing.")
+    return [json.loads(text) for text in ensure_tuple(packed)], None if isinstance(packed, str) else len(packed)
+
+
+def as_decision(record: Mapping[str, Any]) -> Decision:
+    values = {field.name: record[field.name] for field in fields(Decision)}
+    return Decision(**values | {"set": tuple(record["set"]), "notes": tuple(record["notes"])})
+
+
+def _packed(decision: Decision, decider: ConformalDecision) -> str:
+    return json.dumps(vars(decision) | {"classes": decider.classes, "calibration": decider.calibration.id})
+
+
+def _spelled_as(classes: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
+    spellings = {comparable(name): name for name in known}
+    keys = [comparable(as_text(name)) for name in classes]
+    if sorted(keys) != sorted(spellings):
+        raise InputError(
+            f"classes are {listed(classes, 20)}. Give the calibration's, in any order: {listed(known, 20)}."
+        )
+    return tuple(spellings[key] for key in keys)
