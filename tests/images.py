@@ -54,3 +54,9 @@ def save(dataset, path):
     path.parent.mkdir(parents=True, exist_ok=True)
     dataset.save_as(path, enforce_file_format=True)
     return path
+
+
+def cut(path, length=-100):
+    """Damage a file as a broken transfer does; by default inside its pixel data."""
+    path.write_bytes(path.read_bytes()[:length])
+    return path

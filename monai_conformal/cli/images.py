@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from monai_conformal.cli.console import progress, say
+
+from monai_conformal.cli.console import check_out, progress, say
 
 if TYPE_CHECKING:
     from monai_conformal.pipeline.cases import Tally
@@ -27,6 +28,7 @@ def infer(
     """Score DICOM images into a table for calibrate and predict."""
     from monai_conformal.pipeline.infer import infer_folder
 
+    check_out(out, *filter(None, (labels, policy)))
     _finish(infer_folder(folder, bundle, out, labels, policy, device, progress), out)
 
 
@@ -45,7 +47,7 @@ def report(
 
 def _finish(tally: "Tally", out: Path) -> None:
     for error in tally.unreadable:
-        say(str(error))
+        say(f"Error: {error}")
     for reason, count in tally.skipped.most_common():
         say(f"Skipped {_counted(count, 'file')}: {reason}.")
     result = "Nothing was written." if tally.failed_wholly else f"Wrote {out}."

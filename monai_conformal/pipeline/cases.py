@@ -106,12 +106,13 @@ def _absorb_copy(first: Case, second: Case, tally: Tally) -> bool:
     """Let one case stand for two with the same id, unless they are different images. A sound copy wins."""
     one, other = first.files[0], second.files[0]
     ours, theirs = _pixels(one), _pixels(other)
-    if first.attributes == second.attributes and isinstance(theirs, InputError):
+    alike = first.attributes == second.attributes
+    if alike and isinstance(theirs, InputError):
         tally.fail(theirs)
-    elif first.attributes == second.attributes and isinstance(ours, InputError):
+    elif alike and isinstance(ours, InputError):
         tally.fail(ours)
         first.files, other = second.files, one
-    elif first.attributes == second.attributes and np.array_equal(np.asarray(ours), np.asarray(theirs)):
+    elif alike and np.array_equal(np.asarray(ours), np.asarray(theirs)):
         tally.skipped[COPY] += 1
     else:
         tally.fail(InputError(f"{other}: differs from {one} but has its SOP Instance UID. Give each its own UID."))

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydicom import Dataset
 
 from monai_conformal.calibration.policy import as_policy
-from monai_conformal.calibration.tables import write_table
+from monai_conformal.calibration.tables import header_key, write_table
 from monai_conformal.dicom.attributes import read_attribute, read_attributes
 from monai_conformal.dicom.header import find_files, peek_header, sop_class
 from monai_conformal.errors import InputError, listed
@@ -32,7 +32,7 @@ def infer_folder(
     table = Labels(labels) if labels else None
     carried = list(table.columns) if table else []
     extra = _header_attributes(policy, carried) if policy else []
-    _check_out(out, [path for path in (labels, policy) if path])
+    _check_out(out)
     files = find_files(folder)
     model = Model(bundle, device)
     tally = Tally()
@@ -71,7 +71,7 @@ def _header_attributes(policy: Path, carried: list[str]) -> list[str]:
             read_attribute(Dataset(), name)
             names.append(name)
         except InputError as error:
-            if name.lower() not in map(str.lower, carried):
+            if header_key(name) not in map(header_key, carried):
                 raise InputError(f"{policy}: {error} Or give it as a column of --labels.") from None
     return names
 
@@ -80,12 +80,15 @@ def _distinct(names: Iterable[str]) -> list[str]:
     """Tables find their columns in any letter case, so the first spelling stands for all."""
     spellings: dict[str, str] = {}
     for name in names:
-        spellings.setdefault(name.lower(), name)
+        spellings.setdefault(header_key(name), name)
     return list(spellings.values())
 
 
-def _check_out(out: Path, inputs: list[Path]) -> None:
+def _check_out(out: Path) -> None:
+    """Better now than after hours of scoring."""
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give the name of a file to write, such as scores.csv.")
-    if out.exists() and (any(map(out.samefile, inputs)) or sop_class(peek_header(out))):
-        raise InputError(f"{out} is an input and would be overwritten. Give another name for the scores.")
+    if out.is_file() and sop_class(peek_header(out)):
+        raise InputError(f"{out} is a DICOM file and would be overwritten. Give another name for the scores.")
+    if not os.access(next(parent for parent in out.absolute().parents if parent.exists()), os.W_OK):
+        raise InputError(f"{out} can't be written. Give a folder that you may write to.")

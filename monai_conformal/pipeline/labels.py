@@ -1,17 +1,17 @@
 """Join a table of labels to the cases that its ids name."""
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from monai_conformal.calibration.tables import read_table
+from monai_conformal.calibration.tables import header_key, read_table
 from monai_conformal.dicom.attributes import sex_code
 from monai_conformal.errors import InputError, listed
 from monai_conformal.pipeline.cases import Case
 
-_WRITTEN_BY_INFER = ("file", "study_uid", "model")
-_SCORE_PREFIXES = ("logit_", "prob_")
+_WRITTEN_BY_INFER = re.compile(r"file|study_uid|model|(logit|prob)_.*")
 
 
 class Labels:
@@ -19,13 +19,15 @@ class Labels:
 
     def __init__(self, path: Path) -> None:
         self.table = read_table(path)
-        self.ids = [text.strip() for text in self.table.column("id")]
-        names = [name for name in self.table.columns if name.lower() != "id"]
-        ours = [name for name in names if name.lower() in _WRITTEN_BY_INFER or name.lower().startswith(_SCORE_PREFIXES)]
+        self.ids = self.table.column("id")
+        names = [name for name in self.table.columns if header_key(name) != "id"]
+        ours = [name for name in names if _WRITTEN_BY_INFER.fullmatch(header_key(name))]
         if ours:
             warnings.warn(f"{path}: left out the columns {listed(ours)}, which infer writes itself.", stacklevel=2)
         self.columns = {
-            "label" if name.lower() == "label" else name: self.table.column(name) for name in names if name not in ours
+            "label" if header_key(name) == "label" else name: self.table.column(name)
+            for name in names
+            if name not in ours
         }
 
     def attach(self, cases: Sequence[Case], folder: Path) -> list[Case]:
@@ -89,13 +91,13 @@ class Labels:
         """Reports group by the header, so it wins. Only the patient is the table's: anonymisers blur that."""
         differing = []
         for case, cell in cells:
-            key = next((known for known in case.attributes if known.lower() == name.lower()), name)
+            key = next((known for known in case.attributes if header_key(known) == header_key(name)), name)
             told, given = case.attributes.get(key, ""), sex_code(cell) if key == "sex" else cell
             if told and given and _comparable(told) != _comparable(given):
                 differing.append(case.files[0])
             case.attributes[key] = (given or told) if key == "patient_id" else (told or given)
         if differing:
-            winner = "table's" if name.lower() == "patient_id" else "header's"
+            winner = "table's" if header_key(name) == "patient_id" else "header's"
             self._warn(f"{name} differs from the header of {listed(differing)}. The {winner} value is used.")
 
     def _warn(self, text: str) -> None:

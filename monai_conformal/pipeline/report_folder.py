@@ -78,7 +78,8 @@ def _replace_reports(staged: Path, out: Path) -> None:
 
 
 def _is_report(file: Path) -> bool:
-    if not file.is_file() or file.suffix not in (".dcm", ".json"):
+    """By name and content both: a report that came back from a PACS under another name may be an input."""
+    if not file.is_file() or not file.name.endswith((".sr.dcm", ".picture.dcm", ".json")):
         return False
     if file.suffix == ".dcm":
         return is_ours(peek_header(file))

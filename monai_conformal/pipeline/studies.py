@@ -23,7 +23,7 @@ _NEEDED_TO_CITE = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyI
 
 @dataclass
 class StudyOutcome(Tally):
-    """`report` is None if no image was for the model, or none could be tied to one patient."""
+    """`report` is None if no image was for the model, or the images are not all one patient's."""
 
     report: Report | None = None
 
@@ -64,19 +64,11 @@ def report_study(
             outcome.fail(result)
         else:
             logits[file] = result
-    outcome.scored = len(logits)
+    readable = set(logits)
+    outcome.scored = len(readable)
     if not _add_citable(unusable, headers):
         logits = {}  # the report can't list that file as undecided, so it decides none of the others
     if not headers:
-        return outcome
-    if len({_owner(header) for header in headers.values()}) > 1:
-        outcome.fail(
-            InputError(
-                f"{listed(headers)}: are given as one study, but differ in patient or Study Instance UID, so there is "
-                "no report. Correct their Patient ID or give each study its own UID."
-            )
-        )
-        outcome.scored = 0
         return outcome
     attributes = [read_attributes(header, calibration.policy.attributes) for header in headers.values()]
     decisions = predict(
@@ -87,13 +79,16 @@ def report_study(
         ids=[told["id"] for told in attributes],
         model=model.fingerprint,
     )
-    note = "A file of this study could not be read, so this image is not decided."
     images = [
-        ReportedImage(header, file, decision if file in logits else decision.with_note(note))
+        ReportedImage(header, file, decision if file in logits else decision.with_note(_note(file, readable)))
         for (file, header), decision in zip(headers.items(), decisions, strict=True)
     ]
     info = ModelInfo(model.name, model.version, model.fingerprint, model.notice)
-    outcome.report = build_report(calibration, info, images, replaces)
+    try:
+        outcome.report = build_report(calibration, info, images, replaces)
+    except InputError as error:  # two patients under one study UID
+        outcome.fail(error)
+        outcome.scored = 0
     return outcome
 
 
@@ -107,5 +102,7 @@ def _add_citable(unusable: list[Path], headers: dict[Path, Dataset]) -> bool:
     return all(file in headers for file in unusable)
 
 
-def _owner(header: Dataset) -> tuple[str, str]:
-    return text_of(header, "StudyInstanceUID"), text_of(header, "PatientID") or text_of(header, "PatientName")
+def _note(file: Path, readable: set[Path]) -> str:
+    if file in readable:
+        return "Another file of this study is damaged or conflicts with an image, so this image is not decided."
+    return "The file of this image could not be read."

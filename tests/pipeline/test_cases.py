@@ -1,0 +1,60 @@
+import pytest
+from pydicom import uid
+
+from monai_conformal.dicom.selection import Selection
+from monai_conformal.pipeline.cases import COPY, NOT_DICOM, Tally, find_cases
+from tests.images import cut, radiograph, save
+
+FRONTAL = Selection(view=["PA", "AP"])
+
+
+def found(*files):
+    tally = Tally()
+    return *find_cases(files, FRONTAL, ["Modality"], tally), tally
+
+
+def test_each_file_is_a_case_skipped_or_named(tmp_path):
+    (text := tmp_path / "notes.txt").write_text("hello")
+    good, broken = save(radiograph(), tmp_path / "good"), cut(save(radiograph(), tmp_path / "broken"))
+    lateral = save(radiograph(ViewPosition="LL"), tmp_path / "lateral")
+    (case,), unusable, tally = found(broken, text, lateral, good)
+    assert (case.files, case.attributes["Modality"], unusable) == ((good,), "CR", [broken])
+    assert tally.skipped == {NOT_DICOM: 1, "view is not PA or AP": 1}
+    assert [str(error).split(":")[0] for error in tally.unreadable] == [str(broken)]
+
+
+def test_a_damaged_file_counts_only_if_it_may_be_for_the_model(tmp_path):
+    lateral = cut(save(radiograph(ViewPosition="LL"), tmp_path / "lateral"))
+    view_lost = cut(save(radiograph(), tmp_path / "early"), 500)
+    _, unusable, tally = found(lateral, view_lost)
+    assert (unusable, len(tally.unreadable)) == ([view_lost], 2)
+
+
+def test_copies_in_any_lossless_syntax_are_one_case(tmp_path):
+    dataset = radiograph()
+    files = [save(dataset, tmp_path / name) for name in "ab"]
+    dataset.compress(uid.RLELossless, generate_instance_uid=False)
+    files.append(save(dataset, tmp_path / "c"))
+    (case,), unusable, tally = found(*files)
+    assert ([*case.files, *case.copies], unusable, tally) == (files, [], Tally(skipped={COPY: 2}))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("is_cut", [True, False])
+def test_a_sound_copy_stands_in_for_a_damaged_one(tmp_path, order, is_cut):
+    dataset = radiograph()
+    good = save(dataset, tmp_path / "good")
+    dataset.PixelData = dataset.PixelData[:1000]
+    bad = save(dataset, tmp_path / "bad")
+    (case,), unusable, tally = found(*[good, cut(bad) if is_cut else bad][::order])
+    assert (case.files, unusable) == ((good,), [])
+    assert [str(error).split(":")[0] for error in tally.unreadable] == [str(bad)]
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"PatientSex": "M"}])
+def test_different_images_under_one_uid_are_named(tmp_path, change):
+    same = {"SOPInstanceUID": "1.2.3", "StudyInstanceUID": "1.2", "PatientID": "P"}
+    one, other = save(radiograph(**same), tmp_path / "one"), save(radiograph(**same, **change), tmp_path / "other")
+    cases, unusable, tally = found(one, other)
+    assert (len(cases), unusable) == (1, [other])
+    assert f"{other}: differs from {one}" in str(tally.unreadable[0])
