@@ -1,0 +1,1 @@
+"""The parts put together: the node as a service, and the demo."""

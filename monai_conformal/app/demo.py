@@ -1,0 +1,142 @@
+"""Send studies to a node over real DICOM, and gather what a small PACS gets back."""
+
+import json
+import re
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from PIL import Image
+from pydicom import dcmread
+
+from monai_conformal.app.demo_studies import Found, Study, find_studies, sample_studies
+from monai_conformal.dicom.header import read_file, read_header
+from monai_conformal.dicom.values import text_of
+from monai_conformal.errors import InputError
+from monai_conformal.files import replacing, write_text
+from monai_conformal.node.config import Destination, Listen, ModelEntry, NodeConfig
+from monai_conformal.node.endpoint import Endpoint
+from monai_conformal.node.listener import Listener
+from monai_conformal.node.scoring import open_scorers
+from monai_conformal.node.sending import RefusedError, UnavailableError, connected
+from monai_conformal.node.service import Node, running_node
+from monai_conformal.node.spool import Spool
+from monai_conformal.pipeline.cases import Progress
+from monai_conformal.reports.reading import read_sr
+
+_OUTPUT_NAME = re.compile(r"study-\d+\.(sr\.dcm|picture\.dcm|png|json)")
+_QUIET_SECONDS = 1
+_PATIENCE_SECONDS = 300
+
+
+@dataclass
+class Result:
+    """What became of a study. `sr` is read from the structured report that the PACS received."""
+
+    study: Study
+    sr: dict[str, Any] | None = None
+    picture: Path | None = None
+    notice: str = ""
+    remarks: list[str] = field(default_factory=list)
+    failed: bool = False
+
+
+def run_demo(
+    folder: Path | None, bundle: str, out: Path, say: Callable[[str], None], progress: Progress
+) -> tuple[Found, list[Result]]:
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file. Give a folder for the reports.")
+    with TemporaryDirectory(prefix="monai-conformal-demo-") as name:
+        scratch = Path(name)
+        found = find_studies(folder) if folder else sample_studies(scratch / "samples")
+        models = (ModelEntry(bundle=bundle),)
+        say(f"Loading the model {bundle}...")
+        scorers = open_scorers(models)
+        received: dict[str, Path] = {}
+
+        def archive(file: Path, _: str) -> None:
+            uid = read_header(file).SOPInstanceUID
+            received[uid] = file.replace(file.with_suffix(".dcm"))
+
+        with Listener(Listen(ae_title="DEMO_PACS", port=0), scratch, archive) as pacs:
+            config = NodeConfig(
+                listen=Listen(port=0),
+                storage=scratch / "node",
+                quiet_seconds=_QUIET_SECONDS,
+                models=models,
+                destinations=(Destination(ae_title=pacs.ae_title, host=pacs.host, port=pacs.port),),
+            )
+            with running_node(config, scorers) as node:
+                address = Destination(ae_title=config.listen.ae_title, host=config.listen.host, port=node.port)
+                say(f"Sending over DICOM to the node, {address}. It reports to {config.destinations[0]}.")
+                results = [_send(study, address) for study in progress(found.studies, "Sending", len(found.studies))]
+                for left in progress(reversed(range(len(results))), "Scoring", len(results)):
+                    _wait(node, left)
+                _clear(out)
+                for number, result in enumerate(results, 1):
+                    _collect(result, node, Spool(config.storage), received, out / f"study-{number}")
+    return found, results
+
+
+def _send(study: Study, node: Destination) -> Result:
+    result = Result(study)
+    try:
+        with connected(Endpoint("DEMO_MODALITY"), node, study.headers.values()) as store:
+            for file in study.headers:
+                try:
+                    store(read_file(file))
+                except (RefusedError, InputError) as error:
+                    result.remarks.append(f"{file} was not taken: {error}")
+    except UnavailableError as error:
+        result.remarks.append(f"The node did not take it: {error}")
+    except ValueError:
+        result.remarks.append("It can't be sent: its SOP Class UID or transfer syntax is invalid")
+    result.failed = bool(result.remarks)
+    return result
+
+
+def _wait(node: Node, left: int) -> None:
+    """Until only so many studies are unfinished; for the last, until its report has been sent too."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not (node.ledger.unfinished_studies() <= left if left else node.is_idle()):
+        if time.monotonic() > deadline:
+            raise InputError(f"The node has finished nothing for {_PATIENCE_SECONDS} s. Check for a full disk.")
+        time.sleep(0.05)
+
+
+def _clear(out: Path) -> None:
+    """Remove what an earlier demo wrote, and nothing else."""
+    out.mkdir(parents=True, exist_ok=True)
+    for file in out.iterdir():
+        if _OUTPUT_NAME.fullmatch(file.name):
+            file.unlink()
+
+
+def _collect(result: Result, node: Node, spool: Spool, received: dict[str, Path], stem: Path) -> None:
+    for run in node.ledger.latest_runs(result.study.uid):
+        reason = run.reason
+        for file, header in result.study.headers.items():  # name the user's file, not the node's copy
+            kept = spool.image_path(result.study.uid, text_of(header, "SOPInstanceUID"))
+            reason = reason.replace(str(kept), str(file))
+        result.remarks += [reason] if reason else []
+        result.failed |= run.state == "failed"
+        if report := node.ledger.current_report(run.study, run.model):
+            files = {kind: received[each["sop_instance_uid"]] for kind, each in report.record["instances"].items()}
+            result.sr = read_sr(dcmread(files["sr"]))
+            result.notice = report.record["model"]["notice"] or ""
+            result.picture = _keep(files, report.record, stem)
+
+
+def _keep(files: dict[str, Path], record: dict[str, Any], stem: Path) -> Path:
+    """Write a report's files, and return the PNG."""
+    for kind, file in files.items():
+        with replacing(stem.with_suffix(f".{kind}.dcm")) as scratch:
+            shutil.copyfile(file, scratch)
+    write_text(stem.with_suffix(".json"), json.dumps(record, indent=2) + "\n")
+    with replacing(stem.with_suffix(".png")) as scratch:
+        Image.fromarray(dcmread(files["picture"]).pixel_array).save(scratch, format="PNG")
+    return stem.with_suffix(".png")

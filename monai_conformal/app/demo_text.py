@@ -1,0 +1,44 @@
+"""The demo's results in words."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from textwrap import fill
+
+from monai_conformal.app.demo import Result
+from monai_conformal.app.demo_studies import Found
+from monai_conformal.calibration.promises import group_name
+
+_KEY = (
+    "Ruled out: of the patients in this group who have the finding, only a set share is ever told this. "
+    "Ruled in: the same for those who don't have it. Undetermined: the model can't tell within those limits. "
+    "The picture states the shares, and what they rest on."
+)
+
+
+def describe(found: Found, results: list[Result], out: Path) -> str:
+    blocks = ["\n".join(_study_lines(number, result)) for number, result in enumerate(results, 1)]
+    unsent = [f"Skipped {count}: {reason}." for reason, count in found.skipped.most_common()]
+    blocks.append("\n".join([*unsent, *(f"Not sent: {error}" for error in found.unreadable)]))
+    reported = sum(result.sr is not None for result in results)
+    ending = f"{reported} of {len(results)} {'study' if len(results) == 1 else 'studies'} came back with a report."
+    if reported:
+        blocks += [fill(text, 100) for text in dict.fromkeys([_KEY, *(result.notice for result in results)])]
+        ending += f" The structured reports, pictures and JSON are in {out}/."
+    return "\n\n".join(filter(None, [*blocks, ending]))
+
+
+def _study_lines(number: int, result: Result) -> Iterator[str]:
+    others = len(result.study.headers) - 1
+    yield f"Study {number}. {result.study.title}" + (f" and {others} more" if others else "")
+    if result.sr:
+        yield _row("Group", "; ".join(dict.fromkeys(map(group_name, result.sr["groups"]))))
+        for sentence in result.sr["summary"]:
+            heading, _, text = sentence.partition(": ")
+            yield _row(heading, text.removesuffix("."))
+        yield _row("Picture", str(result.picture))
+    for remark in result.remarks:
+        yield _row("Note" if result.sr else "No report", remark)
+
+
+def _row(heading: str, text: str) -> str:
+    return f"  {heading + ':':<15}{text}"

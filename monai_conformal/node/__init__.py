@@ -1,0 +1,1 @@
+"""The DICOM node: listener, spool, ledger, durable jobs and delivery."""

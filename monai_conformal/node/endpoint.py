@@ -1,0 +1,36 @@
+"""pynetdicom's application entity, as the listener and the senders both need it."""
+
+import logging
+import socket
+from contextlib import suppress
+from weakref import WeakSet
+
+from pynetdicom import AE, _config, evt
+
+# Its messages quote what peers sent, and its standard handlers format every PDU.
+logging.getLogger("pynetdicom").propagate = False
+_config.LOG_HANDLER_LEVEL = "none"
+
+
+class Endpoint(AE):
+    def __init__(self, ae_title: str) -> None:
+        super().__init__(ae_title)
+        self.maximum_pdu_size = 2**20
+        self.connection_timeout = 10
+        self.handlers: list[evt.EventHandlerType] = [(evt.EVT_CONN_OPEN, self._opened)]
+        self._sockets: WeakSet[socket.socket] = WeakSet()
+
+    def hang_up(self) -> None:
+        """End every connection at once. An abort would wait for a peer that has stalled."""
+        with self._lock:
+            connections = list(self._sockets)
+        for connection in connections:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def _opened(self, event: evt.Event) -> None:
+        if (transport := event.assoc.dul.socket) and (connection := transport.socket):
+            # A message is two writes. Left to Nagle's algorithm, the second waits 40 ms for an acknowledgement.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with self._lock:
+                self._sockets.add(connection)

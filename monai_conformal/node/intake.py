@@ -1,0 +1,54 @@
+"""What happens to a received object before Success is answered."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydicom import Dataset
+
+from monai_conformal.dicom.equipment import is_ours
+from monai_conformal.dicom.header import peek_header, read_header
+from monai_conformal.dicom.values import text_of
+from monai_conformal.errors import InputError
+from monai_conformal.node.ledger import Ledger
+from monai_conformal.node.spool import Spool
+
+log = logging.getLogger(__name__)
+
+# DICOM allows 64 characters. Some devices write a few more.
+_LONGEST_UID = 256
+
+
+@dataclass(frozen=True)
+class Intake:
+    ledger: Ledger
+    spool: Spool
+    on_arrival: Callable[[], None]
+
+    def __call__(self, received: Path, caller: str) -> None:
+        try:
+            header = read_header(received)
+        except InputError:
+            # Refused, so that its sender knows; but kept, so that nothing is ruled out on the study's other images.
+            uids = _uids(peek_header(received))
+            if uids and not self.spool.image_path(*uids).exists():
+                self._keep(received, caller, *uids)
+            raise
+        if is_ours(header):
+            log.info("Ignored one of our own reports, from %s", caller)
+        elif uids := _uids(header):
+            self._keep(received, caller, *uids)
+        else:
+            raise InputError("has no usable StudyInstanceUID or SOPInstanceUID.")
+
+    def _keep(self, received: Path, caller: str, study_uid: str, image_uid: str) -> None:
+        file = self.spool.keep_image(received, self.spool.image_path(study_uid, image_uid))
+        revision = self.ledger.record_arrival(study_uid, image_uid, file, caller)
+        self.on_arrival()
+        log.info("Study %d: received an object from %s", revision.study, caller)
+
+
+def _uids(header: Dataset) -> tuple[str, str] | None:
+    uids = text_of(header, "StudyInstanceUID"), text_of(header, "SOPInstanceUID")
+    return uids if all(0 < len(uid) <= _LONGEST_UID and uid.isprintable() for uid in uids) else None

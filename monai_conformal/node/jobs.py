@@ -1,0 +1,107 @@
+"""Durable jobs: one DBOS workflow for each revision of a study that has fallen quiet."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from dbos import DBOS, DBOSPortableJSONSerializer, SetWorkflowID
+
+from monai_conformal.node.ledger import Ledger, Revision
+from monai_conformal.node.loop import Loop, described
+
+log = logging.getLogger(__name__)
+
+# DBOS recovers only the work of its own version, so this never changes. To change the steps, use DBOS.patch.
+APPLICATION_VERSION = "1"
+RETRY_SECONDS = 30
+_QUEUE = "studies"
+_SECONDS_TO_FINISH = 60
+
+
+class Jobs:
+    """Runs `work` on each study after its quiet time, one at a time, and again if it raises or the process dies.
+
+    DBOS is global, so a process can run one of these at a time.
+    """
+
+    def __init__(self, ledger: Ledger, quiet_seconds: float, work: Callable[[Revision], None]) -> None:
+        self._ledger, self._quiet_seconds, self._work = ledger, quiet_seconds, work
+        self._dispatcher = Loop("Queueing", self._enqueue_next)
+        self._pacer = Loop("Starting the next job", self._start_next)
+        self._working = threading.Event()
+
+    def notice_arrival(self) -> None:
+        self._dispatcher.wake()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        DBOS(
+            config={
+                "name": "monai-conformal",
+                "system_database_url": self._ledger.engine.url.render_as_string(hide_password=False),
+                "application_version": APPLICATION_VERSION,
+                "serializer": DBOSPortableJSONSerializer(),
+                "log_level": "WARNING",
+            }
+        )
+        try:
+            self._workflow = self._registered_workflow()
+            DBOS.launch()
+            self._queue = DBOS.register_queue(_QUEUE, worker_concurrency=1)
+            with self._dispatcher, self._pacer, Loop("Retrying jobs", self._retry_failed):
+                yield
+        finally:
+            DBOS.destroy(destroy_registry=True, workflow_completion_timeout_sec=_SECONDS_TO_FINISH)
+
+    def _registered_workflow(self) -> Callable[[int, int], None]:
+        # One step for all models: the node file may list others by the time that a workflow is recovered.
+        step = DBOS.step(name="report")(self._report)
+
+        @DBOS.workflow(name="study", max_recovery_attempts=10)
+        def workflow(study: int, number: int) -> None:
+            self._working.set()
+            try:
+                step(study, number)
+            finally:
+                self._working.clear()
+                self._pacer.wake()
+
+        return workflow
+
+    def _report(self, study: int, number: int) -> None:
+        try:
+            self._work(Revision(study, number))
+            self._ledger.mark_done(Revision(study, number))
+        except Exception as error:
+            log.error("Study %d will be tried again: %s", study, described(error))
+            raise RuntimeError(described(error)) from None  # DBOS logs and stores the text
+
+    def _enqueue_next(self) -> float | None:
+        if not (waiting := self._ledger.longest_waiting()):
+            return None
+        revision, last_arrival = waiting
+        if (remaining := last_arrival + self._quiet_seconds - time.time()) > 0:
+            return remaining
+        with SetWorkflowID(f"{revision.study}-{revision.number}"):  # enqueueing twice makes one workflow
+            self._queue.enqueue(self._workflow, *revision)
+        self._pacer.wake()
+        self._ledger.mark_queued(revision)
+        return 0
+
+    def _start_next(self) -> None:
+        """DBOS polls once a second, and frees a workflow's place a moment after its end. So ask a few times."""
+        for pause in (0.01, 0.02, 0.04, 0.08, 0.16, 0.32):
+            if self._working.is_set():
+                return
+            DBOS.wake_queue(_QUEUE)
+            self._working.wait(pause)
+
+    def _retry_failed(self) -> float:
+        """A job fails when the disk or the database does, which is no fault of the study's."""
+        for job in DBOS.list_workflows(status=["ERROR", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"], load_output=False):
+            self._ledger.reopen(Revision(*map(int, job.workflow_id.split("-"))))
+            DBOS.delete_workflow(job.workflow_id)
+            self._dispatcher.wake()
+        return RETRY_SECONDS

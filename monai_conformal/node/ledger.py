@@ -1,0 +1,149 @@
+"""What arrived, and which model and calibration decided what. Every change is one transaction."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Engine, Table, func, select
+from sqlalchemy.dialects import postgresql, sqlite
+
+from monai_conformal.node.schema import arrivals, deliveries, reports, runs, studies
+
+
+class Revision(NamedTuple):
+    """A study, by its number in the ledger, as it stood after one arrival."""
+
+    study: int
+    number: int
+
+
+class Run(NamedTuple):
+    study: int
+    model: str
+    state: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class KeptReport:
+    fingerprint: str
+    calibration: str
+    digest: str
+    record: dict[str, Any]
+    files: dict[str, str]
+
+
+class Ledger:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def record_arrival(self, study_uid: str, image_uid: str, file: str, caller: str) -> Revision:
+        now = time.time()
+        waiting = {"state": "waiting", "last_arrival": now}
+        upsert = (
+            self._insert(studies)
+            .values(uid=study_uid, revision=1, **waiting)
+            .on_conflict_do_update(index_elements=["uid"], set_={"revision": studies.c.revision + 1, **waiting})
+            .returning(studies.c.id, studies.c.revision)
+        )
+        with self.engine.begin() as connection:
+            revision = Revision(*connection.execute(upsert).one())
+            arrival = {"study": revision.study, "uid": image_uid, "file": file, "caller": caller, "time": now}
+            connection.execute(arrivals.insert(), arrival)
+        return revision
+
+    def longest_waiting(self) -> tuple[Revision, float] | None:
+        """The next study to fall quiet, and when its last image came."""
+        query = select(studies).where(studies.c.state == "waiting").order_by(studies.c.last_arrival).limit(1)
+        with self.engine.connect() as connection:
+            row = connection.execute(query).first()
+        return (Revision(row.id, row.revision), row.last_arrival) if row else None
+
+    def mark_queued(self, revision: Revision) -> None:
+        self._change_study(_is(revision) & (studies.c.state == "waiting"), state="queued")
+
+    def mark_done(self, revision: Revision) -> None:
+        self._change_study(_is(revision), state="done")
+
+    def reopen(self, revision: Revision) -> None:
+        """Have a study taken up again, as a new revision, when its job ended without finishing it."""
+        self._change_study(_is(revision) & (studies.c.state != "done"), state="waiting", revision=revision.number + 1)
+
+    def files(self, revision: Revision) -> list[str]:
+        """The study's files; none if a later revision has overtaken this one."""
+        query = select(arrivals.c.file).join(studies).where(_is(revision)).distinct()
+        with self.engine.connect() as connection:
+            return list(connection.scalars(query))
+
+    def begin_run(self, revision: Revision, model: str) -> int | None:
+        """Count a try before it starts, so that one which kills the process counts too. None if the run has ended."""
+        upsert = (
+            self._insert(runs)
+            .values(study=revision.study, revision=revision.number, model=model, state="running", tries=1, reason="")
+            .on_conflict_do_update(
+                index_elements=runs.primary_key, set_={"tries": runs.c.tries + 1}, where=runs.c.state == "running"
+            )
+            .returning(runs.c.tries)
+        )
+        with self.engine.begin() as connection:
+            return connection.execute(upsert).scalar_one_or_none()
+
+    def end_run(self, revision: Revision, model: str, state: str, reason: str) -> None:
+        with self.engine.begin() as connection:
+            connection.execute(runs.update().where(_is_running(revision, model)).values(state=state, reason=reason))
+
+    def add_report(
+        self, revision: Revision, model: str, report: KeptReport, reason: str, sends: Iterable[tuple[str, str]]
+    ) -> bool:
+        """End a run with its report and a delivery per (destination, kind), unless an image has come meanwhile.
+
+        Only the newest revision can add a report, so each one replaces exactly the one before it.
+        """
+        now = time.time()
+        with self.engine.begin() as connection:
+            # A write, so that the study stays locked until the commit, on SQLite too.
+            is_newest = connection.execute(studies.update().where(_is(revision)).values(uid=studies.c.uid)).rowcount
+            ending = runs.update().values(state="reported" if is_newest else "overtaken", reason=reason)
+            if not (connection.execute(ending.where(_is_running(revision, model))).rowcount and is_newest):
+                return False
+            row = {"study": revision.study, "revision": revision.number, "model": model, "time": now, **asdict(report)}
+            number = connection.execute(reports.insert().returning(reports.c.id), row).scalar_one()
+            pending = {"report": number, "state": "pending", "attempts": 0, "next_try": now, "reason": ""}
+            for destination, kind in sends:
+                connection.execute(deliveries.insert(), {"destination": destination, "kind": kind, **pending})
+        return True
+
+    def current_report(self, study: int, model: str) -> KeptReport | None:
+        query = select(reports).where(reports.c.study == study, reports.c.model == model)
+        with self.engine.connect() as connection:
+            row = connection.execute(query.order_by(reports.c.revision.desc()).limit(1)).first()
+        return KeptReport(row.fingerprint, row.calibration, row.digest, row.record, row.files) if row else None
+
+    def latest_runs(self, study_uid: str) -> list[Run]:
+        """What each model made of the study as it stands."""
+        query = select(runs).join(studies).where(studies.c.uid == study_uid, runs.c.revision == studies.c.revision)
+        with self.engine.connect() as connection:
+            rows = connection.execute(query.order_by(runs.c.model))
+            return [Run(row.study, row.model, row.state, row.reason) for row in rows]
+
+    def unfinished_studies(self) -> int:
+        query = select(func.count()).where(studies.c.state.in_(["waiting", "queued"]))
+        with self.engine.connect() as connection:
+            return connection.execute(query).scalar_one()
+
+    def _change_study(self, which: ColumnElement[bool], **values: object) -> None:
+        with self.engine.begin() as connection:
+            connection.execute(studies.update().where(which).values(**values))
+
+    def _insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
+        return sqlite.insert(table) if self.engine.name == "sqlite" else postgresql.insert(table)
+
+
+def _is(revision: Revision) -> ColumnElement[bool]:
+    return (studies.c.id == revision.study) & (studies.c.revision == revision.number)
+
+
+def _is_running(revision: Revision, model: str) -> ColumnElement[bool]:
+    run = (runs.c.study == revision.study) & (runs.c.revision == revision.number) & (runs.c.model == model)
+    return run & (runs.c.state == "running")

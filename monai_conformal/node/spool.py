@@ -1,0 +1,87 @@
+"""The node's files. No name comes from a sender."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from monai_conformal.errors import InputError
+
+PARTIAL = ".partial"
+_OWNER_ONLY = 0o700
+
+
+class Spool:
+    """The ledger holds paths relative to `root`, so the folder can be moved."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.absolute()
+        self.incoming = self.root / "incoming"
+        self.database = self.root / "ledger" / "ledger.sqlite"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folders, keep other nodes out, and clear what a killed one had half received."""
+        lock = FileLock(self.database.with_name("lock"), blocking=False, thread_local=False)
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            if not any(self.root.iterdir()):  # a folder that holds other things is not ours to close
+                self.root.chmod(_OWNER_ONLY)
+            for folder in (self.incoming, self.database.parent, self.root / "images", self.root / "reports"):
+                folder.mkdir(exist_ok=True)
+                folder.chmod(_OWNER_ONLY)
+            _sync([self.root])
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"Another node is using {self.root}. Stop it, or give this one its own storage.") from None
+        except OSError as error:
+            raise InputError(
+                f"The storage {self.root} can't be used: {error.strerror}. Give a folder that you may write to."
+            ) from None
+        try:
+            for leftover in self.incoming.glob(f"*{PARTIAL}"):
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def image_path(self, study_uid: str, image_uid: str) -> Path:
+        return self.root / "images" / _digest(study_uid) / f"{_digest(image_uid)}.dcm"
+
+    def keep_image(self, received: Path, path: Path) -> str:
+        """Move a received file to its place, over an earlier copy. It then survives a power cut."""
+        path.parent.mkdir(_OWNER_ONLY, exist_ok=True)
+        _sync([received])
+        received.replace(path)
+        _sync(path.parents[:2])
+        return self._relative(path)
+
+    def new_report_folder(self, study: int, revision: int) -> Path:
+        """Always a new one: a try that was cut off must not touch files that may have been sent."""
+        parent = self.root / "reports" / f"study-{study}"
+        parent.mkdir(_OWNER_ONLY, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=f"{revision}-", dir=parent))
+
+    def keep_report(self, folder: Path, files: dict[str, Path]) -> dict[str, str]:
+        _sync([*files.values(), folder, *folder.parents[:2]])
+        return {kind: self._relative(path) for kind, path in files.items()}
+
+    def _relative(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+
+def _digest(uid: str) -> str:
+    return hashlib.sha256(uid.encode()).hexdigest()[:32]
+
+
+def _sync(paths: Iterable[Path]) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

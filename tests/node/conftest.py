@@ -1,0 +1,34 @@
+import pytest
+from sqlalchemy import URL
+
+from monai_conformal.node.database import open_database
+from monai_conformal.node.intake import Intake
+from monai_conformal.node.ledger import Ledger
+from monai_conformal.node.spool import Spool
+from tests.images import save
+
+
+@pytest.fixture
+def spool(tmp_path):
+    spool = Spool(tmp_path / "storage")
+    with spool.claimed():
+        yield spool
+
+
+@pytest.fixture
+def ledger(spool):
+    with open_database(URL.create("sqlite", database=str(spool.database))) as engine:
+        yield Ledger(engine)
+
+
+@pytest.fixture
+def arrive(ledger, spool):
+    """Takes in a dataset as the listener would, and gives the revision that it made."""
+
+    def arrive(dataset):
+        Intake(ledger, spool, lambda: None)(save(dataset, spool.incoming / "file"), "MODALITY")
+        revision, _ = ledger.longest_waiting()
+        ledger.mark_queued(revision)
+        return revision
+
+    return arrive

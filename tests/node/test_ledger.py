@@ -1,0 +1,124 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import URL, create_engine
+
+from monai_conformal.errors import InputError
+from monai_conformal.node.database import open_database, upgrade
+from monai_conformal.node.jobs import Jobs
+from monai_conformal.node.ledger import KeptReport, Ledger
+from monai_conformal.node.outbox import Outbox, pending_deliveries
+from monai_conformal.node.schema import metadata, runs
+from tests.needs import missing
+from tests.node.peers import eventually, rows
+
+REPORT = KeptReport("weights", "thresholds", "digest", {"set": ["é"]}, {"sr": "reports/sr.dcm"})
+
+
+@pytest.fixture(scope="module")
+def postgresql():
+    """A server of our own, on a Unix socket only."""
+    initdb = max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None) or missing("PostgreSQL")
+    user = "postgres" if os.getuid() == 0 else None  # it refuses to run as root
+    with tempfile.TemporaryDirectory() as folder:
+        if user:
+            shutil.chown(folder, user)
+
+        def run(name, *arguments):
+            command = [initdb.with_name(name), "-D", f"{folder}/data", *arguments]
+            subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+
+        run("initdb", "--no-sync", "--auth=trust", "--username=node", "--encoding=UTF8", "--no-locale")
+        run("pg_ctl", "start", "-l", f"{folder}/log", "-o", f"-k {folder} -c listen_addresses='' -c fsync=off")
+        yield URL.create("postgresql+psycopg", username="node", database="postgres", query={"host": folder})
+        run("pg_ctl", "stop", "-m", "immediate")
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def ledger(request, tmp_path):
+    url = URL.create("sqlite", database=str(tmp_path / "what? 100%.sqlite"))
+    if request.param == "postgresql":
+        url = request.getfixturevalue("postgresql")
+        with (engine := create_engine(url)).begin() as connection:
+            connection.exec_driver_sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        engine.dispose()
+    with open_database(url) as engine:
+        yield Ledger(engine)
+
+
+def arrive(ledger, study="1.2", image="1.2.3"):
+    return ledger.record_arrival(study, image, f"images/{image}", "MODALITY")
+
+
+def test_the_migrations_make_the_schema_and_refuse_a_newer_one(ledger):
+    upgrade(ledger.engine)
+    with ledger.engine.begin() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '99'")
+    with pytest.raises(InputError, match="newer"):
+        upgrade(ledger.engine)
+
+
+def test_a_damaged_ledger_is_named(tmp_path):
+    (tmp_path / "ledger").write_text("something else " * 100)
+    url = URL.create("sqlite", database=str(tmp_path / "ledger"))
+    with pytest.raises(InputError, match="can't be opened"), open_database(url):
+        pass
+
+
+def test_arrivals_at_once_each_make_a_revision_of_one_study(ledger):
+    with ThreadPoolExecutor(4) as pool:
+        revisions = sorted(pool.map(lambda number: arrive(ledger, image=str(number % 10)), range(20)))
+    assert revisions == [(revisions[0].study, number) for number in range(1, 21)]
+    assert len(ledger.files(revisions[-1])) == 10
+
+
+def test_an_overtaken_revision_changes_nothing(ledger):
+    first = arrive(ledger)
+    ledger.begin_run(first, "chest")
+    second = arrive(ledger, image="late")
+    assert not ledger.add_report(first, "chest", REPORT, "", [("PACS", "sr")])
+    ledger.mark_queued(first)
+    ledger.mark_done(first)
+    ledger.reopen(first)
+    assert ledger.longest_waiting()[0] == second
+    assert ledger.files(first) == []
+    assert rows(ledger, runs, "state") == [("overtaken",)]
+    assert ledger.current_report(first.study, "chest") is None
+
+
+def test_a_run_adds_one_report_with_its_deliveries(ledger):
+    revision = arrive(ledger)
+    assert [ledger.begin_run(revision, "chest") for _ in range(2)] == [1, 2]
+    sends = [("PACS", "sr"), ("VIEWER", "sr")]
+    assert [ledger.add_report(revision, "chest", REPORT, "", sends) for _ in range(2)] == [True, False]
+    assert ledger.begin_run(revision, "chest") is None
+    assert ledger.current_report(revision.study, "chest") == REPORT
+    outbox = Outbox(ledger.engine, "PACS")
+    [delivery] = outbox.due(10)
+    outbox.mark_sent(delivery)
+    assert (delivery.file, outbox.next_try()) == ("reports/sr.dcm", None)
+    assert pending_deliveries(ledger.engine) == {"VIEWER": 1}
+
+
+def test_a_job_that_fails_is_taken_up_again_and_holds_up_no_other(ledger, monkeypatch, capfd):
+    monkeypatch.setattr("monai_conformal.node.jobs.RETRY_SECONDS", 0.1)
+    first, second = arrive(ledger), arrive(ledger, study="1.3")
+    seen = []
+
+    def work(revision):
+        seen.append(revision)
+        if revision == first:
+            raise ValueError(" ".join(["Doe", "Jane"]))
+
+    with Jobs(ledger, 0, work).running():
+        eventually(lambda: not ledger.unfinished_studies())
+    assert sorted(seen) == [first, (first.study, 2), second]
+    assert "Doe Jane" not in capfd.readouterr().err

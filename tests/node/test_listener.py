@@ -1,0 +1,129 @@
+import errno
+import os
+import socket
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pydicom import dcmread, uid
+from pynetdicom import AE, evt
+from pynetdicom.pdu import P_DATA_TF
+
+from monai_conformal.dicom.equipment import MANUFACTURER, MODEL_NAME
+from monai_conformal.errors import InputError
+from monai_conformal.node.config import Listen
+from monai_conformal.node.intake import Intake
+from monai_conformal.node.listener import CANNOT_UNDERSTAND, OUT_OF_RESOURCES, SUCCESS, Listener
+from monai_conformal.node.schema import arrivals
+from tests.images import radiograph, save
+from tests.needs import program
+from tests.node.peers import dcmtk, eventually, rows, store
+
+
+@pytest.fixture
+def port(ledger, spool):
+    with Listener(Listen(port=0), spool.incoming, Intake(ledger, spool, lambda: None)) as listener:
+        yield listener.port
+
+
+def send(port, dataset, handlers=()):
+    sender = AE()
+    sender.add_requested_context(dataset.SOPClassUID, uid.ExplicitVRLittleEndian)
+    association = sender.associate("127.0.0.1", port, ae_title="CONFORMAL", evt_handlers=list(handlers))
+    status = association.send_c_store(dataset).get("Status")
+    association.release()
+    return status
+
+
+def kept(ledger, spool):
+    return [spool.root / file for (file,) in rows(ledger, arrivals, "file")]
+
+
+def test_echo_needs_our_title(port, caplog):
+    assert dcmtk("echoscu", port).returncode == 0
+    assert "Called AE Title Not Recognized" in dcmtk("echoscu", port, called="OTHER").stderr
+    eventually(lambda: "it called OTHER" in caplog.text)
+
+
+def test_every_transfer_syntax_is_kept_as_it_came(port, ledger, spool, tmp_path):
+    source = save(radiograph(), tmp_path / "plain.dcm")
+    for converter, to, offer in [
+        ("dcmconv", "+ti", "-xi"),
+        ("dcmconv", "+tb", "-xb"),
+        ("dcmconv", "+td", "-xd"),
+        ("dcmcjpeg", "+e1", "-xs"),
+        ("dcmcjpls", "+el", "-xt"),
+        ("dcmcrle", "+un", "-xr"),
+    ]:
+        subprocess.run([program(converter), to, source, tmp_path / "sent.dcm"], check=True)
+        store(port, "--required", offer, tmp_path / "sent.dcm")
+        sent, ours = dcmread(tmp_path / "sent.dcm"), dcmread(kept(ledger, spool)[-1])
+        assert (ours.file_meta.TransferSyntaxUID, ours.PixelData) == (sent.file_meta.TransferSyntaxUID, sent.PixelData)
+    assert list(spool.incoming.iterdir()) == []
+
+
+def test_file_and_folders_are_synced_before_the_arrival_is_recorded(port, ledger, spool, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, len(kept(ledger, spool)))))
+    assert send(port, radiograph()) == SUCCESS
+    [file] = kept(ledger, spool)
+    assert synced == [(path.stat().st_ino, 0) for path in (file, *file.parents[:2])]
+
+
+def test_a_full_disk_is_not_answered_with_success(port, ledger, spool, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert send(port, radiograph()) == OUT_OF_RESOURCES
+    assert kept(ledger, spool) == list(spool.incoming.iterdir()) == []
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value")
+def test_a_uid_is_never_a_path(port, ledger, spool):
+    assert send(port, radiograph(SOPInstanceUID="../x", StudyInstanceUID="../y")) == SUCCESS
+    [file] = kept(ledger, spool)
+    assert file.resolve().parents[1] == spool.root / "images"
+    assert Path(file).stem.isalnum()
+
+
+def test_our_own_report_is_taken_and_dropped(port, ledger):
+    assert send(port, radiograph(Manufacturer=MANUFACTURER, ManufacturerModelName=MODEL_NAME)) == SUCCESS
+    assert ledger.unfinished_studies() == 0
+
+
+def test_an_image_without_a_study_is_refused(port, ledger, caplog):
+    assert send(port, radiograph(StudyInstanceUID=None)) == CANNOT_UNDERSTAND
+    assert "StudyInstanceUID" in caplog.text
+    assert ledger.unfinished_studies() == 0
+
+
+def test_a_damaged_image_is_refused_but_counts_in_its_study_until_a_sound_one_comes(port, ledger, spool):
+    uids = {"StudyInstanceUID": "1.2", "SOPInstanceUID": "1.2.3"}
+    damaged = radiograph(PixelData=None, **uids)
+    assert send(port, damaged) == CANNOT_UNDERSTAND
+    [file] = kept(ledger, spool)
+    assert [send(port, radiograph(**uids)), send(port, damaged)] == [SUCCESS, CANNOT_UNDERSTAND]
+    assert "PixelData" in dcmread(file)
+
+
+def test_a_sender_that_dies_halfway_leaves_nothing(port, ledger, spool):
+    seen = []
+
+    def die_with_data_on_disk(event):
+        if isinstance(event.pdu, P_DATA_TF) and len(event.pdu) > 100_000 and not seen:
+            seen.append(eventually(lambda: any(file.stat().st_size > 100_000 for file in spool.incoming.iterdir())))
+            event.assoc.dul.socket.socket.shutdown(socket.SHUT_RDWR)
+
+    assert send(port, radiograph(np.zeros((1500, 1500))), [(evt.EVT_PDU_SENT, die_with_data_on_disk)]) is None
+    eventually(lambda: not list(spool.incoming.iterdir()))
+    assert (seen, kept(ledger, spool)) == ([True], [])
+
+
+def test_a_port_in_use_is_named(port, spool):
+    with (
+        pytest.raises(InputError, match=f"127.0.0.1:{port}: Address already in use"),
+        Listener(Listen(port=port), spool.incoming, print),
+    ):
+        pass
