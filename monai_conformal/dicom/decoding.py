@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from pydicom import Dataset, uid
-from pydicom.pixels import apply_color_lut, as_pixel_options, get_decoder
-from pydicom.pixels.decoders.base import Decoder
+from pydicom.pixels.decoders.base import Decoder, get_decoder
+from pydicom.pixels.processing import apply_color_lut
+from pydicom.pixels.utils import as_pixel_options
 
 from monai_conformal.dicom import gdcm_process
 from monai_conformal.dicom.header import UnreadableError

@@ -54,7 +54,7 @@ def _looked_up(values: NDArray[Any], lut: Dataset, header: Dataset) -> NDArray[A
         data = np.frombuffer(data, word if len(data) >= 2 * entries else "u1")
     if first >= 2**15 and values.min() < 0:  # a signed number that was read as unsigned
         first -= 2**16
-    return np.asarray(data, np.uint16)[:entries].take(values.astype(np.intp) - first, mode="clip")
+    return np.asarray(np.asarray(data, np.uint16)[:entries].take(values.astype(np.intp) - first, mode="clip"))
 
 
 def _padding(stored: NDArray[Any], header: Dataset) -> NDArray[np.bool_] | None:

@@ -20,6 +20,8 @@ class Labels:
     def __init__(self, path: Path) -> None:
         self.table = read_table(path)
         self.ids = self.table.column("id")
+        if not self.ids:
+            raise InputError(f"{path} has a header but no rows. Add a row for each image or study.")
         names = [name for name in self.table.columns if header_key(name) != "id"]
         ours = [name for name in names if _WRITTEN_BY_INFER.fullmatch(header_key(name))]
         if ours:
