@@ -27,7 +27,7 @@ def gather(rows: Sequence[T], ids: Sequence[str], sampler: object = None) -> tup
         return list(rows), list(range(len(rows)))
     ranks: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(ranks, list(zip(rows, ids, strict=True)))
-    dealt = [(turn, rank, *entry) for rank, entries in enumerate(ranks) for turn, entry in enumerate(entries)]
+    dealt = [(turn, rank, row, name) for rank, own in enumerate(ranks) for turn, (row, name) in enumerate(own)]
     everything = [row for _, _, row, _ in dealt]
     order = sorted(range(len(dealt)), key=lambda index: dealt[index][:2])
     # With more rows than samples, each sample gave several cases, and places tell nothing.

@@ -18,7 +18,7 @@ Data = Mapping[Hashable, Any]
 
 @dataclass(frozen=True)
 class Case:
-    """What is known of a case beside its scores. `skipped` is why the model may not see it; `blank` may be unchecked."""
+    """A case without its scores. `skipped` is why the model may not see it; `blank` is None if nobody looked."""
 
     attributes: dict[str, str] = field(default_factory=dict)
     id: str = ""
@@ -50,8 +50,8 @@ def read_labels(data: Data, count: int | None, key: Hashable, classes: Sequence[
     return [_class_index(label, classes) for label in labels]
 
 
-def _class_index(label: object, classes: Sequence[str]) -> int:
-    values = np.ravel(label.tolist() if isinstance(label, torch.Tensor) else label).tolist()  # type: ignore[arg-type]
+def _class_index(label: Any, classes: Sequence[str]) -> int:
+    values: list[Any] = np.ravel(label.tolist() if isinstance(label, torch.Tensor) else label).tolist()
     if len(values) == len(classes) and values.count(1) == 1 and values.count(0) == len(values) - 1:
         return values.index(1)
     if len(values) == 1 and isinstance(values[0], str):

@@ -156,7 +156,7 @@ def read_decisions(data: Data, key: Hashable) -> tuple[list[dict[str, Any]], int
 
 def as_decision(record: Mapping[str, Any]) -> Decision:
     values = {field.name: record[field.name] for field in fields(Decision)}
-    return Decision(**values | {"set": tuple(record["set"]), "notes": tuple(record["notes"])})
+    return replace(Decision(**values), set=tuple(record["set"]), notes=tuple(record["notes"]))
 
 
 def _packed(decision: Decision, decider: ConformalDecision) -> str:

@@ -1,5 +1,6 @@
 """Check that a network's outputs are what a calibration takes them for, and whose they are."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -12,7 +13,8 @@ from monai_conformal.errors import InputError
 ScoreKind = Literal["logits", "probabilities"]
 ModelIdentity = str | torch.nn.Module | Callable[[], str]
 
-# This many logits in a row all between 0 and 1 are more likely the work of a sigmoid.
+# How many scores in a row between 0 and 1 hint at a sigmoid, and how many give it away.
+_HINTING_COUNT = 3
 _TELLING_COUNT = 40
 
 
@@ -54,6 +56,12 @@ class ScoreReader:
                 "The scores look as if they went through softmax, sigmoid or argmax, but logits are expected. Take "
                 "them before Activationsd and AsDiscreted. If the network itself gives probabilities, set "
                 "scores='probabilities'; if these really are logits, set scores='logits'."
+            )
+        if self._seen >= _HINTING_COUNT:
+            warnings.warn(
+                "All scores so far lie between 0 and 1. If they went through a sigmoid, the results are wrong: take "
+                "them before it. If they are logits, set scores='logits'.",
+                stacklevel=1,
             )
 
 

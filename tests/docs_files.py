@@ -1,0 +1,28 @@
+"""The files that the docs' examples take for the reader's own. Each function fills the current folder."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from monai.networks.nets import Classifier
+
+from tests.images import radiograph, save
+
+
+def monai_pipeline():
+    """Labelled radiographs in three lists, and a small network's weights."""
+    random = np.random.default_rng(0)
+    cases = [
+        {
+            "image": str(save(radiograph(seed=n, PatientSex="FM"[n % 2]), f"images/{n}.dcm")),
+            "label": int(random.integers(3)),
+        }
+        for n in range(86)
+    ]
+    lists = {"calibration": cases[:80], "test": cases[80:84], "new": [{"image": case["image"]} for case in cases[84:]]}
+    Path("cases.json").write_text(json.dumps(lists))
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        network = Classifier(in_shape=(1, 64, 64), classes=3, channels=(8, 16), strides=(2, 2))
+    torch.save(network.state_dict(), "model.pt")
