@@ -51,7 +51,6 @@ def new_instance(report: Report, kind: str, modality: str) -> Dataset:
         Manufacturer=MANUFACTURER,
         ManufacturerModelName=valid.shortened(model.name),
         SoftwareVersions=valid.shortened(model.version),
-        DeviceUID=device_uid(report),
     )
     dataset = patient_and_study(report.images[0].header)
     dataset.update(
@@ -81,8 +80,3 @@ def new_instance(report: Report, kind: str, modality: str) -> Dataset:
     dataset.file_meta.ImplementationClassUID = _IMPLEMENTATION
     dataset.file_meta.ImplementationVersionName = valid.shortened(f"MC {__version__}", valid.SHORT)
     return dataset
-
-
-def device_uid(report: Report) -> str:
-    """The same for as long as the model and its calibration are."""
-    return valid.derived_uid(report.model.fingerprint, report.calibration.id)

@@ -14,7 +14,7 @@ from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
 from monai_conformal.reports.content import Report, ReportedImage
 from monai_conformal.reports.lettering import line_height, paragraph
-from monai_conformal.reports.wording import STATES, STATUS, Wording
+from monai_conformal.reports.wording import CONFIDENCE_WORDS, STATES, STATUS, Wording
 
 MOST_IMAGES = 9
 
@@ -44,14 +44,14 @@ def draw_report(report: Report) -> Image.Image:
 
 
 def _result(wording: Wording) -> Iterator[Image.Image]:
-    if wording.confidence == "Non-diagnostic":
-        yield _card("undetermined", "NON-DIAGNOSTIC", ["Read this study without the model's help"])
+    if wording.confidence == CONFIDENCE_WORDS["non_diagnostic"]:
+        yield _card("undetermined", "NON-DIAGNOSTIC", ["Nothing is ruled in or out"])
     for state, titles in wording.findings.items():
         yield _card(state, STATES[state].upper(), titles)
     yield _section(wording.set_heading, _listed(wording.set_lines, 24, _SIDE))
     yield _section("Confidence", [_text(wording.confidence, 24, _SIDE)])
     if wording.notes:
-        yield _section("Notes", [_text(note, 18, _SIDE, _AMBER) for note in wording.notes])
+        yield _section("Notes", [_stacked([_text(note, 18, _SIDE, _AMBER) for note in wording.notes], 8)])
 
 
 def _small_print(report: Report) -> Iterator[Image.Image]:
@@ -60,7 +60,8 @@ def _small_print(report: Report) -> Iterator[Image.Image]:
     for promise in wording.promises:
         yield _text(promise.heading, 20, _FULL)
         yield _stacked([_text(sentence, 16, _FULL, _GREY) for sentence in promise.sentences])
-    yield _text(wording.condition, 16, _FULL, _GREY)
+    if wording.condition:
+        yield _text(wording.condition, 16, _FULL, _GREY)
     yield _text(wording.provenance, 14, _FULL, _GREY)
     if report.replaces:
         yield _text(f"The replaced SR is {report.replaces.instances['sr'].sop_instance_uid}.", 14, _FULL, _GREY)
@@ -130,7 +131,7 @@ def _tile(image: ReportedImage, side: int) -> Image.Image:
 
 
 def _section(heading: str, parts: Sequence[Image.Image]) -> Image.Image:
-    return _stacked([Image.new("RGB", (1, 2), _PAGE), _text(heading.upper(), 16, _SIDE, _GREY), *parts], 2)
+    return _stacked([Image.new("RGB", (1, 2), _PAGE), _text(heading.upper(), 18, _SIDE, _GREY), *parts], 2)
 
 
 def _listed(lines: Sequence[str], size: int, width: int, ink: str = _WHITE, fill: str = _PAGE) -> list[Image.Image]:
@@ -139,8 +140,8 @@ def _listed(lines: Sequence[str], size: int, width: int, ink: str = _WHITE, fill
     parts = [_text(line, size, width, ink, fill) for line in lines]
     if len(parts) == 1 or all(part.height == line_height(size) for part in parts):
         return parts
-    # Once an entry runs over a line, only a mark shows where the next begins.
-    return [_text(f"» {line}", 20, width, ink, fill) for line in lines]
+    # Once an entry runs over a line, only a gap shows where the next begins.
+    return [_stacked([_text(line, 20, width, ink, fill) for line in lines], 12, fill=fill)]
 
 
 def _text(text: str, size: int, width: int, ink: str = _WHITE, fill: str = _PAGE) -> Image.Image:

@@ -81,7 +81,7 @@ def _word(word: str, size: int) -> tuple[Image.Image, float]:
 
 @lru_cache(maxsize=4096)
 def _advance(char: str, size: int) -> float:
-    return size * 0.27 if char == " " else _font(_font_name(char) or _BUILT_IN, size).getlength(char)
+    return size * 0.33 if char == " " else _font(_font_name(char) or _BUILT_IN, size).getlength(char)
 
 
 def _drawable(char: str) -> str:

@@ -12,7 +12,7 @@ from pydicom.sr.coding import Code
 from monai_conformal.calibration import policy
 from monai_conformal.reports import codes, valid
 from monai_conformal.reports.content import Instance, Report
-from monai_conformal.reports.instance import coded, device_uid, item, new_instance, reference, source_instance
+from monai_conformal.reports.instance import coded, item, new_instance, reference, source_instance
 from monai_conformal.reports.wording import STATUS
 
 _MODIFIER, _CONTEXT = "HAS CONCEPT MOD", "HAS OBS CONTEXT"
@@ -25,7 +25,7 @@ def structured_report(report: Report) -> Dataset:
     content = [
         _code(codes.LANGUAGE, codes.ENGLISH, _MODIFIER),
         _code(codes.OBSERVER_TYPE, codes.DEVICE, _CONTEXT),
-        _item("UIDREF", codes.DEVICE_UID, _CONTEXT, UID=device_uid(report)),
+        _item("UIDREF", codes.DEVICE_UID, _CONTEXT, UID=valid.derived_uid(report.model.fingerprint)),
         _text(codes.DEVICE_NAME, report.model.name, _CONTEXT),
         _code(codes.PROCEDURE, codes.IMAGING_PROCEDURE, _MODIFIER),
         _container(codes.IMAGE_LIBRARY, [_container(codes.IMAGE_LIBRARY_GROUP, map(_image, sources))]),
@@ -78,7 +78,7 @@ def _evaluations(report: Report) -> Iterator[Dataset]:
     wording, calibration = report.wording, report.calibration
     yield from (_text(codes.IMPRESSION, line) for line in wording.summary)
     yield from (_text(codes.COMMENT, note) for note in (wording.replacement, *wording.notes) if note)
-    yield from (_text(codes.PROMISE, str(promise)) for promise in (*wording.promises, wording.condition))
+    yield from (_text(codes.PROMISE, line) for line in (*map(str, wording.promises), wording.condition) if line)
     yield from (_text(codes.NOTICE, line) for line in (STATUS, wording.notice, wording.provenance) if line)
     for name in report.decision.set:
         concept = _concept(name, calibration.class_title(name), calibration.class_code(name))

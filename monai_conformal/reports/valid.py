@@ -48,12 +48,15 @@ def identifier(value: str, limit: int = LONG) -> str:
 
 
 def person_name(value: str) -> str:
-    """The first name given, with at most five components in each of three scripts, as many of them as fit."""
+    """One name, in at most three scripts of five components. If too long it loses scripts, then components."""
     scripts = printable(value).split("\\")[0].split("=")[:3]
     scripts = ["^".join(script.split("^")[:5]) for script in scripts]
     while any(scripts[:-1]) and len("=".join(scripts).encode()) > LONG:
         scripts.pop()
-    return "=".join(scripts).encode()[:LONG].decode(errors="ignore")
+    name = "=".join(scripts)
+    while "^" in name.strip("=^") and len(name.encode()) > LONG:
+        name = name.rpartition("^")[0]
+    return name.encode()[:LONG].decode(errors="ignore")
 
 
 def valid_date(value: str) -> str:

@@ -20,7 +20,7 @@ CONFIDENCE_WORDS = {
 _Item = TypeVar("_Item")
 
 _SET_HEADINGS = {"multiclass": "Differential", "ordinal": "Possible grades", "multilabel": "Not ruled out"}
-_SEVERAL_IMAGES = "A finding is ruled in or out only if it is in all {} images. Each promise is for one image."
+_SEVERAL_IMAGES = "A finding is ruled in or out only if all {} images agree. Each promise is for one image."
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def word(
             Promise(f"Group: {group} ({images})" if images else f"Group: {group}", tuple(sentences))
             for (group, *sentences), images in made.items()
         ),
-        condition=CONDITION,
+        condition=CONDITION if any(decision.basis == "group" for decision in decisions) else "",
         notice=notice,
         provenance=provenance,
         replacement=replacement,

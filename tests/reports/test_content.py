@@ -69,6 +69,12 @@ def test_an_unscored_image_blocks_the_study_and_is_named():
     assert built.wording.notes[0].startswith("Image 2: ")
 
 
+def test_a_case_without_a_promise_has_no_condition_for_one():
+    wording = report(image(sex="O")).wording
+    assert (wording.confidence, wording.condition) == ("Non-diagnostic", "")
+    assert [str(promise) for promise in wording.promises] == ["Group: sex O. No error rate is promised for this case."]
+
+
 def test_each_group_in_a_study_gets_its_own_promise():
     built = report(image(), image(sex="M"), image())
     headings = [promise.heading for promise in built.wording.promises]

@@ -29,6 +29,8 @@ from tests.images import radiograph
         ("PatientID", "one\\two", ""),
         ("PatientName", "a^b^c^d^e^f", "a^b^c^d^e"),
         ("PatientName", "x" * 80, "x" * 64),
+        ("PatientName", "Hasegawa^Shinnosuke=長谷川^慎之介=はせがわ^しんのすけ", "Hasegawa^Shinnosuke=長谷川^慎之介"),
+        ("PatientName", "Константинопольский^Александр^Владимирович", "Константинопольский^Александр"),
         ("StudyDescription", "Chest\tPA", "Chest PA"),
         ("StudyDescription", "x" * 80, "x" * 61 + "..."),
     ],

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from monai_conformal.reports import layout, lettering
 from monai_conformal.reports.picture import secondary_capture
 from monai_conformal.reports.wording import STATUS
+from tests.images import save
 from tests.reports.examples import MODEL, SICK, UNCLEAR, UNSCORED, calibrated, image, report
 
 
@@ -87,3 +88,10 @@ def test_no_patient_identifier_is_drawn():
     built = report(image(UNCLEAR, PatientName="One^Name", PatientID="1", AccessionNumber="1"))
     other = image(UNCLEAR, PatientName="Other^Name", PatientID="2", AccessionNumber="2")
     assert layout.draw_report(built) == layout.draw_report(replace(built, images=(other,)))
+
+
+def test_a_colour_image_keeps_its_colours(tmp_path):
+    source = image(SICK)
+    source.header.set_pixel_data(np.full((30, 40, 3), (200, 90, 10), np.uint8), "RGB", 8, generate_instance_uid=False)
+    page = secondary_capture(report(replace(source, file=save(source.header, tmp_path / "skin.dcm")))).pixel_array
+    assert (page == (200, 90, 10)).all(axis=2).sum() == 600 * 450
