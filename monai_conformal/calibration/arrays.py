@@ -61,6 +61,7 @@ def calibrate(
         _texts(ids, len(scores), "ids"),
         _texts(patient_ids, len(scores), "patient_ids"),
         model,
+        tuple(names),
     )
     if texts is not None:
         return fit(policy, cases, labels_by_name(texts, names, order, policy, _where))
@@ -80,7 +81,10 @@ def predict(
     """Decide new cases. The arguments are those of `calibrate`, and `classes` defaults to the calibration's order."""
     calibration = as_calibration(calibration)
     scores = _scores(logits, probabilities)
-    names = _column_names(scores, classes, calibration.classes, calibration.policy)
+    if classes is None and len(calibration.columns) > 1:
+        raise InputError("The policy and the calibration's scores order the classes differently. Give `classes`.")
+    single = calibration.columns if scores.shape[1] == 1 else ()
+    names = _column_names(scores, classes, single or calibration.classes, calibration.policy)
     ordered = as_logits(scores, logits is None, names, calibration.classes, calibration.policy, _where)
     ids = _texts(ids, len(scores), "ids")
     cases = ScoredCases(calibration.classes, ordered, _where, as_columns(attributes), ids, model=model)

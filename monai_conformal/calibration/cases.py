@@ -23,7 +23,7 @@ _NO = {"0", "no", "false", "negative"}
 
 @dataclass(frozen=True)
 class ScoredCases:
-    """`logits` has a column per class. `where` names a case in a message."""
+    """`logits` has a column per class. `where` names a case in a message; `columns` are the scores as given."""
 
     classes: tuple[str, ...]
     logits: Tensor
@@ -32,6 +32,7 @@ class ScoredCases:
     ids: Sequence[str] | None = None
     patient_ids: Sequence[str] | None = None
     model: str | None = None
+    columns: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.logits)

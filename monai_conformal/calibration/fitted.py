@@ -59,6 +59,7 @@ class Calibration(_Stored):
     format_version: Literal[1]
     policy: Policy
     classes: tuple[str, ...]
+    columns: tuple[str, ...] = ()  # the scores calibrated on, where they were not `classes` in that order
     model: str | None
     temperature: PositiveFloat
     raps_lambda: float

@@ -18,6 +18,7 @@ from monai_conformal.calibration.fitted import (
     set_rule,
 )
 from monai_conformal.calibration.groups import Group, assign_groups
+from monai_conformal.calibration.names import comparable
 from monai_conformal.calibration.patients import split_rows
 from monai_conformal.calibration.policy import Finding, Policy
 from monai_conformal.errors import InputError, listed
@@ -91,6 +92,7 @@ def fit(policy: Policy, cases: ScoredCases, labels: Tensor) -> Calibration:
         format_version=1,
         policy=policy,
         classes=cases.classes,
+        columns=() if [*map(comparable, cases.columns)] == [*map(comparable, cases.classes)] else cases.columns,
         model=cases.model,
         temperature=temperature,
         raps_lambda=rule.raps_lambda,

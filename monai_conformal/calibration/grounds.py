@@ -45,7 +45,9 @@ def grounds_for(calibration: Calibration, group: Group) -> Grounds:
             "No group guarantee holds."
         )
         cautious = _most_cautious(possible)
-        return Grounds(group, "cautious", cautious, (note, *_undecidable(calibration, cautious, "one of them has")))
+        return Grounds(
+            group, "cautious", cautious, (note, *_undecidable(calibration, cautious, "a possible group has"))
+        )
     shortage = (
         f"The group ({group_name(group)}) has too few calibration {unit(policy)}: {own.cases if own else 0}, "
         f"and {cases_needed(policy.alpha, policy.confidence)} are needed."
@@ -53,7 +55,7 @@ def grounds_for(calibration: Calibration, group: Group) -> Grounds:
     pooled = calibration.pooled
     if policy.small_groups == "pool" and has_enough(policy, pooled):
         note = f"{shortage} The pooled thresholds were used. No group guarantee holds."
-        return Grounds(group, "pooled", pooled, (note, *_undecidable(calibration, pooled, "all groups have")))
+        return Grounds(group, "pooled", pooled, (note, *_undecidable(calibration, pooled, "all groups together have")))
     return Grounds(group, "none", None, (f"{shortage} Every class is kept and no finding is decided.",))
 
 

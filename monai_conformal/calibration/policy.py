@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from monai_conformal.calibration.groups import Grouping
 from monai_conformal.calibration.names import comparable
@@ -17,10 +17,14 @@ MAX_CLASSES = 2000
 _Name = Annotated[str, Field(min_length=1, max_length=200)]
 
 
-def _or_auto(value: Any, number: ValidatorFunctionWrapHandler) -> Any:
-    if not isinstance(value, str):
-        return number(value)
-    return number("auto" if value.strip().lower() == "auto" else value.replace(",", "."))
+def _or_auto(expected: str) -> WrapValidator:
+    def check(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value.strip().lower().replace(",", ".") if isinstance(value, str) else value)
+        except ValidationError:
+            raise ValueError(f"should be {expected} or auto, not {value!r}") from None
+
+    return WrapValidator(check)
 
 
 class Code(Settings):
@@ -69,9 +73,9 @@ class Policy(Settings):
     one_per_patient: bool = True
     classes: Annotated[tuple[ClassEntry, ...], Field(max_length=MAX_CLASSES), OneOrMore] = ()
     findings: Annotated[dict[_Name, Finding], Field(max_length=MAX_CLASSES)] = {}  # noqa: RUF012
-    temperature: Annotated[Annotated[float, Field(gt=0)] | Literal["auto"], WrapValidator(_or_auto)] = 1.0
-    raps_lambda: Annotated[Annotated[float, Field(ge=0)] | Literal["auto"], WrapValidator(_or_auto)] = 0.01
-    raps_k_reg: Annotated[Annotated[int, Field(ge=0)] | Literal["auto"], WrapValidator(_or_auto)] = 1
+    temperature: Annotated[Annotated[float, Field(gt=0)] | Literal["auto"], _or_auto("a number above 0")] = 1.0
+    raps_lambda: Annotated[Annotated[float, Field(ge=0)] | Literal["auto"], _or_auto("a number from 0 up")] = 0.01
+    raps_k_reg: Annotated[Annotated[int, Field(ge=0)] | Literal["auto"], _or_auto("a whole number from 0 up")] = 1
     tuning_share: Rate = 0.2
 
     @model_validator(mode="after")

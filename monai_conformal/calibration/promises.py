@@ -70,7 +70,7 @@ def summary(calibration: Calibration) -> str:
             f"{raps if policy.method == 'raps' else ''}."
         )
     for own in calibration.groups:
-        lines += ["", f"{group_name(own.group)}: {own.cases:,} {unit(policy)}"]
+        lines += ["", f"{group_name(own.group)}: {own.cases:,} {unit(policy)[: -1 if own.cases == 1 else None]}"]
         lines += [f"  {line}" for line in _group_lines(calibration, own)]
     return "\n".join([*lines, "", _reach(policy), "They need new cases to be exchangeable with their group's here."])
 

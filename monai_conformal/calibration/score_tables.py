@@ -83,6 +83,7 @@ def _cases(table: Table, classes: Sequence[str], policy: Policy) -> ScoredCases:
         distinct_ids(table),
         table.column("patient_id") if table.has("patient_id") else None,
         models[0] or None if models else None,
+        tuple(columns),
     )
 
 
