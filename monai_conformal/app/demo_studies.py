@@ -86,6 +86,7 @@ def sample_studies(folder: Path) -> Found:
 def _copy(source: Dataset, name: str, **changes: object) -> Dataset:
     copy = deepcopy(source)
     uids = {keyword: uid.generate_uid() for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID")}
-    copy.update({"PatientName": f"Demo^{name}", "PatientID": f"DEMO-{name.upper()}", **uids, **changes})
+    for keyword, value in {"PatientName": f"Demo^{name}", "PatientID": f"DEMO-{name}", **uids, **changes}.items():
+        setattr(copy, keyword, value)
     copy.file_meta.MediaStorageSOPInstanceUID = copy.SOPInstanceUID
     return copy

@@ -45,7 +45,6 @@ def demo(
 def _show_log(level: int) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logger = logging.getLogger("monai_conformal")
-    logger.handlers = [handler]
-    logger.setLevel(level)
-    logger.propagate = False
+    handler.setLevel(level)
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.getLogger("monai_conformal").setLevel(level)

@@ -12,6 +12,7 @@ from monai_conformal.node.ledger import Ledger, Revision
 from monai_conformal.node.loop import Loop, described
 
 log = logging.getLogger(__name__)
+logging.getLogger("dbos").addHandler(logging.NullHandler())  # or it installs its own, in another format
 
 # DBOS recovers only the work of its own version, so this never changes. To change the steps, use DBOS.patch.
 APPLICATION_VERSION = "1"
@@ -57,7 +58,9 @@ class Jobs:
 
     def _registered_workflow(self) -> Callable[[int, int], None]:
         # One step for all models: the node file may list others by the time that a workflow is recovered.
-        step = DBOS.step(name="report")(self._report)
+        @DBOS.step(name="report")
+        def step(study: int, number: int) -> None:
+            self._report(study, number)
 
         @DBOS.workflow(name="study", max_recovery_attempts=10)
         def workflow(study: int, number: int) -> None:

@@ -35,7 +35,8 @@ class Outbox:
 
     def next_try(self) -> float | None:
         with self._engine.connect() as connection:
-            return connection.scalar(select(func.min(deliveries.c.next_try)).where(self._pending))
+            earliest: float | None = connection.scalar(select(func.min(deliveries.c.next_try)).where(self._pending))
+        return earliest
 
     def make_all_due(self) -> None:
         self._change(self._pending, next_try=time.time())

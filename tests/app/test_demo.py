@@ -1,5 +1,4 @@
 import json
-import logging
 import sys
 
 import pytest
@@ -14,9 +13,7 @@ from tests.images import radiograph, save
 @pytest.fixture
 def demo(tmp_path, bundle, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for setting in ("handlers", "level", "propagate"):  # the command changes them
-        logger = logging.getLogger("monai_conformal")
-        monkeypatch.setattr(logger, setting, getattr(logger, setting))
+    monkeypatch.setattr("monai_conformal.cli.node._show_log", lambda level: None)  # it would outlast the test
 
     def demo(*arguments):
         with pytest.raises(SystemExit) as stop:

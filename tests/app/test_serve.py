@@ -46,7 +46,7 @@ def test_what_a_killed_node_acknowledged_is_reported_after_a_restart(tmp_path, b
         store(port, *files)
     with storescp(archive, pacs), serving(tmp_path, bundle, 0.2, pacs) as (process, port):
         eventually(lambda: logged("picture sent") == 3)
-        store(port, "--propose-implicit", files[1], *archive.iterdir())
+        store(port, "--required", "--propose-implicit", *archive.iterdir(), files[1])
         eventually(lambda: logged("the last one still holds"))
         store(port, save(late, tmp_path / "late.dcm"))
         eventually(lambda: logged("picture sent") == 4)

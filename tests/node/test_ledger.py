@@ -108,7 +108,7 @@ def test_a_run_adds_one_report_with_its_deliveries(ledger):
     assert pending_deliveries(ledger.engine) == {"VIEWER": 1}
 
 
-def test_a_job_that_fails_is_taken_up_again_and_holds_up_no_other(ledger, monkeypatch, capfd):
+def test_a_job_that_fails_is_taken_up_again_and_holds_up_no_other(ledger, monkeypatch, caplog):
     monkeypatch.setattr("monai_conformal.node.jobs.RETRY_SECONDS", 0.1)
     first, second = arrive(ledger), arrive(ledger, study="1.3")
     seen = []
@@ -121,4 +121,5 @@ def test_a_job_that_fails_is_taken_up_again_and_holds_up_no_other(ledger, monkey
     with Jobs(ledger, 0, work).running():
         eventually(lambda: not ledger.unfinished_studies())
     assert sorted(seen) == [first, (first.study, 2), second]
-    assert "Doe Jane" not in capfd.readouterr().err
+    assert "ValueError" in caplog.text
+    assert "Doe Jane" not in caplog.text

@@ -27,10 +27,13 @@ def test_work_and_deliveries_outlast_restarts_and_a_stalled_destination_holds_up
         store(node.port, *files)
     assert rows(node.ledger, reports, "id") == []
 
-    with storescp(tmp_path / "up", up), socket.create_server(("127.0.0.1", 0)) as silent:
-        with running_node(configured(tmp_path, 0, STALLED=silent.getsockname()[1], UP=up), SCORERS) as node:
-            eventually(lambda: "picture sent to UP" in caplog.text)
-            assert pending_deliveries(node.ledger.engine) == {"STALLED": 2}
+    with (
+        storescp(tmp_path / "up", up),
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        running_node(configured(tmp_path, 0, STALLED=silent.getsockname()[1], UP=up), SCORERS) as node,
+    ):
+        eventually(lambda: "picture sent to UP" in caplog.text)
+        assert pending_deliveries(node.ledger.engine) == {"STALLED": 2}
     [(record,)] = rows(node.ledger, reports, "record")
     assert len(record["images"]) == 2
 
