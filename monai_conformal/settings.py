@@ -84,7 +84,7 @@ class _TextLoader(yaml.SafeLoader):
 
 
 def read_yaml(path: Path | str, model: type[_Model]) -> _Model:
-    text = read_text(Path(path), MAX_MEGABYTES)
+    text = read_text(Path(path), MAX_MEGABYTES).replace("\xa0", " ")  # text copied from a page has no-break spaces
     try:
         _check_limits(text, path)
         data = yaml.load(text, _TextLoader)

@@ -34,6 +34,13 @@ class Code(Settings):
     value: Annotated[str, Field(min_length=1, max_length=64)]
     meaning: Annotated[str, Field(min_length=1, max_length=64)]
 
+    @model_validator(mode="after")
+    def _fits_dicom(self) -> Self:
+        text = self.scheme + self.value + self.meaning
+        if "\\" in text or not text.isprintable() or not (self.scheme + self.value).isascii():
+            raise ValueError("DICOM allows no backslash or control character, and only ASCII in scheme and value")
+        return self
+
 
 class ClassEntry(Settings):
     name: _Name

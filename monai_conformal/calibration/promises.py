@@ -36,9 +36,9 @@ def promises(calibration: Calibration, decision: Decision) -> list[str]:
     sentences = []
     if own.set:
         covered = percent(policy.alpha, complement=True)
-        sentences.append(
-            f"The differential holds the true class for at least {covered} of this group's {unit(policy)}."
-        )
+        ordinal = policy.task == "ordinal"
+        holds = "The possible grades hold the true one" if ordinal else "The differential holds the true class"
+        sentences.append(f"{holds} for at least {covered} of this group's {unit(policy)}.")
     for name, finding in calibration.findings.items():
         clauses = []
         if finding.miss_rate and own.findings[name].rule_out_below is not None:

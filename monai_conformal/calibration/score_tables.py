@@ -15,6 +15,7 @@ from monai_conformal.calibration.deciding import decide
 from monai_conformal.calibration.decision import Decisions
 from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.calibration.fitting import fit
+from monai_conformal.calibration.names import comparable
 from monai_conformal.calibration.policy import Policy
 from monai_conformal.calibration.tables import Table, header_key, read_table
 from monai_conformal.errors import InputError, listed
@@ -33,9 +34,9 @@ def fit_table(table: Table, policy: Policy) -> Calibration:
     if not table.has("patient_id") and policy.one_per_patient:
         warnings.warn(f"{table.path} has no patient_id column, so each row counts as another patient.", stacklevel=2)
     with _naming(table):
-        names = _score_columns(table)[1]
-        cases = _cases(table, task_classes(list(names), policy, labels), policy)
-        return fit(policy, cases, labels_by_name(labels, list(names), cases.classes, policy, table.where))
+        names = _as_labelled(_score_columns(table)[1], labels)
+        cases = _cases(table, task_classes(names, policy, labels), policy)
+        return fit(policy, cases, labels_by_name(labels, names, cases.classes, policy, table.where))
 
 
 def predict_table(path: Path, calibration: Calibration) -> Decisions:
@@ -67,6 +68,12 @@ def _score_columns(table: Table) -> tuple[bool, dict[str, str]]:
     if len(kinds) > 1:
         raise InputError("There are both logit_ and prob_ columns. Keep one kind.")
     return kinds == {"prob"}, {match[2]: match[0] for match in matches}
+
+
+def _as_labelled(columns: dict[str, str], labels: Sequence[str]) -> list[str]:
+    """The classes' names. A header such as PROB_MEL has lost their letter case, so there the labels' counts."""
+    spellings = {comparable(part): part.strip() for label in sorted(set(labels)) for part in label.split("|")}
+    return [name if column[0].islower() else spellings.get(comparable(name), name) for name, column in columns.items()]
 
 
 def _cases(table: Table, classes: Sequence[str], policy: Policy) -> ScoredCases:

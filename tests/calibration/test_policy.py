@@ -42,6 +42,7 @@ def test_anchors_and_merge_keys(read):
         ("alpha: 0.1\nmetod: aps", "unknown key 'metod'. Did you mean 'method'"),
         ("alpha: 0.1\nfindings: {a: {classes: a, mis_rate: 0.1}}", "findings.a: unknown key.*'miss_rate'"),
         ("alpha: 0.1\nfindings: {a: {classes: a}}", "give a miss_rate"),
+        ("alpha: 0.1\nclasses: [{name: a, code: {scheme: S, value: a\\b, meaning: m}}]", "no backslash"),
         ("alpha: 0.1\nmethod: best", "method: should be 'lac'.*not 'best'"),
         ("alpha: 0.1\ntemperature: hot", "temperature: should be a number above 0 or auto"),
         ("alpha: 0.1\nmethod: gaps", "needs groups"),

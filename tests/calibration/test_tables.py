@@ -55,6 +55,7 @@ FORMS = {
     "other headers": lambda path: save_rows(
         [["ID", "Patient ID", "Label", "SEX", "Age", *ROWS[0][5:]], *ROWS[1:]], path
     ),
+    "capitals": lambda path: save_rows([[name.upper() for name in ROWS[0]], *ROWS[1:]], path),
     "other labels": lambda path: save_rows(edited("label", lambda n, cell: cell.upper()), path),
     "ages with units": lambda path: save_rows(edited("age", lambda n, cell: [f"{cell} y", f"0{cell}Y"][n % 2]), path),
     "xlsx": workbook,
