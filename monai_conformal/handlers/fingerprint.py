@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from monai.bundle import ConfigParser, ReferenceResolver
+from monai.data import ImageReader
 from monai.transforms import Transform
 
 from monai_conformal.dicom.pixels import TREATMENT
@@ -83,7 +84,7 @@ def spelled_out(item: Any, config: ConfigParser) -> Any:
 
 def _settings(value: Any) -> Any:
     """A transform's state in comparable form. It varies with MONAI's version, so it cannot go into the hash."""
-    if isinstance(value, Transform):
+    if isinstance(value, Transform | ImageReader):
         return type(value), _settings(vars(value))
     if isinstance(value, dict):
         return {key: _settings(item) for key, item in value.items()}

@@ -1,0 +1,82 @@
+"""A frozen vision transformer with a linear head."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from ignite.engine import Engine, Events
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch.nn import functional
+
+from monai_conformal.errors import InputError
+from monai_conformal.networks.encoder import load_encoder
+
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
+_BANDS = 4
+
+
+class LinearProbe(torch.nn.Module):
+    """Logits from images of three channels in [0, 1]. Only `head` is trained.
+
+    Of each layer read, the head sees the class token, the patches' maximum, and their means over four bands from top
+    to bottom, which keep a finding's height.
+
+    Args:
+        encoder: a DINOv2 model, by its name on the Hugging Face hub or as a folder.
+        out_channels: the number of classes.
+        inner_layers: layers, counted from 1, that are read besides the encoder's output.
+    """
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, encoder: str, out_channels: int, inner_layers: Sequence[int] = ()) -> None:
+        super().__init__()
+        self.encoder = load_encoder(encoder).requires_grad_(False)
+        depth, width = self.encoder.config.num_hidden_layers, self.encoder.config.hidden_size
+        if not all(0 < layer < depth for layer in inner_layers):
+            raise InputError(f"inner_layers is {list(inner_layers)}. For {encoder}, give layers from 1 to {depth - 1}.")
+        self.inner_layers = tuple(inner_layers)
+        self.head = torch.nn.Linear((len(inner_layers) + 1) * (_BANDS + 2) * width, out_channels)
+        # As buffers, these count as weights in the fingerprint.
+        self.register_buffer("mean", torch.tensor(_IMAGENET_MEAN).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor(_IMAGENET_STD).view(3, 1, 1))
+        self.register_buffer("layers_read", torch.tensor([*inner_layers, depth]))
+
+    def features(self, images: torch.Tensor) -> torch.Tensor:
+        output = self.encoder((images.as_subclass(torch.Tensor) - self.mean) / self.std, output_hidden_states=True)
+        layers = [*(output.hidden_states[layer] for layer in self.inner_layers), output.last_hidden_state]
+        return torch.cat([_pooled(tokens) for tokens in layers], dim=1)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.head(self.features(images))
+        return logits
+
+
+def _pooled(tokens: torch.Tensor) -> torch.Tensor:
+    tokens = functional.layer_norm(tokens, tokens.shape[-1:])
+    patches = tokens[:, 1:]  # row by row
+    bands = [band.mean(dim=1) for band in patches.tensor_split(_BANDS, dim=1)]
+    return torch.cat([tokens[:, 0], patches.amax(dim=1), *bands], dim=1)
+
+
+class HeadCheckpointLoader:
+    """Like MONAI's `CheckpointLoader`, for the safetensors file that `train_head` writes."""
+
+    def __init__(self, load_path: str | Path, network: LinearProbe) -> None:
+        self.load_path = load_path
+        self.network = network
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.STARTED, self)
+
+    def __call__(self, engine: Engine) -> None:
+        try:
+            self.network.head.load_state_dict(load_file(self.load_path))
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise InputError(
+                f"{self.load_path} is missing, damaged or made for another encoder. Copy it again, or run the "
+                "bundle's train config."
+            ) from error
