@@ -50,7 +50,7 @@ def read_inference_config(bundle_root: str | Path) -> ConfigParser:
         raise InputError(f"{configs} holds no inference.json or inference.yaml. Give the folder of a whole bundle.")
     config = ConfigParser()
     config.read_config(file)
-    config.read_meta(configs / "metadata.json")
+    config.read_meta(json.loads((configs / "metadata.json").read_bytes()))  # MONAI refuses a byte order mark
     config["bundle_root"] = str(bundle_root)
     return config
 

@@ -125,3 +125,9 @@ def test_the_tiny_bundle_gives_each_finding_every_state(bundle, files):
         model=model.fingerprint,
     )
     assert len({state for decision in decisions for state in decision.findings.items()}) == 9
+
+
+def test_metadata_may_have_a_byte_order_mark(bundle, tmp_path):
+    metadata = changed(bundle, tmp_path) / "configs/metadata.json"
+    metadata.write_text(metadata.read_text(), encoding="utf-8-sig")
+    assert Model(tmp_path).fingerprint == Model(bundle).fingerprint
