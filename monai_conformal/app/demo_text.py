@@ -8,11 +8,12 @@ from monai_conformal.app.demo import Result
 from monai_conformal.app.demo_studies import Found
 from monai_conformal.calibration.promises import group_name
 
-_KEY = (
-    "Ruled out: of the patients in this group who have the finding, only a set share is ever told this. "
-    "Ruled in: the same for those who don't have it. Undetermined: the model can't tell within those limits. "
-    "The picture states the shares, and what they rest on."
-)
+_KEY = """\
+How to read this
+  Ruled in:      Flagged. False alarms are held to a set share of the group's patients without it.
+  Ruled out:     Cleared. Misses are held to a set share of the group's patients with it.
+  Undetermined:  The model can't tell within those limits.
+  The picture states the limits. They hold only for images like those that the model was calibrated on."""
 
 
 def describe(found: Found, results: list[Result], out: Path) -> str:
@@ -22,7 +23,7 @@ def describe(found: Found, results: list[Result], out: Path) -> str:
     reported = sum(result.sr is not None for result in results)
     ending = f"{reported} of {len(results)} {'study' if len(results) == 1 else 'studies'} came back with a report."
     if reported:
-        blocks += [fill(text, 100) for text in dict.fromkeys([_KEY, *(result.notice for result in results)])]
+        blocks += [_KEY, *{fill(result.notice, 100) for result in results}]
         ending += f" The structured reports, pictures and JSON are in {out}/."
     return "\n\n".join(filter(None, [*blocks, ending]))
 
