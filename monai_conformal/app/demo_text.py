@@ -10,9 +10,10 @@ from monai_conformal.calibration.promises import group_name
 
 _KEY = """\
 How to read this
-  Ruled in:      Flagged. False alarms are held to a set share of the group's patients without it.
+  Ruled in:      Flagged, not proven. False alarms are held to a set share of the group's patients without it.
   Ruled out:     Cleared. Misses are held to a set share of the group's patients with it.
   Undetermined:  The model can't tell within those limits.
+  Differential:  All that is still possible. A flag may be a false alarm, so a normal result can stay on it.
   The picture states the limits. They hold only for images like those that the model was calibrated on."""
 
 

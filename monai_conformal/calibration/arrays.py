@@ -81,10 +81,7 @@ def predict(
     """Decide new cases. The arguments are those of `calibrate`, and `classes` defaults to the calibration's order."""
     calibration = as_calibration(calibration)
     scores = _scores(logits, probabilities)
-    if classes is None and len(calibration.columns) > 1:
-        raise InputError("The policy and the calibration's scores order the classes differently. Give `classes`.")
-    single = calibration.columns if scores.shape[1] == 1 else ()
-    names = _column_names(scores, classes, single or calibration.classes, calibration.policy)
+    names = _column_names(scores, classes, calibration.output_classes() if classes is None else (), calibration.policy)
     ordered = as_logits(scores, logits is None, names, calibration.classes, calibration.policy, _where)
     ids = _texts(ids, len(scores), "ids")
     cases = ScoredCases(calibration.classes, ordered, _where, as_columns(attributes), ids, model=model)
@@ -152,6 +149,7 @@ def _labels_by_position(labels: Tensor, names: Sequence[str], classes: Sequence[
         positions = labels.argmax(dim=1)
     elif labels.shape[1] <= 1 and not multilabel:
         positions = labels.flatten()
+        _check_not_names(positions, keys)
         wrong = ~((positions >= 0) & (positions < len(keys)) & (positions == positions.round()))
         expected = f"a position from 0 to {len(keys) - 1}"
     else:
@@ -163,3 +161,10 @@ def _labels_by_position(labels: Tensor, names: Sequence[str], classes: Sequence[
     if multilabel:
         return labels.bool()[:, [keys.index(key) for key in wanted]]
     return torch.tensor([wanted.index(key) for key in keys])[positions.long()]
+
+
+def _check_not_names(positions: Tensor, keys: Sequence[str]) -> None:
+    """With the classes "1", "2" and "3", the label 1 could be the first or the second."""
+    numbers = [as_text(position) for position in positions.unique().tolist()]
+    if set(numbers) <= set(keys) and any(str(keys.index(number)) != number for number in numbers):
+        raise InputError("The labels could be the classes' names or their positions. Give the names as text.")

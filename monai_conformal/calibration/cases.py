@@ -133,7 +133,8 @@ def labels_by_name(
     positions = {comparable(name): position for position, name in enumerate(classes)}
     if len(names) == 1 and not multilabel:
         scored = positions[comparable(names[0])]
-        positions = dict.fromkeys(_YES, scored) | dict.fromkeys(_NO, 1 - scored) | positions
+        yes = 1 - scored if comparable(names[0]) in _NO else scored  # the column may be prob_0 or prob_negative
+        positions = dict.fromkeys(_YES, yes) | dict.fromkeys(_NO, 1 - yes) | positions
     parts = {
         label: [part for part in label.split("|") if part.strip()] if multilabel else [label] for label in set(labels)
     }

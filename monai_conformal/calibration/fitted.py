@@ -127,6 +127,12 @@ class Calibration(_Stored):
                 "preprocessing differ. Calibrate again on this model's scores."
             )
 
+    def output_classes(self) -> tuple[str, ...]:
+        """The order of scores that come without names. A single column scores the second of two classes."""
+        if len(self.columns) > 1:
+            raise InputError("The policy and the calibration's scores order the classes differently. Give `classes`.")
+        return tuple(sorted(self.classes, key=lambda name: comparable(name) in map(comparable, self.columns)))
+
     def class_code(self, name: str) -> Code | None:
         return self._entry(name).code
 

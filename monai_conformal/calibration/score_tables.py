@@ -31,8 +31,9 @@ def calibrate_table(path: Path, policy: Policy) -> Calibration:
 
 def fit_table(table: Table, policy: Policy) -> Calibration:
     labels = table.column("label")
-    if not table.has("patient_id") and policy.one_per_patient:
-        warnings.warn(f"{table.path} has no patient_id column, so each row counts as another patient.", stacklevel=2)
+    if policy.one_per_patient and not (table.has("patient_id") and any(table.column("patient_id"))):
+        lack = "only empty patient_id cells" if table.has("patient_id") else "no patient_id column"
+        warnings.warn(f"{table.path} has {lack}, so each row counts as another patient.", stacklevel=2)
     with _naming(table):
         names = _as_labelled(_score_columns(table)[1], labels)
         cases = _cases(table, task_classes(names, policy, labels), policy)

@@ -12,6 +12,9 @@ from monai_conformal.dicom.equipment import is_ours
 from monai_conformal.dicom.header import sop_class
 from monai_conformal.dicom.values import text_of
 
+NOT_AN_IMAGE = "not an image"
+OUR_OWN = "our own output"
+
 # These hold pixels, but no picture of a patient.
 _MAPS = (uid.RTDoseStorage, uid.SegmentationStorage, uid.ParametricMapStorage, uid.MRSpectroscopyStorage)
 _ATTRIBUTE_OF_RULE = {"modality": "Modality", "presentation_intent": "PresentationIntentType"}
@@ -50,9 +53,9 @@ class Selection(BaseModel):
     def reason_to_skip(self, header: Dataset) -> str | None:
         """Why the model may not see this object, or None. A reason quotes the rule, never the header."""
         if not text_of(header, "Rows") or sop_class(header) in _MAPS:
-            return "not an image"
+            return NOT_AN_IMAGE
         if is_ours(header):
-            return "our own output"
+            return OUR_OWN
         for name, allowed in self._value_rules():
             value = self._value(header, name)
             label = name if name in self.attributes else name.replace("_", " ")

@@ -28,7 +28,7 @@ def read_view(header: Dataset) -> str:
 
     Devices leave a default of PA or AP in ViewPosition, so any sign of another projection overrules those.
     """
-    position = text_of(header, "ViewPosition").upper()
+    position = text_of(header, "ViewPosition").upper().replace("\\", "/")  # so that no rule matches half of it
     stated = [view for view in (position, _coded_view(header)) if view]
     if text_of(header, "Modality") == "MG":  # its orientations and words mean other things
         return next(iter(stated), "")

@@ -132,7 +132,7 @@ class CalibrationSaver:
                 self.policy,
                 logits=stacked if self._read_scores.kind == "logits" else None,
                 probabilities=stacked if self._read_scores.kind == "probabilities" else None,
-                labels=list(labels),
+                labels=[self.classes[label] for label in labels],
                 classes=self.classes,
                 attributes=[case.attributes for case in cases],
                 ids=[case.id for case in cases] if all(case.id for case in cases) else None,

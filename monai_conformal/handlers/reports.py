@@ -123,8 +123,8 @@ class ReportSaver:
     def _unless_blank(self, case: Case, decision: Decision) -> Decision:
         """Of the loaders, only LoadDicomd has looked."""
         if case.blank is None and is_blank(load_pixels(case.file, _BLANK_CHECK_SIZE)):
-            scores = torch.zeros(1, len(self.calibration.classes))
-            return decide_cases(self.calibration, scores, [replace(case, blank=True)])[0]
+            classes, blank = self.calibration.classes, replace(case, blank=True)
+            return decide_cases(self.calibration, torch.zeros(1, len(classes)), [blank], classes=classes)[0]
         return decision
 
 

@@ -80,7 +80,7 @@ class Labels:
         if len(named) > 1 and (
             "file" in kinds
             or any(len(cases) != len(named) for cases in kinds.values())
-            or len({case.attributes["patient_id"] for case in named.values()}) > 1
+            or len({case.attributes["patient_id"] or case.attributes["study_uid"] for case in named.values()}) > 1
         ):
             raise InputError(
                 f"{self.table.path}: {self.table.where(row)}: the id {self.ids[row]!r} is ambiguous. It could mean "

@@ -12,9 +12,10 @@ from monai_conformal.calibration.arrays import predict
 from monai_conformal.calibration.fitted import Calibration, as_calibration
 from monai_conformal.dicom.attributes import is_header_attribute, read_attributes
 from monai_conformal.dicom.header import peek_header
+from monai_conformal.dicom.selection import NOT_AN_IMAGE, OUR_OWN
 from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError, listed
-from monai_conformal.pipeline.cases import Tally, find_cases
+from monai_conformal.pipeline.cases import COPY, NOT_DICOM, Tally, find_cases
 from monai_conformal.pipeline.model import Model
 from monai_conformal.reports.content import ModelInfo, Report, ReportedImage, build_report
 
@@ -85,11 +86,20 @@ def report_study(
     ]
     info = ModelInfo(model.name, model.version, model.fingerprint, model.notice)
     try:
-        outcome.report = build_report(calibration, info, images, replaces)
+        outcome.report = build_report(calibration, info, images, replaces, _not_assessed(outcome))
     except InputError as error:  # two patients under one study UID
         outcome.fail(error)
         outcome.scored = 0
     return outcome
+
+
+def _not_assessed(tally: Tally) -> list[str]:
+    """Without this, "ruled out" would read as a result for every image of the study."""
+    return [
+        f"Not assessed: {count} other image{'s' * (count > 1)} of this study ({reason})."
+        for reason, count in sorted(tally.skipped.items())
+        if reason not in (NOT_DICOM, COPY, NOT_AN_IMAGE, OUR_OWN)
+    ]
 
 
 def _add_citable(unusable: list[Path], headers: dict[Path, Dataset]) -> bool:

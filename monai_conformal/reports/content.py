@@ -13,7 +13,7 @@ from monai_conformal.calibration.decision import Decision, StudyDecision, combin
 from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
-from monai_conformal.reports.identity import source_warnings
+from monai_conformal.reports.identity import identity, source_warnings
 from monai_conformal.reports.wording import Wording, word
 
 FORMAT_VERSION = 1
@@ -105,6 +105,7 @@ def build_report(
     model: ModelInfo,
     images: Sequence[ReportedImage],
     replaces: Mapping[str, Any] | None = None,
+    notes: Sequence[str] = (),
 ) -> Report:
     """A new report, with new UIDs, on the images of one study. `replaces` is the `record()` of an earlier one."""
     study_uid = _one_study(images)
@@ -116,7 +117,7 @@ def build_report(
         calibration,
         decision,
         decisions,
-        study_notes=source_warnings(images[0].header),
+        study_notes=[*notes, *source_warnings(images[0].header)],
         notice=model.notice or "",
         provenance=f"Model {model.name} {model.version} (fingerprint {model.fingerprint}), "
         f"calibration {calibration.id}. Written {_moment(created)} by monai-conformal {__version__}.",
@@ -133,11 +134,14 @@ def _one_study(images: Sequence[ReportedImage]) -> str:
     if not images:
         raise InputError("A report needs at least one image.")
     first = images[0]
-    for keyword, what in (("StudyInstanceUID", "studies"), ("PatientID", "patients")):
-        for image in images:
-            if text_of(image.header, keyword) != text_of(first.header, keyword):
+    earlier: dict[str, tuple[str, Path]] = {}
+    for image in images:
+        for keyword, value in identity(image.header).items():
+            known, file = earlier.setdefault(keyword, (value, image.file))
+            if value != known:
+                what = "studies" if keyword == "StudyInstanceUID" else "patients"
                 raise InputError(
-                    f"{first.file} and {image.file} differ in {keyword}, and one report can't cover two {what}. "
+                    f"{file} and {image.file} differ in {keyword}, and one report can't cover two {what}. "
                     "Correct the headers, or report on them separately."
                 )
     if study_uid := text_of(first.header, "StudyInstanceUID"):

@@ -43,6 +43,19 @@ def patient_and_study(header: Dataset) -> Dataset:
     return dataset
 
 
+def identity(header: Dataset) -> dict[str, str]:
+    """What the images of one report must agree in. Without a patient ID, name and sex tell patients apart too."""
+    ids = {keyword: text_of(header, keyword) for keyword in ("StudyInstanceUID", "PatientID")}
+    signs = {
+        "IssuerOfPatientID": text_of(header, "IssuerOfPatientID"),
+        "PatientBirthDate": valid.valid_date(text_of(header, "PatientBirthDate")),
+    }
+    if not ids["PatientID"]:
+        signs["PatientName"] = " ".join(text_of(header, "PatientName").casefold().replace("^", " ").split())
+        signs["PatientSex"] = read_attribute(header, "sex")
+    return ids | {keyword: value for keyword, value in signs.items() if value}
+
+
 def source_warnings(header: Dataset) -> list[str]:
     """Notes on invalid values without which an archive may file the report apart from its images."""
     return [

@@ -9,6 +9,7 @@ from pydicom import uid
 
 SHORT, LONG = 16, 64
 
+_UNDECODED = "\N{REPLACEMENT CHARACTER}"
 _UID = re.compile(r"(?!2\.999(\.|$))[12](\.(0|[1-9][0-9]*))+")  # 2.999 is for examples
 _DATE = re.compile(r"([12][0-9]{3})[-./]?([0-9]{2})[-./]?([0-9]{2})")
 _TIME = re.compile(r"([01][0-9]|2[0-3])([0-5][0-9]([0-5][0-9](\.[0-9]{1,6})?)?)?")
@@ -44,7 +45,7 @@ def shortened(value: str, limit: int = LONG) -> str:
 
 def identifier(value: str, limit: int = LONG) -> str:
     """Whole or not at all: a cut or altered identifier could be somebody else's."""
-    return value if shortened(value, limit) == value else ""
+    return value if shortened(value, limit) == value and _UNDECODED not in value else ""
 
 
 def person_name(value: str) -> str:

@@ -87,7 +87,12 @@ def word(
         set_heading=_SET_HEADINGS[calibration.policy.task],
         set_lines=_set_lines(calibration, study),
         confidence=CONFIDENCE_WORDS[study.confidence],
-        notes=(*notes, *study_notes, *([_SEVERAL_IMAGES.format(count)] if count > 1 else [])),
+        notes=(
+            *_doubts(calibration, study),
+            *notes,
+            *study_notes,
+            *([_SEVERAL_IMAGES.format(count)] if count > 1 else []),
+        ),
         promises=tuple(
             Promise(f"Group: {group} ({images})" if images else f"Group: {group}", tuple(sentences))
             for (group, *sentences), images in made.items()
@@ -108,6 +113,17 @@ def _findings(calibration: Calibration, states: Mapping[str, str]) -> dict[str, 
         if state != "undetermined" or not any(inner <= classes[name] for inner in ruled_in):
             titles[state].append(calibration.finding_title(name))
     return {state: tuple(names) for state, names in titles.items() if names}
+
+
+def _doubts(calibration: Calibration, study: StudyDecision) -> list[str]:
+    """A set that reaches beyond a ruled-in finding would read as a contradiction, unless it is explained."""
+    ruled_in = [calibration.findings[name].classes for name, state in study.findings.items() if state == "ruled_in"]
+    if calibration.policy.task == "multilabel" or not ruled_in:
+        return []
+    others = [calibration.class_title(name) for name in study.set if any(name not in each for each in ruled_in)]
+    if not others:
+        return []
+    return [f"Ruled in means flagged, not proven. It may be a false alarm, so still possible: {'; '.join(others)}."]
 
 
 def _set_lines(calibration: Calibration, study: StudyDecision) -> tuple[str, ...]:

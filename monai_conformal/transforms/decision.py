@@ -32,7 +32,8 @@ class ConformalDecision(Transform):
             the first case, when the weights have been loaded. A calibration that names its model needs it.
         scores: "probabilities" for a network that ends in softmax. By default logits are expected, and scores that
             don't look so are refused; "logits" switches that check off.
-        classes: the network's classes, if they are in another order than the calibration's.
+        classes: the network's classes, if they are in another order than the calibration's. A calibration whose
+            policy ordered them otherwise than its scores needs them.
     """
 
     def __init__(
@@ -48,7 +49,8 @@ class ConformalDecision(Transform):
                 f"This calibration holds only for the model {self.calibration.model}. Say which model is run: give "
                 "`model` as it was given when calibrating (the network, a BundleFingerprint or the fingerprint)."
             )
-        self.classes = self.calibration.classes if classes is None else _spelled_as(classes, self.calibration.classes)
+        known = self.calibration.classes
+        self.classes = self.calibration.output_classes() if classes is None else _spelled_as(classes, known)
         self.model = model
         self._read_scores = ScoreReader(scores, len(self.calibration.classes))
 

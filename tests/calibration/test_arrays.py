@@ -238,3 +238,21 @@ def test_a_grade_filled_into_a_studys_interval_is_not_ruled_out():
     assert images.ruled_out.all()
     study = combine(calibration, images)
     assert (sorted(study.set), study.findings) == (["bcc", "mel", "nv"], {"nv": "undetermined"})
+
+
+def test_numbers_that_could_be_names_or_positions_are_refused():
+    policy, logits = {"alpha": 0.1, "classes": [1, 2, 3]}, LOGITS[:, :3]
+    with pytest.raises(mc.InputError, match="names or their positions"):
+        mc.calibrate(policy, logits=logits, labels=np.arange(200) % 2 + 1)
+    positions = np.arange(200) % 3
+    by_name = mc.calibrate(policy, logits=logits, labels=(positions + 1).astype(str))
+    assert mc.calibrate(policy, logits=logits, labels=positions).id == by_name.id
+
+
+@pytest.mark.parametrize("labels", [("negative", "positive"), ("0", "1")])
+def test_a_single_column_may_score_the_negative_class(labels):
+    policy = {"alpha": 0.1, "findings": {"clear": {"classes": ["negative"], "miss_rate": 0.1}}}
+    calibration = mc.calibrate(
+        policy, logits=[3.0] * 30 + [-3.0] * 20, labels=[labels[0]] * 30 + [labels[1]] * 20, classes=["negative"]
+    )
+    assert calibration.pooled.findings["clear"].cases_with == 30

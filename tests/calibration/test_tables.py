@@ -124,3 +124,9 @@ def test_what_is_written_reads_back_and_starts_no_formula(ending, text, number, 
     assert cell == "" if math.isnan(number) else float(cell) == pytest.approx(number, rel=1e-15, abs=0)
     raw = pd.read_excel(path) if ending == "xlsx" else pd.read_csv(path, sep="\t" if ending == "tsv" else ",")
     assert raw["text"][1] == "'=1+1"
+
+
+def test_an_emptied_patient_id_column_is_warned_of(tmp_path):
+    write_table(tmp_path / "scores.csv", ROWS[0], edited("patient_id", lambda n, cell: "")[1:])
+    with pytest.warns(UserWarning, match="each row counts as another patient"):
+        calibrate_table(tmp_path / "scores.csv", POLICY)

@@ -23,6 +23,7 @@ CHEST = Selection(**json.loads(METADATA.read_text())["conformal"]["selection"])
         ({"BodyPartExamined": "", "SeriesDescription": "Chest PA"}, None),
         ({"SOPClassUID": uid.SecondaryCaptureImageStorage}, None),
         ({"ViewPosition": "LL"}, "view is not PA or AP or FRONTAL"),
+        ({"ViewPosition": ["PA", "LL"]}, "view is not PA or AP or FRONTAL"),
         ({"ViewPosition": None}, "view is missing"),
         ({"Modality": "CT"}, "modality is not CR or DX"),
         ({"BodyPartExamined": "HAND", "SeriesDescription": "Chest"}, "body part is not CHEST or THORAX or LUNG"),

@@ -54,6 +54,13 @@ def test_ambiguous_ids_are_refused(join, name):
         join(f"id,label\n{name},other\n")
 
 
+def test_an_accession_number_does_not_join_the_studies_of_unnamed_patients(tmp_path):
+    files = [save(radiograph(PatientID="", AccessionNumber="A1"), tmp_path / name) for name in "ab"]
+    (tmp_path / "labels.csv").write_text("id,label\nA1,other\n")
+    with pytest.raises(InputError, match="'A1' is ambiguous"):
+        Labels(tmp_path / "labels.csv").attach(find_cases(files, Selection(), (), Tally())[0], tmp_path)
+
+
 def test_rows_for_one_image_must_agree(join):
     assert len(join("id,label\nsecond,a\nsecond,a\n1.1,a\n")) == 2
     with pytest.raises(InputError, match=r"row 2 \('second'\) and row 3 \('1.1'\) both name .*second.dcm"):

@@ -68,6 +68,9 @@ def test_files_that_are_not_for_the_model_and_copies_block_nothing(tmp_path, ope
     assert outcome.report.record()["decisions"] == alone.record()["decisions"]
     assert (outcome.report.decision, outcome.report.revision) == (alone.decision, 2)
     assert (outcome.scored, outcome.skipped.total(), len(outcome.unreadable)) == (1, 5, 1)
+    assert [note for note in outcome.report.wording.notes if note not in alone.wording.notes] == [
+        "Not assessed: 1 other image of this study (view is not PA or AP or FRONTAL)."
+    ]
 
 
 def test_a_study_whose_only_image_is_damaged_is_non_diagnostic(tmp_path, opened):

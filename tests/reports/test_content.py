@@ -112,6 +112,40 @@ def test_one_report_never_covers_two_studies_or_patients(tags):
         report(image(), image(**tags))
 
 
+@pytest.mark.parametrize(
+    ("patient_id", "keyword", "values"),
+    [
+        ("", "PatientName", ("Doe^Jane", "Roe^Mary")),
+        ("", "PatientSex", ("F", "M")),
+        ("ANON", "PatientBirthDate", ("19700101", "19800101")),
+        ("7", "IssuerOfPatientID", ("East", "West")),
+    ],
+)
+def test_patients_with_one_id_or_none_are_told_apart(patient_id, keyword, values):
+    silent, one, other = (image(PatientID=patient_id, **{keyword: value}) for value in ("", *values))
+    assert len(report(silent, one).images) == 2
+    with pytest.raises(InputError, match=f"differ in {keyword}.*two patients"):
+        report(silent, one, other)
+
+
+def test_a_name_written_in_two_ways_is_one_patient():
+    assert len(report(*(image(PatientID="", PatientName=name) for name in ("Doe^Jane", "DOE^JANE^^"))).images) == 2
+
+
+def test_an_id_that_did_not_decode_is_not_passed_on():
+    assert "patient ID is not valid" in report(image(PatientID="M\ufffd7")).wording.notes[0]
+
+
+def test_a_set_that_reaches_beyond_a_ruled_in_finding_is_explained():
+    findings = {"pneumothorax": "undetermined", "pleural": "ruled_in", "lung": "undetermined"}
+    wide, narrow = (
+        report(image(decided={"findings": findings, "set": ("effusion", other)})).wording.notes
+        for other in ("no_finding", "pneumothorax")
+    )
+    assert wide == ("Ruled in means flagged, not proven. It may be a false alarm, so still possible: No finding.",)
+    assert narrow == ()
+
+
 def test_no_images_and_a_foreign_predecessor_are_refused():
     with pytest.raises(InputError, match="at least one image"):
         build_report(calibration(), MODEL, [])
