@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from monai_conformal.errors import InputError
@@ -35,6 +43,11 @@ def _rate(value: object) -> float:
     return rate
 
 
+def _located(path: Path, info: ValidationInfo) -> Path:
+    return Path(info.context or "", path.expanduser())
+
+
+LocatedPath = Annotated[Path, AfterValidator(_located)]  # in a file, it starts from the file's folder
 AnyCase = BeforeValidator(_word)
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float | Mapping) else value)
 Rate = Annotated[float, BeforeValidator(_rate)]
@@ -94,12 +107,12 @@ def read_yaml(path: Path | str, model: type[_Model]) -> _Model:
         raise InputError(f"{path}{line}: {error.problem}. {cure}") from None
     except yaml.YAMLError:
         raise InputError(f"{path} holds control characters. Save it as plain text.") from None
-    return validated({} if data is None else data, model, path)
+    return validated({} if data is None else data, model, path, Path(path).absolute().parent)
 
 
-def validated(data: object, model: type[_Model], source: object) -> _Model:
+def validated(data: object, model: type[_Model], source: object, folder: Path | None = None) -> _Model:
     try:
-        return model.model_validate(data)
+        return model.model_validate(data, context=folder)
     except ValidationError as error:
         raise InputError(f"{source}: {_explained(error.errors()[0])}") from None
 

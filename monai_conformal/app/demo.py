@@ -18,7 +18,9 @@ from monai_conformal.dicom.header import read_file, read_header
 from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
 from monai_conformal.files import replacing, write_text
-from monai_conformal.node.config import Destination, Listen, ModelEntry, NodeConfig
+from monai_conformal.node.config import ModelEntry, NodeConfig
+from monai_conformal.node.destinations import Destination
+from monai_conformal.node.doors import Doors, Listen
 from monai_conformal.node.endpoint import Endpoint
 from monai_conformal.node.listener import Listener
 from monai_conformal.node.scoring import open_scorers
@@ -62,7 +64,7 @@ def run_demo(
             uid = read_header(file).SOPInstanceUID
             received[uid] = file.replace(file.with_suffix(".dcm"))
 
-        with Listener(Listen(ae_title="DEMO_PACS", port=0), scratch, archive) as pacs:
+        with Listener(Doors(listen=Listen(ae_title="DEMO_PACS", port=0)), scratch, archive) as pacs:
             config = NodeConfig(
                 listen=Listen(port=0),
                 storage=scratch / "node",

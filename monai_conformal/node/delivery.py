@@ -8,7 +8,7 @@ from pydicom import Dataset
 
 from monai_conformal.dicom.header import read_file
 from monai_conformal.errors import InputError
-from monai_conformal.node.config import Destination
+from monai_conformal.node.destinations import Destination
 from monai_conformal.node.endpoint import Endpoint
 from monai_conformal.node.outbox import Delivery, Outbox
 from monai_conformal.node.sending import DroppedError, RefusedError, UnavailableError, connected
@@ -16,7 +16,6 @@ from monai_conformal.node.spool import Spool
 
 log = logging.getLogger(__name__)
 
-SENT_KINDS = ("sr", "picture")
 LONGEST_WAIT_IN_OUTAGE = 30
 LONGEST_WAIT_AFTER_REFUSAL = 3600
 _PER_ASSOCIATION = 20

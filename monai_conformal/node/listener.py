@@ -14,7 +14,7 @@ from pynetdicom.dul import DULServiceProvider
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 
 from monai_conformal.errors import InputError
-from monai_conformal.node.config import Listen
+from monai_conformal.node.doors import Doors
 from monai_conformal.node.endpoint import Endpoint
 from monai_conformal.node.loop import described
 from monai_conformal.node.spool import PARTIAL
@@ -29,12 +29,13 @@ class Listener(Endpoint):
     """Listens inside a `with` block.
 
     Args:
-        address: where to listen. Port 0 takes a free one, which `port` then tells.
+        doors: where to listen. Port 0 takes a free one, which `port` then tells.
         incoming: the folder for files that are being received.
         keep: takes a received file and the caller's AE title. Success is answered once it has returned.
     """
 
-    def __init__(self, address: Listen, incoming: Path, keep: Callable[[Path, str], None]) -> None:
+    def __init__(self, doors: Doors, incoming: Path, keep: Callable[[Path, str], None]) -> None:
+        address = doors.listen
         super().__init__(address.ae_title)
         self.host, self.port = address.host, address.port
         self.require_called_aet = True

@@ -2,14 +2,13 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from monai_conformal.errors import InputError
-from monai_conformal.node.delivery import SENT_KINDS
+from monai_conformal.node.destinations import Destination, outgoing
 from monai_conformal.node.ledger import KeptReport, Ledger, Revision
 from monai_conformal.node.loop import described
 from monai_conformal.node.spool import Spool
@@ -44,7 +43,7 @@ class Reporter:
     ledger: Ledger
     spool: Spool
     scorers: Mapping[str, Scorer]
-    destinations: Collection[str]
+    destinations: Mapping[str, Destination]
     on_report: Callable[[], None]
 
     def __call__(self, revision: Revision) -> None:
@@ -78,7 +77,8 @@ class Reporter:
     def _post(self, revision: Revision, model: str, report: NewReport, reason: str) -> None:
         folder = self.spool.new_report_folder(*revision)
         try:
-            files = self.spool.keep_report(folder, report.write(folder))
+            written, sends = outgoing(self.destinations, report.write(folder))
+            files = self.spool.keep_report(folder, written)
         except Exception as error:
             shutil.rmtree(folder)
             if isinstance(error, OSError):  # a full disk passes, so the job is tried again
@@ -86,7 +86,7 @@ class Reporter:
             self._end(revision, model, "failed", f"the report could not be written: {described(error)}")
             return
         kept = KeptReport(report.fingerprint, report.calibration, report.digest, report.record, files)
-        if self.ledger.add_report(revision, model, kept, reason, product(self.destinations, SENT_KINDS)):
+        if self.ledger.add_report(revision, model, kept, reason, sends):
             self.on_report()
             log.info("Study %d: %s reported, in %s%s", revision.study, model, folder, reason and f" ({reason})")
         else:

@@ -15,6 +15,16 @@ studies = Table(
     Index("studies_by_state", "state", "last_arrival"),
 )
 
+# The processes that are running, and those that died without a word.
+processes = Table(
+    "processes",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("host", Text, nullable=False),
+    Column("roles", Text, nullable=False),
+    Column("heartbeat", Double, nullable=False),
+)
+
 arrivals = Table(
     "arrivals",
     metadata,
@@ -61,7 +71,7 @@ deliveries = Table(
     Column("report", ForeignKey("reports.id"), nullable=False, index=True),
     Column("destination", Text, nullable=False),
     Column("kind", Text, nullable=False),
-    Column("state", Text, nullable=False),  # pending or sent
+    Column("state", Text, nullable=False),  # pending, refused (and tried again), sent or superseded
     Column("attempts", Integer, nullable=False),
     Column("next_try", Double, nullable=False),
     Column("reason", Text, nullable=False),  # why the last attempt failed

@@ -9,7 +9,7 @@ from pynetdicom import build_context
 from pynetdicom.association import Association
 from pynetdicom.status import STATUS_SUCCESS, STATUS_WARNING, code_to_category
 
-from monai_conformal.node.config import Destination
+from monai_conformal.node.destinations import Destination
 from monai_conformal.node.endpoint import Endpoint
 
 _MOST_CONTEXTS = 128

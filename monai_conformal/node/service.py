@@ -50,7 +50,7 @@ def running_node(config: NodeConfig, scorers: Mapping[str, Scorer]) -> Iterator[
         jobs = Jobs(ledger, config.quiet_seconds, reporter)
         parts.enter_context(jobs.running())
         intake = Intake(ledger, spool, jobs.notice_arrival)
-        yield Node(parts.enter_context(Listener(config.listen, spool.incoming, intake)).port, ledger)
+        yield Node(parts.enter_context(Listener(config, spool.incoming, intake)).port, ledger)
 
 
 def _start_couriers(parts: ExitStack, config: NodeConfig, ledger: Ledger, spool: Spool) -> list[Loop]:

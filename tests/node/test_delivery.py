@@ -5,8 +5,8 @@ import pytest
 from pydicom import dcmread, uid
 from pynetdicom import AE, _config, evt
 
-from monai_conformal.node.config import Destination
 from monai_conformal.node.delivery import Courier
+from monai_conformal.node.destinations import Destination
 from monai_conformal.node.endpoint import Endpoint
 from monai_conformal.node.outbox import Outbox
 from monai_conformal.node.reporting import Reporter
@@ -27,7 +27,13 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def post(ledger, spool, arrive, clock):
-    reporter = Reporter(ledger, spool, {"chest": listing_scorer}, ["PACS"], lambda: None)
+    reporter = Reporter(
+        ledger,
+        spool,
+        {"chest": listing_scorer},
+        {"PACS": Destination(ae_title="PACS", host="127.0.0.1", port=1)},
+        lambda: None,
+    )
     return lambda: reporter(arrive(radiograph(StudyInstanceUID="1.2")))
 
 

@@ -12,7 +12,7 @@ from pynetdicom.pdu import P_DATA_TF
 
 from monai_conformal.dicom.equipment import MANUFACTURER, MODEL_NAME
 from monai_conformal.errors import InputError
-from monai_conformal.node.config import Listen
+from monai_conformal.node.doors import Doors, Listen
 from monai_conformal.node.intake import Intake
 from monai_conformal.node.listener import CANNOT_UNDERSTAND, OUT_OF_RESOURCES, SUCCESS, Listener
 from monai_conformal.node.schema import arrivals
@@ -23,7 +23,7 @@ from tests.node.peers import dcmtk, eventually, rows, store
 
 @pytest.fixture
 def port(ledger, spool):
-    with Listener(Listen(port=0), spool.incoming, Intake(ledger, spool, lambda: None)) as listener:
+    with Listener(Doors(listen=Listen(port=0)), spool.incoming, Intake(ledger, spool, lambda: None)) as listener:
         yield listener.port
 
 
@@ -124,6 +124,6 @@ def test_a_sender_that_dies_halfway_leaves_nothing(port, ledger, spool):
 def test_a_port_in_use_is_named(port, spool):
     with (
         pytest.raises(InputError, match=f"127.0.0.1:{port}: Address already in use"),
-        Listener(Listen(port=port), spool.incoming, print),
+        Listener(Doors(listen=Listen(port=port)), spool.incoming, print),
     ):
         pass

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from monai_conformal.node.destinations import Destination
 from monai_conformal.node.reporting import MOST_TRIES, Reporter, Scored
 from monai_conformal.node.schema import deliveries, reports, runs
 from tests.images import radiograph
@@ -11,7 +12,9 @@ from tests.node.peers import listing_scorer, rows
 
 @pytest.fixture
 def reporter(ledger, spool):
-    return lambda **scorers: Reporter(ledger, spool, scorers, ["PACS"], lambda: None)
+    return lambda **scorers: Reporter(
+        ledger, spool, scorers, {"PACS": Destination(ae_title="PACS", host="127.0.0.1", port=1)}, lambda: None
+    )
 
 
 def report_folders(spool):

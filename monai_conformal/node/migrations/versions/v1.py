@@ -18,6 +18,13 @@ def upgrade() -> None:
         Index("studies_by_state", "state", "last_arrival"),
     )
     op.create_table(
+        "processes",
+        Column("id", Text, primary_key=True),
+        Column("host", Text, nullable=False),
+        Column("roles", Text, nullable=False),
+        Column("heartbeat", Double, nullable=False),
+    )
+    op.create_table(
         "arrivals",
         Column("id", Integer, primary_key=True),
         Column("study", Integer, ForeignKey("studies.id"), nullable=False, index=True),
