@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from monai_conformal import __version__
-from monai_conformal.cli import images, node, tables
+from monai_conformal.cli import images, node, operating, tables
 from monai_conformal.cli.console import say
 from monai_conformal.errors import InputError
 
@@ -20,6 +20,9 @@ app.command()(tables.calibrate)
 app.command()(tables.predict)
 app.command()(images.report)
 app.command()(node.serve)
+app.command()(operating.status)
+app.command()(operating.resend)
+app.command()(operating.retry)
 app.command()(node.demo)
 
 

@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Engine, Table, func, select
+from sqlalchemy import ColumnElement, Connection, Engine, Table, func, select, tuple_
 from sqlalchemy.dialects import postgresql, sqlite
 
 from monai_conformal.node.schema import arrivals, deliveries, reports, runs, studies
+
+_LONGEST_ACCESSION = 64
+_AGAIN = {"state": "waiting", "revision": studies.c.revision + 1}
 
 
 class Revision(NamedTuple):
@@ -25,6 +28,12 @@ class Run(NamedTuple):
     reason: str
 
 
+class Image(NamedTuple):
+    file: str
+    state: str  # kept, deleted or moved
+    came_again: bool
+
+
 @dataclass(frozen=True)
 class KeptReport:
     fingerprint: str
@@ -38,9 +47,11 @@ class Ledger:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
 
-    def record_arrival(self, study_uid: str, image_uid: str, file: str, caller: str) -> Revision:
+    def record_arrival(self, study_uid: str, image_uid: str, file: str, caller: str, accession: str = "") -> Revision:
         now = time.time()
-        waiting = {"state": "waiting", "last_arrival": now}
+        waiting = {"state": "waiting", "last_arrival": now, "holds_images": True}
+        if accession and accession.isprintable():
+            waiting["accession"] = accession[:_LONGEST_ACCESSION]
         upsert = (
             self._insert(studies)
             .values(uid=study_uid, revision=1, **waiting)
@@ -51,6 +62,7 @@ class Ledger:
             revision = Revision(*connection.execute(upsert).one())
             arrival = {"study": revision.study, "uid": image_uid, "file": file, "caller": caller, "time": now}
             connection.execute(arrivals.insert(), arrival)
+            _take_from_other_studies(connection, image_uid, revision.study)
         return revision
 
     def longest_waiting(self) -> tuple[Revision, float] | None:
@@ -70,11 +82,25 @@ class Ledger:
         """Have a study taken up again, as a new revision, when its job ended without finishing it."""
         self._change_study(_is(revision) & (studies.c.state != "done"), state="waiting", revision=revision.number + 1)
 
-    def files(self, revision: Revision) -> list[str]:
-        """The study's files; none if a later revision has overtaken this one."""
-        query = select(arrivals.c.file).join(studies).where(_is(revision)).distinct()
+    def retry(self, study: int | None = None) -> int:
+        """Have a study scored again, or all in which a model failed, if their images are still here. How many."""
+        failed = select(runs.c.study, runs.c.revision).where(runs.c.state == "failed")
+        which = tuple_(studies.c.id, studies.c.revision).in_(failed) if study is None else studies.c.id == study
+        change = studies.update().where(which, studies.c.state == "done", studies.c.holds_images).values(_AGAIN)
+        with self.engine.begin() as connection:
+            return connection.execute(change).rowcount
+
+    def images(self, revision: Revision) -> list[Image]:
+        """Every object that came for the study; none if a later revision has overtaken this one."""
+        query = select(arrivals.c.file, arrivals.c.state).join(studies).where(_is(revision)).order_by(arrivals.c.id)
+        found: dict[str, Image] = {}
         with self.engine.connect() as connection:
-            return list(connection.scalars(query))
+            for file, state in connection.execute(query):
+                found[file] = Image(file, state, came_again=file in found)
+        return list(found.values())
+
+    def files(self, revision: Revision) -> list[str]:
+        return [image.file for image in self.images(revision)]
 
     def begin_run(self, revision: Revision, model: str) -> int | None:
         """Count a try before it starts, so that one which kills the process counts too. None if the run has ended."""
@@ -94,7 +120,13 @@ class Ledger:
             connection.execute(runs.update().where(_is_running(revision, model)).values(state=state, reason=reason))
 
     def add_report(
-        self, revision: Revision, model: str, report: KeptReport, reason: str, sends: Iterable[tuple[str, str]]
+        self,
+        revision: Revision,
+        model: str,
+        report: KeptReport,
+        reason: str,
+        sends: Iterable[tuple[str, str]],
+        state: str = "reported",
     ) -> bool:
         """End a run with its report and a delivery per (destination, kind), unless an image has come meanwhile.
 
@@ -104,7 +136,7 @@ class Ledger:
         with self.engine.begin() as connection:
             # A write, so that the study stays locked until the commit, on SQLite too.
             is_newest = connection.execute(studies.update().where(_is(revision)).values(uid=studies.c.uid)).rowcount
-            ending = runs.update().values(state="reported" if is_newest else "overtaken", reason=reason)
+            ending = runs.update().values(state=state if is_newest else "overtaken", reason=reason)
             if not (connection.execute(ending.where(_is_running(revision, model))).rowcount and is_newest):
                 return False
             row = {"study": revision.study, "revision": revision.number, "model": model, "time": now, **asdict(report)}
@@ -138,6 +170,14 @@ class Ledger:
 
     def _insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
         return sqlite.insert(table) if self.engine.name == "sqlite" else postgresql.insert(table)
+
+
+def _take_from_other_studies(connection: Connection, image_uid: str, study: int) -> None:
+    """An image sent again under another study was misfiled, so the reports of its first study are in doubt."""
+    misfiled = (arrivals.c.uid == image_uid) & (arrivals.c.study != study) & (arrivals.c.state != "moved")
+    if others := connection.scalars(select(arrivals.c.study).where(misfiled).distinct()).all():
+        connection.execute(studies.update().where(studies.c.id.in_(others)).values(holds_images=True, **_AGAIN))
+        connection.execute(arrivals.update().where(misfiled).values(state="moved"))
 
 
 def _is(revision: Revision) -> ColumnElement[bool]:

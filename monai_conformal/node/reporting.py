@@ -2,20 +2,29 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from monai_conformal.errors import InputError
 from monai_conformal.node.destinations import Destination, outgoing
-from monai_conformal.node.ledger import KeptReport, Ledger, Revision
+from monai_conformal.node.ledger import Image, KeptReport, Ledger, Revision
 from monai_conformal.node.loop import described
 from monai_conformal.node.spool import Spool
 
 log = logging.getLogger(__name__)
 
 MOST_TRIES = 3
+
+# What readers are told when a report is taken back.
+_UNSCORABLE = "The study has changed, and can't be scored as it now stands: an image is damaged or another patient's."
+_SET_ASIDE = "The study came again or gained an image, and the model failed on it."
+_UNWRITTEN = "The study has changed, and its new report could not be written."
+_NOT_FOR_MODEL = "The images were sent again, and are no longer of the kind that this model assesses."
+_MOVED = "An image of this study was sent again as part of another study."
+_GONE = "Earlier images of this study are no longer stored. Send the whole study again."
 
 
 @dataclass(frozen=True)
@@ -32,10 +41,19 @@ class Scored:
     report: NewReport | None
     reason: str = ""  # why images were left out
     failed: bool = False  # whether one could not be read
+    doubt: str = _UNSCORABLE  # why, for readers
 
 
 # Takes a study's files and the record of the report that a new one would replace.
 Scorer = Callable[[list[Path], dict[str, Any] | None], Scored]
+
+
+@runtime_checkable
+class Withdrawing(Protocol):
+    """A scorer that can take a report back."""
+
+    def withdraw(self, record: dict[str, Any], sr: Path, why: str) -> NewReport:
+        """An undetermined report in place of this one, made without the model or any image."""
 
 
 @dataclass(frozen=True)
@@ -48,52 +66,110 @@ class Reporter:
 
     def __call__(self, revision: Revision) -> None:
         for model in self.scorers:
-            if files := [self.spool.root / file for file in self.ledger.files(revision)]:
-                self._run(revision, model, files)
+            if images := self.ledger.images(revision):
+                self._run(revision, model, images)
 
-    def _run(self, revision: Revision, model: str, files: list[Path]) -> None:
+    def _run(self, revision: Revision, model: str, images: list[Image]) -> None:
         earlier = self.ledger.current_report(revision.study, model)
         failure = "the node went down while it was scoring"
         while tries := self.ledger.begin_run(revision, model):
             if tries > MOST_TRIES:
-                self._end(revision, model, "failed", f"set aside after {MOST_TRIES} tries: {failure}")
+                reason = f"set aside after {MOST_TRIES} tries: {failure}"
+                self._withdraw(revision, model, earlier, "failed", reason, _SET_ASIDE)
                 return
             try:
-                scored = self.scorers[model](files, earlier.record if earlier else None)
+                scored = self._score(self.scorers[model], images, earlier)
             except Exception as error:
                 failure = str(error) if isinstance(error, InputError) else described(error)
             else:
                 self._conclude(revision, model, scored, earlier)
                 return
 
-    def _conclude(self, revision: Revision, model: str, scored: Scored, earlier: KeptReport | None) -> None:
-        if scored.report is None:
-            self._end(revision, model, "failed" if scored.failed else "skipped", scored.reason)
+    def _score(self, scorer: Scorer, images: list[Image], earlier: KeptReport | None) -> Scored | None:
+        """Never decides on a part of a study. None if its images are deleted, and nothing new concerns the model."""
+        kept, moved, deleted = (
+            [self.spool.root / image.file for image in images if image.state == state]
+            for state in ("kept", "moved", "deleted")
+        )
+
+        def matter(files: list[Path]) -> bool:
+            return bool(files) and bool((scored := scorer(files, None)).report or scored.failed)
+
+        if not all(file.exists() for file in moved) or matter(moved):
+            return Scored(None, _MOVED, failed=bool(kept), doubt=_MOVED)
+        gone = Scored(None, _GONE, failed=True, doubt=_GONE)
+        if not all(file.exists() for file in kept):
+            return gone
+        if deleted:
+            corrected = any(image.came_again and image.state == "kept" for image in images)
+            return gone if corrected or matter(kept) else None
+        scored = scorer(kept, earlier.record if earlier else None) if kept else Scored(None, _MOVED)
+        return scored if scored.failed else replace(scored, doubt=_NOT_FOR_MODEL)
+
+    def _conclude(self, revision: Revision, model: str, scored: Scored | None, earlier: KeptReport | None) -> None:
+        if scored is None:
+            self._end(revision, model, "skipped", "what came after the images were deleted is not for this model")
+        elif scored.report is None:
+            state = "failed" if scored.failed else "withdrawn" if earlier else "skipped"
+            self._withdraw(revision, model, earlier, state, scored.reason, scored.doubt)
         elif earlier and earlier.digest == scored.report.digest:
             self._end(revision, model, "unchanged", scored.reason)
         else:
-            self._post(revision, model, scored.report, scored.reason)
+            try:
+                self._post(revision, model, scored.report, "reported", scored.reason)
+            except _UnwritableError as error:
+                reason = f"the report could not be written: {error}"
+                self._withdraw(revision, model, earlier, "failed", reason, _UNWRITTEN)
 
-    def _post(self, revision: Revision, model: str, report: NewReport, reason: str) -> None:
+    def _withdraw(
+        self, revision: Revision, model: str, earlier: KeptReport | None, state: str, reason: str, why: str
+    ) -> None:
+        """End a run without a decision. An earlier report may say "ruled out", so it must not stand."""
+        scorer = self.scorers[model]
+        if earlier and isinstance(scorer, Withdrawing):
+            try:
+                with _writing():
+                    report = scorer.withdraw(earlier.record, self.spool.root / earlier.files["sr"], why)
+                if report.digest != earlier.digest:
+                    self._post(revision, model, report, state, reason)
+                    return
+            except _UnwritableError as error:
+                state, reason = "failed", f"{reason}; THE EARLIER REPORT STANDS, as it could not be withdrawn: {error}"
+        self._end(revision, model, state, reason)
+
+    def _post(self, revision: Revision, model: str, report: NewReport, state: str, reason: str) -> None:
         folder = self.spool.new_report_folder(*revision)
         try:
-            written, sends = outgoing(self.destinations, report.write(folder))
-            files = self.spool.keep_report(folder, written)
-        except Exception as error:
+            with _writing():
+                written, sends = outgoing(self.destinations, report.write(folder))
+                files = self.spool.keep_report(folder, written)
+        except Exception:
             shutil.rmtree(folder)
-            if isinstance(error, OSError):  # a full disk passes, so the job is tried again
-                raise
-            self._end(revision, model, "failed", f"the report could not be written: {described(error)}")
-            return
+            raise
         kept = KeptReport(report.fingerprint, report.calibration, report.digest, report.record, files)
-        if self.ledger.add_report(revision, model, kept, reason, sends):
-            self.on_report()
-            log.info("Study %d: %s reported, in %s%s", revision.study, model, folder, reason and f" ({reason})")
-        else:
+        if not self.ledger.add_report(revision, model, kept, reason, sends, state):
             shutil.rmtree(folder)
+            return
+        self.on_report()
+        level, did = (logging.INFO, "reported") if state == "reported" else (logging.WARNING, "withdrew its report")
+        log.log(level, "Study %d: %s %s, in %s%s", revision.study, model, did, folder, reason and f" ({reason})")
 
     def _end(self, revision: Revision, model: str, state: str, reason: str) -> None:
         self.ledger.end_run(revision, model, state, reason)
         level = logging.WARNING if state == "failed" else logging.INFO
         why = "the last one still holds" if state == "unchanged" else reason
         log.log(level, "Study %d: no new report from %s: %s", revision.study, model, why)
+
+
+class _UnwritableError(Exception):
+    """A report that no later try could write either."""
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError:  # a full disk passes, so the job is tried again
+        raise
+    except Exception as error:
+        raise _UnwritableError(described(error)) from None

@@ -1,6 +1,19 @@
 """The ledger's tables. A change here needs a migration. Times are seconds since 1970."""
 
-from sqlalchemy import JSON, Column, Double, ForeignKey, Index, Integer, MetaData, Table, Text, UniqueConstraint
+from sqlalchemy import (
+    JSON,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+    true,
+)
 
 metadata = MetaData()
 
@@ -12,7 +25,10 @@ studies = Table(
     Column("revision", Integer, nullable=False),  # raised by every arrival
     Column("state", Text, nullable=False),  # waiting, queued or done
     Column("last_arrival", Double, nullable=False),
+    Column("accession", Text, nullable=False, server_default="", index=True),
+    Column("holds_images", Boolean, nullable=False, server_default=true()),  # until retention deletes them
     Index("studies_by_state", "state", "last_arrival"),
+    Index("studies_by_age", "holds_images", "last_arrival"),
 )
 
 # The processes that are running, and those that died without a word.
@@ -25,12 +41,19 @@ processes = Table(
     Column("heartbeat", Double, nullable=False),
 )
 
+# Work that one process at a time does, and which process that is.
+duties = Table("duties", metadata, Column("name", Text, primary_key=True), Column("holder", Text, nullable=False))
+
+# Ties the ledger to its storage folder.
+storage = Table("storage", metadata, Column("id", Text, primary_key=True), Column("claimed", Boolean, nullable=False))
+
 arrivals = Table(
     "arrivals",
     metadata,
     Column("id", Integer, primary_key=True),
     Column("study", ForeignKey("studies.id"), nullable=False, index=True),
-    Column("uid", Text, nullable=False),
+    Column("uid", Text, nullable=False, index=True),
+    Column("state", Text, nullable=False, server_default="kept"),  # kept, deleted or moved (to another study)
     Column("file", Text, nullable=False),
     Column("caller", Text, nullable=False),
     Column("time", Double, nullable=False),
@@ -43,9 +66,10 @@ runs = Table(
     Column("study", ForeignKey("studies.id"), primary_key=True),
     Column("revision", Integer, primary_key=True),
     Column("model", Text, primary_key=True),
-    Column("state", Text, nullable=False),  # running, reported, unchanged, skipped, failed or overtaken
+    Column("state", Text, nullable=False),  # running, reported, unchanged, skipped, withdrawn, failed, overtaken
     Column("tries", Integer, nullable=False),
     Column("reason", Text, nullable=False),
+    Index("runs_by_state", "state", "study", "revision"),
 )
 
 reports = Table(
@@ -71,7 +95,7 @@ deliveries = Table(
     Column("report", ForeignKey("reports.id"), nullable=False, index=True),
     Column("destination", Text, nullable=False),
     Column("kind", Text, nullable=False),
-    Column("state", Text, nullable=False),  # pending, refused (and tried again), sent or superseded
+    Column("state", Text, nullable=False),  # pending, refused, sent, superseded or expired (sent, then deleted)
     Column("attempts", Integer, nullable=False),
     Column("next_try", Double, nullable=False),
     Column("reason", Text, nullable=False),  # why the last attempt failed

@@ -2,46 +2,59 @@
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.dicom.values import text_of
+from monai_conformal.errors import InputError
 from monai_conformal.node.config import ModelEntry
 from monai_conformal.node.reporting import NewReport, Scored, Scorer
 from monai_conformal.pipeline.model import Model
 from monai_conformal.pipeline.studies import open_model, report_study
-from monai_conformal.reports.content import Report
+from monai_conformal.pipeline.withdrawal import withdrawal
+from monai_conformal.reports.content import ModelInfo, Report
 from monai_conformal.reports.writing import write_report
 
 _IDENTITY = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "SeriesInstanceUID")
 
 
 def open_scorers(entries: Iterable[ModelEntry]) -> dict[str, Scorer]:
-    """By the name that the ledger knows them by: the bundle's, numbered from the second that has it."""
+    """By the name that the ledger knows them by. It must not depend on their order: a report replaces its namesake."""
     scorers: dict[str, Scorer] = {}
-    seen: Counter[str] = Counter()
     for entry in entries:
         model, calibration = open_model(entry.bundle, entry.calibration)
         model.selection = entry.select or model.selection
-        seen[model.name] += 1
-        name = model.name if seen[model.name] == 1 else f"{model.name} #{seen[model.name]}"
-        scorers[name] = partial(_score, model, calibration)
+        if (name := entry.name or model.name) in scorers:
+            raise InputError(f"Two entries under models are both called {name!r}. Give each a name of its own.")
+        scorers[name] = _ModelScorer(model, calibration)
     return scorers
 
 
-def _score(model: Model, calibration: Calibration, files: list[Path], replaces: dict[str, Any] | None) -> Scored:
-    outcome = report_study(model, calibration, files, replaces)
-    skips = (f"{count} skipped: {reason}" for reason, count in outcome.skipped.most_common())
-    reason = "; ".join([*map(str, outcome.unreadable), *skips])
-    # A report on no readable image is worth sending only to take back an earlier one.
-    if not (report := outcome.report) or not (outcome.scored or replaces):
-        return Scored(None, reason, failed=bool(outcome.unreadable))
-    new = NewReport(model.fingerprint, calibration.id, _digest(report), report.record(), partial(write_report, report))
-    return Scored(new, reason)
+@dataclass(frozen=True)
+class _ModelScorer:
+    model: Model
+    calibration: Calibration
+
+    def __call__(self, files: list[Path], replaces: dict[str, Any] | None) -> Scored:
+        outcome = report_study(self.model, self.calibration, files, replaces)
+        skips = (f"{count} skipped: {reason}" for reason, count in outcome.skipped.most_common())
+        reason = "; ".join([*map(str, outcome.unreadable), *skips])
+        if not (outcome.report and outcome.scored):
+            return Scored(None, reason, failed=bool(outcome.unreadable))
+        return Scored(_new(outcome.report), reason)
+
+    def withdraw(self, record: dict[str, Any], sr: Path, why: str) -> NewReport:
+        info = ModelInfo(self.model.name, self.model.version, self.model.fingerprint, self.model.notice)
+        return _new(withdrawal(self.calibration, info, record, sr, why))
+
+
+def _new(report: Report) -> NewReport:
+    write = partial(write_report, report)
+    return NewReport(report.model.fingerprint, report.calibration.id, _digest(report), report.record(), write)
 
 
 def _digest(report: Report) -> str:

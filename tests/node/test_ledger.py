@@ -1,14 +1,9 @@
-import os
-import shutil
-import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import URL, create_engine
+from sqlalchemy import URL
 
 from monai_conformal.errors import InputError
 from monai_conformal.node.database import open_database, upgrade
@@ -16,29 +11,9 @@ from monai_conformal.node.jobs import Jobs
 from monai_conformal.node.ledger import KeptReport, Ledger
 from monai_conformal.node.outbox import Outbox, pending_deliveries
 from monai_conformal.node.schema import metadata, runs
-from tests.needs import missing
 from tests.node.peers import eventually, rows
 
 REPORT = KeptReport("weights", "thresholds", "digest", {"set": ["é"]}, {"sr": "reports/sr.dcm"})
-
-
-@pytest.fixture(scope="module")
-def postgresql():
-    """A server of our own, on a Unix socket only."""
-    initdb = max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None) or missing("PostgreSQL")
-    user = "postgres" if os.getuid() == 0 else None  # it refuses to run as root
-    with tempfile.TemporaryDirectory() as folder:
-        if user:
-            shutil.chown(folder, user)
-
-        def run(name, *arguments):
-            command = [initdb.with_name(name), "-D", f"{folder}/data", *arguments]
-            subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-
-        run("initdb", "--no-sync", "--auth=trust", "--username=node", "--encoding=UTF8", "--no-locale")
-        run("pg_ctl", "start", "-l", f"{folder}/log", "-o", f"-k {folder} -c listen_addresses='' -c fsync=off")
-        yield URL.create("postgresql+psycopg", username="node", database="postgres", query={"host": folder})
-        run("pg_ctl", "stop", "-m", "immediate")
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -46,9 +21,6 @@ def ledger(request, tmp_path):
     url = URL.create("sqlite", database=str(tmp_path / "what? 100%.sqlite"))
     if request.param == "postgresql":
         url = request.getfixturevalue("postgresql")
-        with (engine := create_engine(url)).begin() as connection:
-            connection.exec_driver_sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
-        engine.dispose()
     with open_database(url) as engine:
         yield Ledger(engine)
 

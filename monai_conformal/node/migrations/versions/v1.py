@@ -1,7 +1,7 @@
 """The first format of the ledger."""
 
 from alembic import op
-from sqlalchemy import JSON, Column, Double, ForeignKey, Index, Integer, Text, UniqueConstraint
+from sqlalchemy import JSON, Boolean, Column, Double, ForeignKey, Index, Integer, Text, UniqueConstraint, true
 
 revision = "1"
 down_revision = None
@@ -15,7 +15,10 @@ def upgrade() -> None:
         Column("revision", Integer, nullable=False),
         Column("state", Text, nullable=False),
         Column("last_arrival", Double, nullable=False),
+        Column("accession", Text, nullable=False, server_default="", index=True),
+        Column("holds_images", Boolean, nullable=False, server_default=true()),
         Index("studies_by_state", "state", "last_arrival"),
+        Index("studies_by_age", "holds_images", "last_arrival"),
     )
     op.create_table(
         "processes",
@@ -24,11 +27,14 @@ def upgrade() -> None:
         Column("roles", Text, nullable=False),
         Column("heartbeat", Double, nullable=False),
     )
+    op.create_table("duties", Column("name", Text, primary_key=True), Column("holder", Text, nullable=False))
+    op.create_table("storage", Column("id", Text, primary_key=True), Column("claimed", Boolean, nullable=False))
     op.create_table(
         "arrivals",
         Column("id", Integer, primary_key=True),
         Column("study", Integer, ForeignKey("studies.id"), nullable=False, index=True),
-        Column("uid", Text, nullable=False),
+        Column("uid", Text, nullable=False, index=True),
+        Column("state", Text, nullable=False, server_default="kept"),
         Column("file", Text, nullable=False),
         Column("caller", Text, nullable=False),
         Column("time", Double, nullable=False),
@@ -41,6 +47,7 @@ def upgrade() -> None:
         Column("state", Text, nullable=False),
         Column("tries", Integer, nullable=False),
         Column("reason", Text, nullable=False),
+        Index("runs_by_state", "state", "study", "revision"),
     )
     op.create_table(
         "reports",

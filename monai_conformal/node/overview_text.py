@@ -1,0 +1,85 @@
+"""The ledger's overview in words, for a terminal."""
+
+import time
+from collections.abc import Iterable, Iterator
+
+from monai_conformal.node.overview import MOST_LISTED, Record
+
+_LONGEST_LINE = 600
+
+
+def printable(lines: Iterable[str]) -> str:
+    """Senders and destinations wrote some of this text, and a terminal would obey its control characters."""
+    cut = (line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..." for line in lines)
+    return "\n".join("".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in line) for line in cut)
+
+
+def node_lines(status: Record) -> Iterator[str]:
+    yield f"Processes: {len(status['processes']) or 'none running'}"
+    for process in status["processes"]:
+        yield f"  {process['roles']} on {process['host']} ({process['id']})"
+    queue, failed = status["queue"], status["failed"]
+    yield f"Queue: {queue['waiting']} waiting for more images, {queue['queued']} to be scored{_oldest(queue)}"
+    yield f"Failed or set aside: {failed['count'] or 'none'}"
+    for run in failed["latest"]:
+        deleted = "" if run["holds_images"] else ", images deleted"
+        yield f"  Study {run['study']}, {run['model']} ({_moment(run['last_arrival'])}{deleted}): {run['reason']}"
+    yield from _more(failed["count"] - len({run["study"] for run in failed["latest"]}), "  ")
+    yield "Deliveries:" if status["destinations"] else "Deliveries: no destination"
+    for one in status["destinations"]:
+        name = one["name"] + ("" if one["configured"] else " (no longer in the node file)")
+        last = f"; last sent {_moment(one['last_sent'])}" if one["last_sent"] else ""
+        yield f"  {name}: {one['pending']} pending, {one['refused']} refused{_oldest(one)}{last}"
+        if one["reason"]:
+            yield f"    Last try: {one['reason']}"
+        for refusal in one["refusals"]:
+            yield f"    Study {refusal['study']}, {refusal['kind']}: {refusal['reason']}"
+        yield from _more(one["refused"] - len(one["refusals"]), "    ")
+
+
+def study_lines(study: Record) -> Iterator[str]:
+    yield f"Study {study['study']}: {study['state']}{'' if study['holds_images'] else ', images deleted'}"
+    yield f"  UID {study['uid']}" + (f", accession number {study['accession']}" if study["accession"] else "")
+    yield f"Arrivals: {study['arrival_count']}"
+    for arrival in study["arrivals"][-MOST_LISTED:]:
+        yield f"  {_moment(arrival['time'])} from {arrival['caller']}: {arrival['uid']} ({arrival['state']})"
+    yield from _more(study["arrival_count"] - MOST_LISTED, "  ")
+    yield "Scoring:" if study["runs"] else "Scoring: not yet"
+    for run in study["runs"]:
+        yield f"  Revision {run['revision']}, {run['model']}: {run['state']}{_because(run)}"
+    for report in study["reports"]:
+        yield from _report_lines(report)
+
+
+def _report_lines(report: Record) -> Iterator[str]:
+    standing = "Current" if report["current"] else "Replaced"
+    yield f"{standing} report of {report['model']} on revision {report['revision']}, {_moment(report['time'])}"
+    yield f"  Fingerprint {report['fingerprint']}, calibration {report['calibration']}"
+    for finding, state in (report["findings"] or {}).items():
+        yield f"  {finding}: {state.replace('_', ' ')}"
+    yield f"  Set: {', '.join(report['set'] or ['empty'])}"
+    yield from (f"  Note: {note}" for note in report["notes"])
+    for one in report["deliveries"]:
+        sent = f" {_moment(one['sent'])}" if one["sent"] else ""
+        state = "sent" if one["state"] == "expired" else one["state"]
+        yield f"  {one['kind']} to {one['destination']}: {state}{sent}{_because(one)}"
+
+
+def _because(record: Record) -> str:
+    return f" ({record['reason']})" if record["reason"] else ""
+
+
+def _more(count: int, indent: str) -> list[str]:
+    return [f"{indent}and {count} more"] if count > 0 else []
+
+
+def _moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def _oldest(record: Record) -> str:
+    if record["oldest"] is None:
+        return ""
+    age = max(0, time.time() - record["oldest"])
+    size, unit = next((unit for unit in ((86_400, "days"), (3600, "h"), (60, "min")) if age >= 2 * unit[0]), (1, "s"))
+    return f", the oldest for {age // size:.0f} {unit}"

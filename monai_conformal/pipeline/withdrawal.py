@@ -1,0 +1,48 @@
+"""Take a report back: an undetermined one in its place, made without the model or any image."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydicom import Dataset
+
+from monai_conformal.calibration.decision import Decision
+from monai_conformal.calibration.fitted import Calibration
+from monai_conformal.dicom.header import read_header
+from monai_conformal.reports.content import ModelInfo, Report, ReportedImage, build_report
+from monai_conformal.reports.identity import patient_and_study
+
+
+def withdrawal(calibration: Calibration, model: ModelInfo, record: Mapping[str, Any], sr: Path, why: str) -> Report:
+    """It takes the patient and the images from the earlier structured report, so that it is filed beside that one."""
+    groups = {decision["id"]: decision["group"] for decision in record["decisions"]}
+    images = [
+        ReportedImage(
+            header,
+            sr.with_name("no image"),
+            Decision(
+                id=str(header.SOPInstanceUID),
+                group=groups.get(header.SOPInstanceUID) or groups.get(header.SeriesInstanceUID, {}),
+                set=tuple(calibration.classes),
+                findings=dict.fromkeys(calibration.findings, "undetermined"),
+                confidence="non_diagnostic",
+                notes=(f"The earlier report is withdrawn. {why}",),
+                probabilities=None,
+                basis="none",
+            ),
+        )
+        for header in _cited(read_header(sr), set(groups))
+    ]
+    return build_report(calibration, model, images, record)
+
+
+def _cited(sr: Dataset, decided: set[str]) -> Iterator[Dataset]:
+    """A header for each image that had a decision. A volume's first slice stands for it."""
+    for series in sr.CurrentRequestedProcedureEvidenceSequence[0].ReferencedSeriesSequence:
+        members = list(series.ReferencedSOPSequence)
+        for member in [one for one in members if one.ReferencedSOPInstanceUID in decided] or members[:1]:
+            header = patient_and_study(sr)
+            header.SeriesInstanceUID = series.SeriesInstanceUID
+            header.SOPClassUID = member.ReferencedSOPClassUID
+            header.SOPInstanceUID = member.ReferencedSOPInstanceUID
+            yield header
