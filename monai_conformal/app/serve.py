@@ -4,33 +4,59 @@ import gc
 import logging
 import os
 import signal
+import sys
+import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
+from monai_conformal.errors import InputError
 from monai_conformal.node.config import NodeConfig
-from monai_conformal.node.scoring import open_scorers
-from monai_conformal.node.service import running_node
+from monai_conformal.node.reporting import Scorer
+from monai_conformal.node.service import Role, running_node
 
 log = logging.getLogger(__name__)
 
+_SECONDS_TO_EXIT = 10
 
-def serve(config: NodeConfig) -> None:
+
+def serve(config: NodeConfig, role: Role = Role.BOTH) -> None:
     """SIGTERM or Ctrl-C stops it in order. A second signal stops it at once, which loses nothing either."""
     os.umask(0o077)
     signals = (signal.SIGINT, signal.SIGTERM)
-    scorers = open_scorers(config.models)
-    with running_node(config, scorers) as node:
+    if role != Role.BOTH and config.database is None:
+        raise InputError(f"--role {role} needs PostgreSQL. Name it under database in the node file, or drop --role.")
+    scorers = {} if role == Role.LISTENER else _scorers(config)
+    with running_node(config, scorers, role, _restart) as node:
         gc.freeze()  # pynetdicom runs the collector twice a minute, and it would walk all of torch each time
         with suppress(KeyboardInterrupt):
             for number in signals:
                 signal.signal(number, signal.default_int_handler)
-            log.info("Models: %s", ", ".join(scorers))
-            log.info("Reports are kept in %s", config.storage.absolute() / "reports")
-            log.info("Reports are sent to %s", ", ".join(map(str, config.destinations)) or "no destination")
-            log.info("Listening as %s on %s:%d", config.listen.ae_title, config.listen.host, node.port)
+            if role != Role.LISTENER:
+                log.info("Models: %s", ", ".join(scorers))
+                log.info("Reports are kept in %s", config.storage.absolute() / "reports")
+                log.info("Reports are sent to %s", ", ".join(map(str, config.destinations)) or "no destination")
+            if role == Role.WORKER:
+                log.info("Waiting for studies from the listeners")
+            else:
+                log.info("Listening as %s on %s:%d", config.listen.ae_title, config.listen.host, node.port)
             while True:
                 time.sleep(1)  # a signal that another thread caught is noticed only on waking
         for number in signals:
             signal.signal(number, signal.SIG_DFL)
         log.info("Stopping")
     log.info("Stopped")
+    # Python would wait for a job that outlasted the drain, or that waits for the database. Another start takes it up.
+    deadline = threading.Timer(_SECONDS_TO_EXIT, os._exit, [0])
+    deadline.daemon = True
+    deadline.start()
+
+
+def _scorers(config: NodeConfig) -> Mapping[str, Scorer]:
+    from monai_conformal.node.scoring import open_scorers  # a listener needs no torch
+
+    return open_scorers(config.models)
+
+
+def _restart() -> None:
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -13,15 +13,22 @@ def serve(
     config: Annotated[
         Path | None, typer.Option(help="The node file. Without one: the chest model, as CONFORMAL on 127.0.0.1:11112.")
     ] = None,
+    role: Annotated[
+        Literal["listener", "worker", "both"],
+        typer.Option(
+            case_sensitive=False, help="A listener receives. A worker scores and sends. Apart, they need PostgreSQL."
+        ),
+    ] = "both",
 ) -> None:
     """Receive studies over DICOM and send their reports on."""
     from monai_conformal.node.config import read_config
 
     settings = read_config(config)  # before torch is imported, so that a mistake is told at once
     from monai_conformal.app import serve
+    from monai_conformal.node.service import Role
 
     _show_log(logging.INFO)
-    serve.serve(settings)
+    serve.serve(settings, Role(role))
 
 
 def demo(

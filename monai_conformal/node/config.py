@@ -1,9 +1,12 @@
 """The node file."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, SecretStr, model_validator
+from sqlalchemy import make_url
+from sqlalchemy.exc import ArgumentError
 
 from monai_conformal.dicom.selection import Selection
 from monai_conformal.node.destinations import Destination, by_name
@@ -12,14 +15,36 @@ from monai_conformal.node.retention import Retention
 from monai_conformal.settings import OneOrMore, Settings, read_yaml
 
 
+def _checked_database(secret: SecretStr) -> SecretStr:
+    """No message may quote the URL. With a second @, part of the password would be taken for the host, and shown."""
+    text = secret.get_secret_value().strip()
+    with suppress(ArgumentError, ValueError):
+        url = make_url(text)
+        if (
+            url.get_backend_name() in ("postgresql", "postgres")
+            and url.username
+            and url.database
+            and text.count("@") == 1
+        ):
+            return SecretStr(text)
+    raise ValueError(
+        "write it like postgresql://user:password@host:5432/name, with %40 for an @ in the password. "
+        "For SQLite leave the key out"
+    )
+
+
 class ModelEntry(Settings):
     bundle: Annotated[str, Field(min_length=1)]
+    name: Annotated[str, Field(min_length=1)] | None = None
     calibration: Path | None = None
     select: Selection | None = None
 
 
 class NodeConfig(Doors):
     storage: Path = Path("node-data")
+    database: Annotated[SecretStr, AfterValidator(_checked_database)] | None = None
+    takeover_seconds: Annotated[float, Field(ge=1, le=3600)] = 30
+    scoring_seconds: Annotated[float, Field(ge=1, le=86_400)] = 600
     quiet_seconds: Annotated[float, Field(ge=0, le=86_400)] = 5
     models: Annotated[tuple[ModelEntry, ...], Field(min_length=1), OneOrMore] = (ModelEntry(bundle="chest_xray"),)
     destinations: Annotated[tuple[Destination, ...], OneOrMore] = ()

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from dbos import DBOS, DBOSPortableJSONSerializer, SetWorkflowID
+from dbos import DBOS, DBOSPortableJSONSerializer, SetWorkflowID, WorkflowStatus
 
 from monai_conformal.node.ledger import Ledger, Revision
-from monai_conformal.node.loop import Loop, described
+from monai_conformal.node.loop import POLL_SECONDS, Loop, described
+from monai_conformal.node.presence import Presence
 
 log = logging.getLogger(__name__)
 logging.getLogger("dbos").addHandler(logging.NullHandler())  # or it installs its own, in another format
@@ -24,12 +25,16 @@ _SECONDS_TO_FINISH = 60
 class Jobs:
     """Runs `work` on each study after its quiet time, one at a time, and again if it raises or the process dies.
 
-    DBOS is global, so a process can run one of these at a time.
+    DBOS is global, so a process can run one of these at a time. Every worker queues and recovers for all of them,
+    which is safe to do twice. Without a `presence` it takes itself for the only one.
     """
 
-    def __init__(self, ledger: Ledger, quiet_seconds: float, work: Callable[[Revision], None]) -> None:
+    def __init__(
+        self, ledger: Ledger, quiet_seconds: float, work: Callable[[Revision], None], presence: Presence | None = None
+    ) -> None:
+        self._presence = presence
         self._ledger, self._quiet_seconds, self._work = ledger, quiet_seconds, work
-        self._dispatcher = Loop("Queueing", self._enqueue_next)
+        self._dispatcher = Loop("Queueing", self._enqueue_next, POLL_SECONDS)
         self._pacer = Loop("Starting the next job", self._start_next)
         self._working = threading.Event()
 
@@ -43,6 +48,8 @@ class Jobs:
                 "name": "monai-conformal",
                 "system_database_url": self._ledger.engine.url.render_as_string(hide_password=False),
                 "application_version": APPLICATION_VERSION,
+                "executor_id": self._presence and self._presence.id,
+                "use_listen_notify": False,
                 "serializer": DBOSPortableJSONSerializer(),
                 "log_level": "WARNING",
             }
@@ -51,7 +58,8 @@ class Jobs:
             self._workflow = self._registered_workflow()
             DBOS.launch()
             self._queue = DBOS.register_queue(_QUEUE, worker_concurrency=1)
-            with self._dispatcher, self._pacer, Loop("Retrying jobs", self._retry_failed):
+            recovery = Loop("Recovering jobs", self._recover_orphans, POLL_SECONDS)
+            with self._dispatcher, self._pacer, recovery, Loop("Retrying jobs", self._retry_failed):
                 yield
         finally:
             DBOS.destroy(destroy_registry=True, workflow_completion_timeout_sec=_SECONDS_TO_FINISH)
@@ -101,10 +109,26 @@ class Jobs:
             DBOS.wake_queue(_QUEUE)
             self._working.wait(pause)
 
+    def _recover_orphans(self) -> None:
+        """DBOS does not notice dead workers. Jobs are listed first, so that a worker that starts now keeps its own."""
+        if self._presence:
+            owners = {job.executor_id for job in _jobs("PENDING") if job.executor_id}
+            if dead := owners - self._presence.living():
+                DBOS.recover_workflows(list(dead))
+                self._pacer.wake()
+
     def _retry_failed(self) -> float:
         """A job fails when the disk or the database does, which is no fault of the study's."""
-        for job in DBOS.list_workflows(status=["ERROR", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"], load_output=False):
+        for job in _jobs("ERROR"):
             self._ledger.reopen(Revision(*map(int, job.workflow_id.split("-"))))
             DBOS.delete_workflow(job.workflow_id)
             self._dispatcher.wake()
+        for job in _jobs("MAX_RECOVERY_ATTEMPTS_EXCEEDED"):  # the same revision, so that the ledger's tries still count
+            DBOS.resume_workflow(job.workflow_id, queue_name=_QUEUE)
+        while finished := _jobs("SUCCESS"):  # the ledger is the record
+            DBOS.delete_workflows([job.workflow_id for job in finished])
         return RETRY_SECONDS
+
+
+def _jobs(status: str) -> list[WorkflowStatus]:
+    return DBOS.list_workflows(status=status, limit=500, load_input=False, load_output=False)

@@ -7,8 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
+from sqlalchemy.exc import OperationalError
+
 log = logging.getLogger(__name__)
 
+POLL_SECONDS = 1
 _PAUSE_AFTER_ERROR = 5
 
 
@@ -16,15 +19,20 @@ def described(error: BaseException) -> str:
     """An unforeseen error by its kind and place. Its text is left out, since it may quote a patient's data."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
+    if isinstance(error, OperationalError):
+        return f"the database is out of reach or out of room ({type(error.orig).__name__})"
     places = [f" in {Path(at.filename).name}, line {at.lineno}" for at in traceback.extract_tb(error.__traceback__)]
     return type(error).__name__ + "".join(places[-1:])
 
 
 class Loop:
-    """Calls `work` at the start, when woken, and after the seconds that it returned. It outlives errors."""
+    """Calls `work` at the start, when woken, and after the seconds that it returned. It outlives errors.
 
-    def __init__(self, name: str, work: Callable[[], float | None]) -> None:
-        self._work = work
+    `poll` is its longest sleep, for work that other processes may bring.
+    """
+
+    def __init__(self, name: str, work: Callable[[], float | None], poll: float = threading.TIMEOUT_MAX) -> None:
+        self._work, self._poll = work, poll
         self._woken = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
@@ -43,10 +51,13 @@ class Loop:
 
     def _run(self) -> None:
         while not self._stopping:
-            try:
-                pause = self._work()
-            except Exception as error:
-                log.error("%s failed and will be tried again: %s", self._thread.name, described(error))
-                pause = _PAUSE_AFTER_ERROR
-            self._woken.wait(pause)
+            self._woken.wait(self._round())
             self._woken.clear()
+
+    def _round(self) -> float:
+        try:
+            pause = self._work()
+        except Exception as error:
+            log.error("%s failed and will be tried again: %s", self._thread.name, described(error))
+            return _PAUSE_AFTER_ERROR
+        return self._poll if pause is None else min(pause, self._poll)

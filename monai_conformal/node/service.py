@@ -1,31 +1,44 @@
 """The parts of a node, started and stopped together."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
 
-from sqlalchemy import URL
+from sqlalchemy.exc import DBAPIError
 
 from monai_conformal.node.config import NodeConfig
-from monai_conformal.node.database import open_database
-from monai_conformal.node.delivery import Courier
-from monai_conformal.node.endpoint import Endpoint
+from monai_conformal.node.delivery import delivering
 from monai_conformal.node.intake import Intake
 from monai_conformal.node.jobs import Jobs
-from monai_conformal.node.ledger import Ledger
+from monai_conformal.node.ledger import Ledger, Revision
 from monai_conformal.node.listener import Listener
 from monai_conformal.node.loop import Loop
-from monai_conformal.node.outbox import Outbox, pending_deliveries
+from monai_conformal.node.outbox import pending_deliveries
+from monai_conformal.node.pairing import paired_ledger
+from monai_conformal.node.presence import Duty, Presence
 from monai_conformal.node.reporting import Reporter, Scorer
+from monai_conformal.node.retention import sweep
 from monai_conformal.node.spool import Spool
+from monai_conformal.node.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
+
+_SECONDS_TO_DELIVER = 3
+
+
+class Role(StrEnum):
+    LISTENER = "listener"
+    WORKER = "worker"
+    BOTH = "both"
 
 
 @dataclass(frozen=True)
 class Node:
-    port: int
+    port: int  # 0 for a worker
     ledger: Ledger
 
     def is_idle(self) -> bool:
@@ -34,34 +47,56 @@ class Node:
 
 
 @contextmanager
-def running_node(config: NodeConfig, scorers: Mapping[str, Scorer]) -> Iterator[Node]:
-    """On leaving, the listener stops first, then scoring, then delivery. What is left is taken up at the next start."""
+def running_node(
+    config: NodeConfig, scorers: Mapping[str, Scorer], role: Role = Role.BOTH, restart: Callable[[], None] | None = None
+) -> Iterator[Node]:
+    """On leaving, the listener stops first, then scoring, then delivery. What is left is taken up at the next start.
+
+    `restart` ends the process when a study hangs. Without it, scoring has no time limit.
+    """
     spool = Spool(config.storage)
     with ExitStack() as parts:
-        parts.enter_context(spool.claimed())
-        ledger = Ledger(parts.enter_context(open_database(URL.create("sqlite", database=str(spool.database)))))
-        couriers = _start_couriers(parts, config, ledger, spool)
+        ledger = parts.enter_context(paired_ledger(config, spool))
+        presence = Presence(ledger.engine, spool, role.value, config.takeover_seconds)
+        parts.enter_context(presence.announced())
+        jobs, port = None, 0
+        if role != Role.LISTENER:
+            wake_couriers = parts.enter_context(_couriers(config, ledger, spool, presence))
+            sweeping = partial(Loop, "Retention", partial(sweep, ledger, spool, config.retention))
+            parts.enter_context(Duty(presence, "retention", sweeping).sought())
+            work: Callable[[Revision], None]
+            work = Reporter(ledger, spool, scorers, config.named_destinations(), wake_couriers)
+            if restart:
+                work = Watchdog(work, ledger, scorers.keys(), config.scoring_seconds, restart)
+            jobs = Jobs(ledger, config.quiet_seconds, work, presence)
+            parts.enter_context(jobs.running())
+        if role != Role.WORKER:
+            intake = Intake(ledger, spool, jobs.notice_arrival if jobs else lambda: None)
+            port = parts.enter_context(Listener(config, spool.incoming_of(presence.id), intake)).port
+        yield Node(port, ledger)
 
-        def wake_couriers() -> None:
-            for courier in couriers:
-                courier.wake()
 
-        reporter = Reporter(ledger, spool, scorers, config.named_destinations(), wake_couriers)
-        jobs = Jobs(ledger, config.quiet_seconds, reporter)
-        parts.enter_context(jobs.running())
-        intake = Intake(ledger, spool, jobs.notice_arrival)
-        yield Node(parts.enter_context(Listener(config, spool.incoming, intake)).port, ledger)
-
-
-def _start_couriers(parts: ExitStack, config: NodeConfig, ledger: Ledger, spool: Spool) -> list[Loop]:
+@contextmanager
+def _couriers(config: NodeConfig, ledger: Ledger, spool: Spool, presence: Presence) -> Iterator[Callable[[], None]]:
+    """Gives a function that wakes them."""
     destinations = config.named_destinations()
     for name, count in pending_deliveries(ledger.engine).items():
         if name not in destinations:
             log.warning("%d objects wait for %s, which is no longer among the destinations", count, name)
-    caller = Endpoint(config.listen.ae_title)
-    parts.callback(caller.hang_up)
-    couriers = []
-    for name, destination in destinations.items():
-        courier = Courier(caller, destination, Outbox(ledger.engine, name), spool)
-        couriers.append(parts.enter_context(Loop(f"Delivery to {destination}", courier.send_due)))
-    return couriers
+    duties = {}
+
+    def wake() -> None:
+        for duty in duties.values():
+            duty.wake()
+
+    with ExitStack() as parts:
+        for name, destination in destinations.items():
+            destination.check()
+            courier = partial(delivering, config.listen.ae_title, name, destination, ledger.engine, spool)
+            duties[name] = parts.enter_context(Duty(presence, f"delivery to {name}", courier).sought())
+        yield wake
+        deadline = time.monotonic() + _SECONDS_TO_DELIVER
+        ours = {name for name, duty in duties.items() if duty.is_held}
+        with suppress(DBAPIError):
+            while time.monotonic() < deadline and not ours.isdisjoint(pending_deliveries(ledger.engine)):
+                time.sleep(0.1)

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,12 +23,10 @@ class Spool:
         self.root = root.absolute()
         self.incoming = self.root / "incoming"
         self.database = self.root / "ledger" / "ledger.sqlite"
+        self.mark = self.database.with_name("postgresql")  # names the database that a shared storage belongs to
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Make the folders, keep other nodes out, and clear what a killed one had half received."""
-        lock = FileLock(self.database.with_name("lock"), blocking=False, thread_local=False)
-        try:
+    def prepare(self) -> None:
+        with self._explained():
             self.root.mkdir(parents=True, exist_ok=True)
             if not any(self.root.iterdir()):  # a folder that holds other things is not ours to close
                 self.root.chmod(_OWNER_ONLY)
@@ -35,19 +34,58 @@ class Spool:
                 folder.mkdir(exist_ok=True)
                 folder.chmod(_OWNER_ONLY)
             _sync([self.root])
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folders and keep other nodes out, as SQLite needs."""
+        lock = FileLock(self.database.with_name("lock"), blocking=False, thread_local=False)
+        self.prepare()
+        with self._explained():
+            self.require_unshared()
             lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def require_unshared(self) -> None:
+        if self.mark.exists():
+            raise InputError(
+                f"The storage {self.root} belongs to a PostgreSQL database. "
+                "Name that under database in the node file, or give another storage."
+            )
+
+    def write_mark(self, ledger_id: str) -> None:
+        draft = self.mark.with_suffix(PARTIAL)
+        draft.write_text(ledger_id)
+        _sync([draft])
+        draft.replace(self.mark)
+        _sync([self.mark.parent])
+
+    def incoming_of(self, process: str) -> Path:
+        """Each listener receives into a folder of its own."""
+        folder = self.incoming / f"{process}{PARTIAL}"
+        folder.mkdir(_OWNER_ONLY, exist_ok=True)
+        return folder
+
+    def clear_incoming(self, living: Callable[[], Container[str]]) -> None:
+        """Drop what dead listeners had half received."""
+        folders = list(self.incoming.glob(f"*{PARTIAL}/"))  # listed first, so that one who starts now is spared
+        spared = living()
+        for folder in folders:
+            if folder.stem not in spared:
+                shutil.rmtree(folder, ignore_errors=True)  # another process may be at it too
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except Timeout:
             raise InputError(f"Another node is using {self.root}. Stop it, or give this one its own storage.") from None
         except OSError as error:
             raise InputError(
                 f"The storage {self.root} can't be used: {error.strerror}. Give a folder that you may write to."
             ) from None
-        try:
-            for leftover in self.incoming.glob(f"*{PARTIAL}"):
-                leftover.unlink()
-            yield
-        finally:
-            lock.release()
 
     def image_path(self, study_uid: str, image_uid: str) -> Path:
         return self.root / "images" / _digest(study_uid) / f"{_digest(image_uid)}.dcm"

@@ -6,6 +6,19 @@ from monai_conformal.node.intake import Intake
 from monai_conformal.node.ledger import Ledger
 from monai_conformal.node.spool import Spool
 from tests.images import save
+from tests.postgresql import running_postgresql
+
+
+@pytest.fixture(scope="session")
+def postgresql_server():
+    with running_postgresql() as server:
+        yield server
+
+
+@pytest.fixture
+def postgresql(postgresql_server):
+    """The URL of an empty database."""
+    return postgresql_server.new_database()
 
 
 @pytest.fixture

@@ -1,0 +1,129 @@
+"""Which processes are alive, and which of them does what only one may do at a time."""
+
+import logging
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any, Self
+from uuid import uuid4
+
+from sqlalchemy import ColumnElement, Double, Engine, Row, Table, cast, func, select
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DBAPIError
+
+from monai_conformal.node.loop import POLL_SECONDS, Loop
+from monai_conformal.node.schema import duties, processes
+from monai_conformal.node.spool import Spool
+
+log = logging.getLogger(__name__)
+
+_BEATS_PER_TAKEOVER = 6
+_JULIAN_1970 = 2440587.5
+
+
+class Presence:
+    """A process counts as alive while it has a row. Any other deletes a row whose heartbeat is too old.
+
+    One that was only paused writes its row again and carries on. Its studies and duties may have gone to others.
+    """
+
+    def __init__(self, engine: Engine, spool: Spool, roles: str, takeover_seconds: float) -> None:
+        self.id = uuid4().hex
+        self._engine, self._spool, self._roles, self._takeover_seconds = engine, spool, roles, takeover_seconds
+        self._last_beat = time.monotonic()
+        self._judging_from = self._last_beat
+
+    @contextmanager
+    def announced(self) -> Iterator[None]:
+        if self._engine.name == "sqlite":  # the storage's lock shows that all others are dead
+            self._delete(processes.c.id != self.id)
+        self._beat()
+        try:
+            with Loop("The heartbeat", self._beat):
+                yield
+        finally:
+            with suppress(DBAPIError):  # then the others notice by themselves
+                self._delete(processes.c.id == self.id)
+                self._spool.clear_incoming(self.living)
+
+    def living(self) -> set[str]:
+        with self._engine.connect() as connection:
+            return set(connection.scalars(select(processes.c.id)))
+
+    def holds(self, duty: str) -> bool:
+        """Takes the duty if no living process has it."""
+        vacant = duties.c.holder.not_in(select(processes.c.id))
+        claim = self._insert(duties).values(name=duty, holder=self.id)
+        claim = claim.on_conflict_do_update(index_elements=["name"], set_={"holder": self.id}, where=vacant)
+        holder = select(duties.c.holder).where(duties.c.name == duty, ~vacant)
+        with self._engine.begin() as connection:
+            if connection.scalar(holder) is None:
+                connection.execute(claim)
+            return bool(connection.scalar(holder) == self.id)
+
+    def _beat(self) -> float:
+        now = _now(self._engine)
+        row = self._insert(processes).values(id=self.id, host=socket.gethostname(), roles=self._roles, heartbeat=now)
+        with self._engine.begin() as connection:
+            connection.execute(row.on_conflict_do_update(index_elements=["id"], set_={"heartbeat": now}))
+        earlier, self._last_beat = self._last_beat, time.monotonic()
+        if self._last_beat - earlier > self._takeover_seconds / 2:  # the database may have been away for the others too
+            self._judging_from = self._last_beat + self._takeover_seconds
+        if self._last_beat >= self._judging_from:
+            for dead in self._delete(processes.c.heartbeat < now - self._takeover_seconds):
+                log.warning("A process on %s (%s) has fallen silent. The others take over", dead.host, dead.roles)
+        self._spool.clear_incoming(self.living)
+        self._spool.incoming_of(self.id)  # gone if the others took this process for dead
+        return self._takeover_seconds / _BEATS_PER_TAKEOVER
+
+    def _delete(self, which: ColumnElement[bool]) -> Sequence[Row[Any]]:
+        with self._engine.begin() as connection:
+            return connection.execute(processes.delete().where(which).returning(processes)).all()
+
+    def _insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
+        return sqlite.insert(table) if self._engine.name == "sqlite" else postgresql.insert(table)
+
+
+class Duty:
+    """Runs the loop that `start` gives for as long as this process holds the duty."""
+
+    def __init__(self, presence: Presence, name: str, start: Callable[[], AbstractContextManager[Loop]]) -> None:
+        self._presence, self._name, self._start = presence, name, start
+        self._running = ExitStack()
+        self._loop: Loop | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self._loop is not None
+
+    def wake(self) -> None:
+        if loop := self._loop:
+            loop.wake()
+
+    @contextmanager
+    def sought(self) -> Iterator[Self]:
+        with self._running:
+            self._review()
+            with Loop(f"Asking who does {self._name}", self._review, POLL_SECONDS):
+                yield self
+
+    def _review(self) -> None:
+        if not self._presence.holds(self._name):
+            self._loop = None
+            self._running.close()
+        elif not self.is_held:
+            self._loop = self._running.enter_context(self._start())
+
+
+def live_processes(engine: Engine, takeover_seconds: float) -> Sequence[Row[Any]]:
+    query = select(processes).where(processes.c.heartbeat >= _now(engine) - takeover_seconds)
+    with engine.connect() as connection:
+        return connection.execute(query.order_by(processes.c.host, processes.c.roles)).all()
+
+
+def _now(engine: Engine) -> ColumnElement[float]:
+    """By the database's clock, since those of two machines may differ."""
+    if engine.name == "sqlite":
+        return cast((func.julianday("now") - _JULIAN_1970) * 86_400, Double)
+    return cast(func.extract("epoch", func.clock_timestamp()), Double)

@@ -1,0 +1,156 @@
+"""Send studies through kills and a PACS outage, and judge by what the PACS holds.
+
+    python -m scripts.fault_run --database sqlite
+    python -m scripts.fault_run --database postgresql
+
+The seed fixes the studies, the late images, and the victim and place in the stream of each kill. Timing is the
+machine's. It exits with 1 if a study is lost, has two current reports, or an object changed under its UID.
+"""
+
+import argparse
+import json
+import random
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from pydicom import uid
+
+from monai_conformal.node.config import read_config
+from monai_conformal.node.database import open_ledger
+from monai_conformal.node.service import Node
+from scripts.node_rig import Pacs, Serve, send, write_node_file
+from tests.images import radiograph
+from tests.node.peers import eventually, free_port
+from tests.postgresql import running_postgresql
+from tests.tiny_bundle import make_bundle
+
+SENDERS = 4
+LATE_SHARE = 0.15
+FAULTS = ("lost", "two_current_reports", "changed_bytes")
+
+
+class Stream:
+    """The senders. Each offers an image until it is acknowledged, as a modality does."""
+
+    def __init__(self, port, studies, draws):
+        self.acknowledged, self.taken, self.stopped = {}, 0, False
+        self.allowed = 0  # holds the senders back, so that the faults are spread over the stream
+        self._port, self._lock = port, threading.Lock()
+        places = [(number, number) for number in range(studies)]
+        late = draws.sample(range(studies), round(LATE_SHARE * studies))
+        places += [(number + draws.uniform(1, 60), number) for number in late]
+        self.images = [number for _, number in sorted(places)]
+
+    def run(self, caller):
+        while not self.stopped and self.taken < len(self.images):
+            with self._lock:
+                place = self.taken
+                self.taken += (may_send := place < min(self.allowed, len(self.images)))
+            if may_send:
+                self._offer(place, caller)
+            else:
+                time.sleep(0.02)
+
+    def _offer(self, place, caller):
+        number = self.images[place]
+        study, name = (uid.generate_uid(entropy_srcs=[text]) for text in (f"study {number}", f"image {place}"))
+        image = radiograph(seed=place, PatientID=f"P{number}", StudyInstanceUID=study, SOPInstanceUID=name)
+        while send(self._port, image, caller) != 0:
+            if self.stopped:
+                return
+            time.sleep(0.5)
+        self.acknowledged.setdefault(study, set()).add(name)
+
+
+def verdict(acknowledged, pacs):
+    """A study is lost unless a current SR covers all its acknowledged images, and each SR has its picture."""
+
+    def is_served(study):
+        return acknowledged[study] in pacs.current(study) and len(pacs.pictures.get(study, ())) >= len(pacs.srs[study])
+
+    return {
+        "studies": len(acknowledged),
+        "images": sum(map(len, acknowledged.values())),
+        "lost": sum(not is_served(study) for study in acknowledged),
+        "two_current_reports": sum(len(pacs.current(study)) > 1 for study in acknowledged),
+        "changed_bytes": sum(len(set(copies)) > 1 for copies in pacs.checksums.values()),
+        "replaced_reports": sum(len(srs) - 1 for srs in pacs.srs.values()),
+        "objects_sent_again": sum(len(copies) > 1 for copies in pacs.checksums.values()),
+    }
+
+
+def fault_run(folder, bundle, database, studies, kills, seed):
+    """With a `database` (a PostgreSQL URL): a listener and two workers, of which the last one killed stays dead."""
+    draws, port, started = random.Random(seed), free_port(), time.monotonic()
+    stream = Stream(port, studies, draws)
+    with ExitStack() as parts:
+        pacs = parts.enter_context(Pacs())
+        node_file = write_node_file(folder, bundle, port, pacs.port, database, quiet_seconds=0.3, takeover_seconds=6)
+        roles = {"listener": "listener", "worker1": "worker", "worker2": "worker"} if database else {"node": "both"}
+        processes = [parts.enter_context(Serve(node_file, name, role)) for name, role in roles.items()]
+        for process in processes:
+            process.wait_until_ready()
+        node = Node(port, parts.enter_context(open_ledger(read_config(node_file))))
+        pool = parts.enter_context(ThreadPoolExecutor(SENDERS))
+        parts.callback(setattr, stream, "stopped", True)
+        senders = [pool.submit(stream.run, f"SENDER{number}") for number in range(SENDERS)]
+        busy_kills = _inflict(stream, processes, pacs, node, kills, draws)
+        for sender in senders:
+            sender.result()
+        eventually(node.is_idle, seconds=120 + 2 * studies)
+        counts = {"kills": kills, "kills_with_work_left": busy_kills, "seconds": round(time.monotonic() - started)}
+        return verdict(stream.acknowledged, pacs) | counts
+
+
+def _inflict(stream, processes, pacs, node, kills, draws):
+    """Each kill falls into a burst of images. The PACS is away for the middle fifth of the bursts, or one at least."""
+    outage = range(2 * kills // 5, max(3 * kills // 5, 2 * kills // 5 + 1))
+    busy_kills = 0
+    for kill in range(kills):
+        if kill == outage.start:
+            pacs.stop()
+        is_last = kill == kills - 1
+        victim = processes[-1] if is_last else draws.choice(processes)
+        share, delay = draws.uniform(0.3, 1), draws.uniform(0, 2)
+        victim.wait_until_ready()
+        first, stream.allowed = stream.allowed, (kill + 1) * len(stream.images) // kills
+        place = first + share * (stream.allowed - first)
+        eventually(lambda place=place: stream.taken >= place, seconds=600)
+        time.sleep(delay)
+        busy_kills += not node.is_idle()
+        victim.kill()
+        if not is_last or len(processes) == 1:
+            victim.start()
+        if kill + 1 == outage.stop:
+            pacs.start()
+        print(f"Kill {kill + 1} of {kills}: {victim.name}, at image {stream.taken}", file=sys.stderr)
+    return busy_kills
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--database", choices=["sqlite", "postgresql"], default="sqlite")
+    parser.add_argument("--studies", type=int, default=1000)
+    parser.add_argument("--kills", type=int, default=25)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if min(options.studies, options.kills) < 1:
+        parser.error("give at least one study and one kill")
+    folder = Path(tempfile.mkdtemp(prefix="fault-run-"))
+    print(f"Logs and storage are in {folder}", file=sys.stderr)
+    with ExitStack() as parts:
+        shared = options.database == "postgresql"
+        database = parts.enter_context(running_postgresql()).new_database() if shared else None
+        bundle = make_bundle(folder / "bundle")
+        result = fault_run(folder, bundle, database, options.studies, options.kills, options.seed)
+    print(json.dumps(result, indent=2))
+    sys.exit(any(result[fault] for fault in FAULTS))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Real `serve` processes with a small model, senders and a PACS, all on loopback. Other scripts and tests use it."""
+
+import hashlib
+import io
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+from pydicom import dcmread, uid
+from pynetdicom import AllStoragePresentationContexts, evt
+
+from monai_conformal.node.endpoint import Endpoint
+from monai_conformal.reports.reading import read_sr
+from tests.node.peers import eventually, free_port
+
+HOST = "127.0.0.1"
+
+
+def write_node_file(folder, bundle, port, pacs_port, database=None, **keys):
+    settings = {
+        "listen": {"port": port},
+        "models": [{"bundle": str(bundle)}],
+        "destinations": [{"ae_title": "PACS", "host": HOST, "port": pacs_port}],
+        "database": database and database.render_as_string(hide_password=False),
+    }
+    (folder / "node.yaml").write_text(yaml.safe_dump(settings | keys))
+    return folder / "node.yaml"
+
+
+class Serve:
+    """One process, started again and again. Every start adds to one log."""
+
+    def __init__(self, node_file, name, role="both"):
+        self.name, self.log = name, node_file.with_name(f"{name}.log")
+        self._arguments = ["serve", "--config", node_file, "--role", role]
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self._log_start = log.tell()
+            command = [sys.executable, "-m", "monai_conformal", *self._arguments]
+            self.process = subprocess.Popen(command, stderr=log, cwd=Path(__file__).resolve().parents[1])
+
+    def is_ready(self):
+        text = self.log.read_bytes()[self._log_start :].decode()
+        assert self.process.poll() is None, f"{self.name} ended by itself:\n{text[-3000:]}"
+        return "Listening as" in text or "Waiting for studies" in text
+
+    def wait_until_ready(self):
+        eventually(self.is_ready, seconds=600)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+class Pacs:
+    """Keeps the checksum of every copy that it is sent, and what each SR says. A real one would hide repeats."""
+
+    def __init__(self):
+        self.port = free_port()
+        self.checksums, self.srs, self.pictures = {}, {}, {}
+        self._lock = threading.Lock()
+
+    def start(self):
+        self._entity = Endpoint("PACS")
+        self._entity.supported_contexts = AllStoragePresentationContexts
+        handlers = [*self._entity.handlers, (evt.EVT_C_STORE, self._store)]
+        self._server = self._entity.start_server((HOST, self.port), block=False, evt_handlers=handlers)
+        self._entity.maximum_associations = 100
+
+    def stop(self):
+        with suppress(ValueError):  # stopped already
+            self._server.shutdown()
+        self._entity.hang_up()
+
+    def add(self, content):
+        dataset = dcmread(io.BytesIO(content))
+        name, study = dataset.SOPInstanceUID, dataset.StudyInstanceUID
+        with self._lock:
+            self.checksums.setdefault(name, []).append(hashlib.sha256(content).digest())
+            if dataset.SOPClassUID == uid.SecondaryCaptureImageStorage:
+                self.pictures.setdefault(study, set()).add(name)
+            else:
+                self.srs.setdefault(study, {})[name] = set(read_sr(dataset)["images"]), _replaced(dataset)
+
+    def current(self, study):
+        """The images of each SR that no other one replaces."""
+        with self._lock:
+            srs = dict(self.srs.get(study, {}))
+        replaced = {name for _, names in srs.values() for name in names}
+        return [images for name, (images, _) in srs.items() if name not in replaced]
+
+    def _store(self, event):
+        self.add(event.encoded_dataset())
+        return 0
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def _replaced(sr):
+    return {
+        instance.ReferencedSOPInstanceUID
+        for study in sr.get("PredecessorDocumentsSequence", [])
+        for series in study.ReferencedSeriesSequence
+        for instance in series.ReferencedSOPSequence
+    }
+
+
+def send(port, image, caller="MODALITY"):
+    """The status that the node answered, or None."""
+    entity = Endpoint(caller)
+    entity.add_requested_context(image.SOPClassUID, image.file_meta.TransferSyntaxUID)
+    association = entity.associate(HOST, port, ae_title="CONFORMAL", evt_handlers=entity.handlers)
+    try:
+        return association.send_c_store(image).get("Status")
+    except RuntimeError:  # not connected
+        return None
+    finally:
+        association.release()
