@@ -2,23 +2,43 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from pydicom import Dataset
+from sqlalchemy import Engine
 
 from monai_conformal.dicom.header import read_file
 from monai_conformal.errors import InputError
 from monai_conformal.node.destinations import Destination
 from monai_conformal.node.endpoint import Endpoint
+from monai_conformal.node.loop import Loop
 from monai_conformal.node.outbox import Delivery, Outbox
 from monai_conformal.node.sending import DroppedError, RefusedError, UnavailableError, connected
 from monai_conformal.node.spool import Spool
+from monai_conformal.node.stow import web_connected
+from monai_conformal.reports.instance import source_instance
+from monai_conformal.reports.sr_forms import SR_CLASSES, predecessors, sr_form
 
 log = logging.getLogger(__name__)
 
-LONGEST_WAIT_IN_OUTAGE = 30
-LONGEST_WAIT_AFTER_REFUSAL = 3600
+LONGEST_WAIT = 30
+LONGEST_WAIT_AFTER_REFUSAL = 600
+_FRESH_SECONDS = 3600  # a peer in trouble may refuse instead of going silent, so at first that counts as an outage
+_POLL_SECONDS = 1
 _PER_ASSOCIATION = 20
+
+
+@contextmanager
+def delivering(ae_title: str, name: str, destination: Destination, engine: Engine, spool: Spool) -> Iterator[Loop]:
+    """Serve one destination in the background. No other process may serve it meanwhile."""
+    caller = Endpoint(ae_title)
+    courier = Courier(caller, destination, Outbox(engine, name), spool)
+    try:
+        with Loop(f"Delivery to {destination}", courier.poll) as loop:
+            yield loop
+    finally:
+        caller.hang_up()
 
 
 class Courier:
@@ -28,31 +48,54 @@ class Courier:
         self._caller, self._destination, self._outbox, self._spool = caller, destination, outbox, spool
         self._outages = 0
         self._paused_until = 0.0
+        destination.check()
         outbox.make_all_due()  # a restart often follows a repair
+
+    def poll(self) -> float:
+        """Like `send_due`, but back in time for what other processes add."""
+        wait = self.send_due()
+        return _POLL_SECONDS if wait is None else min(wait, _POLL_SECONDS)
 
     def send_due(self) -> float | None:
         """Send some of what is due. Returns the seconds until more is, or None when all has been sent."""
-        if time.time() >= self._paused_until:  # in an outage new reports wait too, which keeps them in order
+        if time.time() >= self._paused_until:
+            self._outbox.supersede_refused()
             try:
                 self._send(self._read(self._outbox.due(_PER_ASSOCIATION)))
                 self._outages = 0
-            except UnavailableError as error:
+            except (UnavailableError, InputError) as error:  # the latter: certificates or credentials have gone
                 self._pause(str(error))
+        if (pause := self._paused_until - time.time()) > 0:
+            return pause
         next_try = self._outbox.next_try()
-        return None if next_try is None else max(0, max(next_try, self._paused_until) - time.time())
+        return None if next_try is None else max(0, next_try - time.time())
 
     def _read(self, deliveries: list[Delivery]) -> dict[Delivery, Dataset]:
         datasets = {}
         for delivery in deliveries:
             try:
-                datasets[delivery] = read_file(self._spool.root / delivery.file)
-            except InputError as error:
-                self._defer(delivery, str(error), LONGEST_WAIT_AFTER_REFUSAL)
+                dataset = read_file(self._spool.root / delivery.file)
+                datasets[delivery] = self._fitted(delivery, dataset) if delivery.kind == "sr" else dataset
+            except InputError:  # its message has the file's name, which holds a UID
+                self._defer(delivery, "refused", "its file in the storage can't be read")
         return datasets
+
+    def _fitted(self, delivery: Delivery, sr: Dataset) -> Dataset:
+        """The SR that names what this peer holds, and after a refusal has the class that the node file now asks for."""
+        sop_class = SR_CLASSES[self._destination.sr_class] if delivery.never_taken else sr.SOPClassUID
+        named = predecessors(sr)
+        earlier = [self._spool.root / file for file in self._outbox.to_replace(delivery)] if named else []
+        held = [source_instance(read_file(file)) for file in earlier if file.exists()]
+        if sop_class == sr.SOPClassUID and (not held or held == named):
+            return sr
+        form = sr_form(self._spool.root / delivery.original, sop_class, held)
+        self._outbox.record_form(delivery, self._spool.keep_report(form.parent, {"sr": form})["sr"])
+        return read_file(form)
 
     def _send(self, datasets: dict[Delivery, Dataset]) -> None:
         if datasets:
-            with connected(self._caller, self._destination, datasets.values()) as store:
+            peer = self._destination
+            with web_connected(peer) if peer.url else connected(self._caller, peer, datasets.values()) as store:
                 for delivery, dataset in datasets.items():
                     if not self._send_one(store, delivery, dataset):
                         return
@@ -61,24 +104,26 @@ class Courier:
         """Returns whether the connection still stands."""
         try:
             store(dataset)
-        except DroppedError as error:
-            self._defer(delivery, str(error), LONGEST_WAIT_IN_OUTAGE)
+        except DroppedError as error:  # some peers refuse that way, but once may be chance
+            self._defer(delivery, "refused" if delivery.reason == str(error) else "pending", str(error))
             return False
         except RefusedError as error:
-            self._defer(delivery, str(error), LONGEST_WAIT_AFTER_REFUSAL)
+            self._defer(delivery, "refused", str(error))
         else:
             self._outbox.mark_sent(delivery)
             log.info("Study %d: %s sent to %s", delivery.study, delivery.kind, self._destination)
         return True
 
-    def _defer(self, delivery: Delivery, reason: str, longest: int) -> None:
-        wait = _back_off(delivery.attempts, longest)
-        self._outbox.defer(delivery, reason, time.time() + wait)
-        message = "Study %d: %s not sent to %s: %s. Next try in %d s"
-        log.warning(message, delivery.study, delivery.kind, self._destination, reason, wait)
+    def _defer(self, delivery: Delivery, state: str, reason: str) -> None:
+        is_lasting = state == "refused" and time.time() - delivery.written > _FRESH_SECONDS
+        wait = _back_off(delivery.attempts, LONGEST_WAIT_AFTER_REFUSAL if is_lasting else LONGEST_WAIT)
+        self._outbox.defer(delivery, state, reason, time.time() + wait)
+        if reason != delivery.reason:
+            message = "Study %d: %s not sent to %s: %s. It will be tried again"
+            log.warning(message, delivery.study, delivery.kind, self._destination, reason)
 
     def _pause(self, reason: str) -> None:
-        wait = _back_off(self._outages, LONGEST_WAIT_IN_OUTAGE)
+        wait = _back_off(self._outages, LONGEST_WAIT)
         self._outages += 1
         self._paused_until = time.time() + wait
         self._outbox.defer_all(reason, self._paused_until)

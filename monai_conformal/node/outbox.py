@@ -1,54 +1,114 @@
-"""The ledger's deliveries: what has yet to be sent where."""
+"""The ledger's deliveries: what has yet to be sent where, and in which order.
+
+A model's reports on a study go to a destination in order: each waits until those before it are sent or superseded.
+Only a refused one is superseded, so that it can't hold up its own correction.
+"""
 
 import time
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Engine, func, select
+from sqlalchemy import ColumnElement, Engine, exists, func, select
 
+from monai_conformal.node.destinations import file_key
 from monai_conformal.node.schema import deliveries, reports
 
-_PENDING = deliveries.c.state == "pending"
+WAITING = ("pending", "refused")
+
+_other, _other_report = deliveries.alias(), reports.alias()
+_SAME_CHAIN = (_other_report.c.study == reports.c.study) & (_other_report.c.model == reports.c.model)
+_EARLIER = _SAME_CHAIN & (_other_report.c.revision < reports.c.revision)
+_LATER = _SAME_CHAIN & (_other_report.c.revision > reports.c.revision)
 
 
 class Delivery(NamedTuple):
     id: int
+    report: int
     study: int
     kind: str
-    file: str
+    original: str
+    file: str  # the form for this destination
     attempts: int
+    reason: str
+    written: float
+    never_taken: bool  # refused, and not sent before
 
 
 class Outbox:
-    """The deliveries to one destination."""
+    """The deliveries to one destination. Only one courier may use them at a time."""
 
     def __init__(self, engine: Engine, destination: str) -> None:
-        self._engine = engine
-        self._pending = _PENDING & (deliveries.c.destination == destination)
+        self._engine, self._destination = engine, destination
+        self._ours = deliveries.c.destination == destination
+        self._waiting = self._ours & deliveries.c.state.in_(WAITING)
+        self._other = (_other.c.report == _other_report.c.id) & (_other.c.destination == destination)
+        # Written as "not in", so that the database starts from the study and not from all that wait.
+        ahead = exists().where(self._other, _EARLIER, _other.c.state.not_in(["sent", "superseded", "expired"]))
+        self._next_in_line = self._waiting & ~ahead
 
     def due(self, most: int) -> list[Delivery]:
-        """Oldest first, so that a report comes before the one that replaces it."""
-        query = select(deliveries, reports.c.study, reports.c.files).join(reports)
-        query = query.where(self._pending, deliveries.c.next_try <= time.time()).order_by(deliveries.c.id).limit(most)
+        """Oldest first, and no two reports of which one replaces the other."""
+        query = select(deliveries, reports.c.study, reports.c.files, reports.c.time).join(reports)
+        query = query.where(self._next_in_line, deliveries.c.next_try <= time.time())
         with self._engine.connect() as connection:
-            rows = connection.execute(query)
-            return [Delivery(row.id, row.study, row.kind, row.files[row.kind], row.attempts) for row in rows]
+            return [
+                Delivery(
+                    *(row.id, row.report, row.study, row.kind, row.files[row.kind], self._file(row.files, row.kind)),
+                    *(row.attempts, row.reason, row.time, row.state == "refused" and row.sent is None),
+                )
+                for row in connection.execute(query.order_by(deliveries.c.id).limit(most))
+            ]
 
     def next_try(self) -> float | None:
+        query = select(func.min(deliveries.c.next_try)).join_from(deliveries, reports).where(self._next_in_line)
         with self._engine.connect() as connection:
-            earliest: float | None = connection.scalar(select(func.min(deliveries.c.next_try)).where(self._pending))
+            earliest: float | None = connection.scalar(query)
         return earliest
 
+    def supersede_refused(self) -> None:
+        query = select(deliveries.c.id).join(reports).where(self._ours, deliveries.c.state == "refused")
+        with self._engine.connect() as connection:  # read first: an idle courier takes no write lock
+            replaced = connection.scalars(query.where(exists().where(self._other, _LATER))).all()
+        for number in replaced:
+            self._change(deliveries.c.id == number, state="superseded")
+
+    def to_replace(self, delivery: Delivery) -> list[str]:
+        """The files of earlier reports that the peer may hold as current, newest first.
+
+        These are the last one sent and any superseded since, which an attempt without an answer may have left there.
+        """
+        query = select(_other.c.state, _other_report.c.files).where(self._other, _EARLIER)
+        query = query.where(reports.c.id == delivery.report, _other.c.kind == delivery.kind)
+        files = []
+        with self._engine.connect() as connection:
+            for row in connection.execute(query.order_by(_other_report.c.revision.desc())).all():
+                files.append(self._file(row.files, delivery.kind))
+                if row.state == "sent":
+                    break
+        return files
+
+    def record_form(self, delivery: Delivery, file: str) -> None:
+        this = reports.update().where(reports.c.id == delivery.report)
+        with self._engine.begin() as connection:
+            # A write, which keeps other destinations' couriers out until the commit.
+            files = connection.execute(this.values(time=reports.c.time).returning(reports.c.files)).scalar_one()
+            connection.execute(this.values(files=files | {file_key(delivery.kind, self._destination): file}))
+
     def make_all_due(self) -> None:
-        self._change(self._pending, next_try=time.time())
+        self._change(self._waiting, next_try=time.time())
 
     def mark_sent(self, delivery: Delivery) -> None:
         self._count_attempt(deliveries.c.id == delivery.id, state="sent", sent=time.time(), reason="")
 
-    def defer(self, delivery: Delivery, reason: str, until: float) -> None:
-        self._count_attempt(deliveries.c.id == delivery.id, reason=reason, next_try=until)
+    def defer(self, delivery: Delivery, state: str, reason: str, until: float) -> None:
+        self._count_attempt(deliveries.c.id == delivery.id, state=state, reason=reason, next_try=until)
 
     def defer_all(self, reason: str, until: float) -> None:
-        self._count_attempt(self._pending & (deliveries.c.next_try <= until), reason=reason, next_try=until)
+        """In an outage. A refusal keeps its own reason."""
+        pending = self._ours & (deliveries.c.state == "pending") & (deliveries.c.next_try <= until)
+        self._count_attempt(pending, reason=reason, next_try=until)
+
+    def _file(self, files: dict[str, str], kind: str) -> str:
+        return files.get(file_key(kind, self._destination), files[kind])
 
     def _count_attempt(self, which: ColumnElement[bool], **values: object) -> None:
         self._change(which, attempts=deliveries.c.attempts + 1, **values)
@@ -59,7 +119,24 @@ class Outbox:
 
 
 def pending_deliveries(engine: Engine) -> dict[str, int]:
-    """How many objects wait, by destination."""
-    query = select(deliveries.c.destination, func.count()).where(_PENDING).group_by(deliveries.c.destination)
+    """How many objects wait, refused ones too, by destination."""
+    query = select(deliveries.c.destination, func.count()).where(deliveries.c.state.in_(WAITING))
     with engine.connect() as connection:
-        return {row[0]: row[1] for row in connection.execute(query)}
+        return {row[0]: row[1] for row in connection.execute(query.group_by(deliveries.c.destination))}
+
+
+def resend(engine: Engine, destination: str | None, study: int | None) -> int:
+    """Make what waits due now, and with a study also what was sent of its current reports. Returns how many objects."""
+    change = deliveries.update().values(next_try=time.time())
+    if destination is not None:
+        change = change.where(deliveries.c.destination == destination)
+    if study is not None:
+        of_study = select(reports.c.id).where(reports.c.study == study)
+        change = change.where(deliveries.c.report.in_(of_study))
+    with engine.begin() as connection:
+        count = connection.execute(change.where(deliveries.c.state.in_(WAITING))).rowcount
+        if study is not None:
+            current = deliveries.c.report.in_(of_study.where(~exists().where(_LATER)))
+            again = change.where(current, deliveries.c.state == "sent").values(state="pending", attempts=0)
+            count += connection.execute(again).rowcount
+    return count

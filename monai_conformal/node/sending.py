@@ -1,5 +1,6 @@
 """C-STORE to a peer."""
 
+import ssl
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ from monai_conformal.node.destinations import Destination
 from monai_conformal.node.endpoint import Endpoint
 
 _MOST_CONTEXTS = 128
+_DUPLICATE = 0x0111
 
 
 class UnavailableError(Exception):
@@ -37,19 +39,41 @@ def connected(caller: Endpoint, peer: Destination, datasets: Iterable[Dataset]) 
         for syntax in (dataset.file_meta.TransferSyntaxUID, uid.ImplicitVRLittleEndian)
     }
     contexts = [build_context(*offer) for offer in sorted(offers)[:_MOST_CONTEXTS]]
+    host, port, title = peer.host or "", peer.port or 0, peer.ae_title or ""
+    failures: list[str] = []
+    tls = (_noting_failures(peer.tls_context(), failures), host) if peer.tls else None
     try:
-        association = caller.associate(peer.host, peer.port, contexts, peer.ae_title, evt_handlers=caller.handlers)
+        association = caller.associate(host, port, contexts, title, tls_args=tls, evt_handlers=caller.handlers)
     except OSError as error:
         raise UnavailableError(f"its host can't be reached ({error.strerror})") from None
     if association.is_rejected:
         answer = association.acceptor.primitive
         raise UnavailableError(f"it turned {caller.ae_title} away ({answer.reason_str if answer else 'no reason'})")
     if not association.is_established and not association.rejected_contexts:
-        raise UnavailableError("it does not answer")
+        raise UnavailableError(f"TLS failed ({failures[0]})" if failures else "it does not answer")
     try:
         yield partial(_store, association)
     finally:
         association.release()
+
+
+def _noting_failures(context: ssl.SSLContext, failures: list[str]) -> ssl.SSLContext:
+    """pynetdicom only logs why TLS failed. Under TLS 1.3, a peer's no to our certificate comes with the first read."""
+
+    @contextmanager
+    def noted() -> Iterator[None]:
+        try:
+            yield
+        except ssl.SSLError as error:
+            failures.append(getattr(error, "verify_message", "") or str(error.reason).lower().replace("_", " "))
+            raise
+
+    class Socket(ssl.SSLSocket):
+        do_handshake = noted()(ssl.SSLSocket.do_handshake)
+        recv = noted()(ssl.SSLSocket.recv)
+
+    context.sslsocket_class = Socket
+    return context
 
 
 def _store(association: Association, dataset: Dataset) -> None:
@@ -63,7 +87,12 @@ def _store(association: Association, dataset: Dataset) -> None:
         status = None
     if status is None:
         raise DroppedError("the connection was lost")
+    check_status(status, failed=code_to_category(status) not in (STATUS_SUCCESS, STATUS_WARNING))
+
+
+def check_status(status: int, failed: bool) -> None:
+    """A duplicate counts as stored: an earlier attempt arrived, with the same content."""
     if status >> 8 == 0xA7:
         raise UnavailableError(f"it is out of resources (status {status:04X})")
-    if code_to_category(status) not in (STATUS_SUCCESS, STATUS_WARNING):
+    if failed and status != _DUPLICATE:
         raise RefusedError(f"it answered with status {status:04X}")
