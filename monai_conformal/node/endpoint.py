@@ -12,6 +12,12 @@ logging.getLogger("pynetdicom").propagate = False
 _config.LOG_HANDLER_LEVEL = "none"
 
 
+def cut_off(connection: socket.socket) -> None:
+    """Wakes a thread that waits on it. SSLSocket's own method would drop the encryption under that thread first."""
+    with suppress(OSError):
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+
 class Endpoint(AE):
     def __init__(self, ae_title: str) -> None:
         super().__init__(ae_title)
@@ -25,8 +31,7 @@ class Endpoint(AE):
         with self._lock:
             connections = list(self._sockets)
         for connection in connections:
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+            cut_off(connection)
 
     def _opened(self, event: evt.Event) -> None:
         if (transport := event.assoc.dul.socket) and (connection := transport.socket):

@@ -13,6 +13,7 @@ from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
 from monai_conformal.node.ledger import Ledger
 from monai_conformal.node.spool import Spool
+from monai_conformal.node.transfer import is_sound
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +32,23 @@ class Intake:
             header = read_header(received)
         except InputError:
             # Refused, so that its sender knows; but kept, so that nothing is ruled out on the study's other images.
-            uids = _uids(peek_header(received))
-            if uids and not self.spool.image_path(*uids).exists():
-                self._keep(received, caller, *uids)
+            header = peek_header(received)
+            uids = _uids(header)
+            if uids and not is_sound(self.spool.image_path(*uids)):
+                self._keep(received, caller, header, *uids)
             raise
         if is_ours(header):
             log.info("Ignored one of our own reports, from %s", caller)
         elif uids := _uids(header):
-            self._keep(received, caller, *uids)
+            self._keep(received, caller, header, *uids)
         else:
             raise InputError("has no usable StudyInstanceUID or SOPInstanceUID.")
 
-    def _keep(self, received: Path, caller: str, study_uid: str, image_uid: str) -> None:
+    def _keep(self, received: Path, caller: str, header: Dataset, study_uid: str, image_uid: str) -> None:
         file = self.spool.keep_image(received, self.spool.image_path(study_uid, image_uid))
-        revision = self.ledger.record_arrival(study_uid, image_uid, file, caller)
+        accession = text_of(header, "AccessionNumber")
+        revision = self.ledger.record_arrival(study_uid, image_uid, file, caller, accession=accession)
+        (self.spool.root / file).stat()  # no Success if retention has deleted it at this very moment
         self.on_arrival()
         log.info("Study %d: received an object from %s", revision.study, caller)
 

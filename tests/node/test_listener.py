@@ -46,7 +46,7 @@ def test_echo_needs_our_title(port, caplog):
     eventually(lambda: "it called OTHER" in caplog.text)
 
 
-def test_every_transfer_syntax_is_kept_as_it_came(port, ledger, spool, tmp_path):
+def test_every_transfer_syntax_is_kept_as_it_came_but_inflated(port, ledger, spool, tmp_path):
     source = save(radiograph(), tmp_path / "plain.dcm")
     for converter, to, offer in [
         ("dcmconv", "+ti", "-xi"),
@@ -59,7 +59,8 @@ def test_every_transfer_syntax_is_kept_as_it_came(port, ledger, spool, tmp_path)
         subprocess.run([program(converter), to, source, tmp_path / "sent.dcm"], check=True)
         store(port, "--required", offer, tmp_path / "sent.dcm")
         sent, ours = dcmread(tmp_path / "sent.dcm"), dcmread(kept(ledger, spool)[-1])
-        assert (ours.file_meta.TransferSyntaxUID, ours.PixelData) == (sent.file_meta.TransferSyntaxUID, sent.PixelData)
+        syntax = uid.ExplicitVRLittleEndian if to == "+td" else sent.file_meta.TransferSyntaxUID
+        assert (ours.file_meta.TransferSyntaxUID, ours.PixelData) == (syntax, sent.PixelData)
     assert list(spool.incoming.iterdir()) == []
 
 

@@ -1,0 +1,190 @@
+"""Messages as they come in: an object goes straight to disk, and nothing else may grow."""
+
+import io
+import math
+import tempfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from pydicom import Dataset, uid
+from pydicom.filereader import read_partial
+from pydicom.filewriter import write_file_meta_info
+from pynetdicom.association import Association
+from pynetdicom.dimse import DIMSEServiceProvider
+from pynetdicom.dimse_messages import C_ECHO_RQ, C_STORE_RQ, DIMSEMessage
+from pynetdicom.dsutils import create_file_meta
+from pynetdicom.pdu_primitives import P_DATA
+
+from monai_conformal.dicom.header import peek_header, read_header
+from monai_conformal.dicom.values import text_of
+from monai_conformal.errors import InputError
+from monai_conformal.node.connection import Connection
+from monai_conformal.node.doors import Limits
+from monai_conformal.node.spool import PARTIAL
+
+_LONGEST_COMMAND = 2**16
+_MOST_UNANSWERED = 4  # DICOM allows one, unless more were negotiated
+_HEADER_BYTES = 2**24  # by then, the header of a large object has come
+_CHUNK = 2**20
+_PIXEL_GROUP_START = 0x7FE00008
+
+
+class Transfer(io.BytesIO):
+    """Stands in for pynetdicom's buffer. After a fault it discards the rest, so that the sender can get a status.
+
+    A deflated object is written inflated: the size limit then holds for it too, and no reader inflates it in memory.
+    """
+
+    def __init__(self, association: Association, message: DIMSEMessage, folder: Path, limits: Limits) -> None:
+        self.path: Path | None = None
+        self.refusal: str | None = None
+        self.failure: OSError | None = None
+        self._association, self._message, self._folder, self._limits = association, message, folder, limits
+        self._file: IO[bytes] | None = None
+        self._inflater: Any = None
+        self._size = 0
+
+    def write(self, data: Any) -> int:
+        if not (self.refusal or self.failure):
+            try:
+                self._file = self._file or self._begin()
+                self._take(self._file, data)
+            except zlib.error:
+                self.refusal = "its deflated data is damaged."
+            except OSError as error:
+                self.failure = error
+                self.discard()
+        return len(data)
+
+    def finish(self) -> Path:
+        """The file. That of a refused object ends where its pixels would begin."""
+        if self.failure:
+            raise self.failure
+        self._file = self._file or self._begin()
+        self._file.close()
+        path = Path(self._file.name)
+        if self._inflater and not self._inflater.eof:
+            self.refusal = self.refusal or "its deflated data is cut short."
+        self._check_pixels(path)
+        if self.refusal:
+            _drop_pixels(path)
+        return path
+
+    def discard(self) -> None:
+        if self._file:
+            with suppress(OSError):  # closing writes, which a full disk refuses again
+                self._file.close()
+        if self.path:
+            self.path.unlink(missing_ok=True)
+
+    def _begin(self) -> IO[bytes]:
+        if not isinstance(self._message, C_STORE_RQ):
+            raise ValueError("a data set outside a C-STORE request")
+        syntaxes = {context.context_id: context.transfer_syntax[0] for context in self._association.accepted_contexts}
+        syntax = syntaxes[self._message.context_id]
+        if syntax == uid.DeflatedExplicitVRLittleEndian:
+            syntax, self._inflater = uid.ExplicitVRLittleEndian, zlib.decompressobj(-zlib.MAX_WBITS)
+        command = self._message.command_set
+        meta = create_file_meta(
+            sop_class_uid=command.AffectedSOPClassUID,
+            sop_instance_uid=command.AffectedSOPInstanceUID,
+            transfer_syntax=syntax,
+        )
+        file: Any = tempfile.NamedTemporaryFile("wb", suffix=PARTIAL, dir=self._folder, delete=False)  # noqa: SIM115
+        self._file, self.path = file, Path(file.name)
+        file.write(bytes(128) + b"DICM")
+        write_file_meta_info(file, meta)
+        return self._file
+
+    def _take(self, file: IO[bytes], data: bytes) -> None:
+        if not self._inflater:
+            self._append(file, data)
+        while self._inflater and not (self._inflater.eof or self.refusal):
+            if not (plain := self._inflater.decompress(data, _CHUNK)):
+                break
+            self._append(file, plain)
+            data = self._inflater.unconsumed_tail
+
+    def _append(self, file: IO[bytes], data: bytes) -> None:
+        file.write(data)
+        file.flush()
+        before, self._size = self._size, self._size + len(data)
+        if self._size > self._limits.object_megabytes * 1e6:
+            self.refusal = f"is over {self._limits.object_megabytes:g} MB (limits.object_megabytes)."
+        elif before < _HEADER_BYTES <= self._size:
+            self._check_pixels(Path(file.name))
+
+    def _check_pixels(self, path: Path) -> None:
+        if not self.refusal and _declared_pixels(peek_header(path)) > self._limits.megapixels * 1e6:
+            self.refusal = f"has over {self._limits.megapixels:g} million pixels (limits.megapixels)."
+
+
+def is_sound(file: Path) -> bool:
+    try:
+        read_header(file)
+    except InputError:
+        return False
+    return True
+
+
+def _declared_pixels(header: Dataset) -> int:
+    counts = (text_of(header, key).lstrip("+")[:20] for key in ("Rows", "Columns", "NumberOfFrames"))
+    return math.prod(max(1, int(count)) for count in counts if count.isdecimal())
+
+
+def _drop_pixels(path: Path) -> None:
+    with path.open("r+b") as file:
+        end = file.truncate(min(_HEADER_BYTES, path.stat().st_size))
+        with suppress(Exception):  # pydicom raises all kinds for a header that is cut short
+            header = read_partial(file, lambda tag, vr, length: tag >= _PIXEL_GROUP_START)
+            end = min(end, file.tell() + (8 if header.original_encoding[0] else 12))
+        file.truncate(end)
+
+
+class Messages(DIMSEServiceProvider):
+    """The messages of one association."""
+
+    def __init__(self, association: Association, connection: Connection, folder: Path, limits: Limits) -> None:
+        super().__init__(association)
+        self.connection = connection
+        self.transfers: dict[DIMSEMessage, Transfer] = {}
+        self._folder, self._limits = folder, limits
+        self._broken = False
+
+    def receive_primitive(self, primitive: P_DATA) -> None:
+        for fragment in primitive.presentation_data_value_list:
+            if not self._broken and (fault := self._receive(*fragment)):
+                self._broken = True
+                self.connection.drop(fault)
+
+    def close(self, transfer: Transfer) -> None:
+        transfer.discard()
+        for message, other in list(self.transfers.items()):
+            if other is transfer:
+                del self.transfers[message]
+
+    def _receive(self, context: int, data: bytes) -> str | None:
+        if self.message is None:
+            if max(self.msg_queue.qsize(), len(self.transfers)) >= _MOST_UNANSWERED:
+                return "it sent requests without waiting for answers"
+            self.message = DIMSEMessage()
+            transfer = Transfer(self.assoc, self.message, self._folder, self._limits)
+            self.message.data_set = self.transfers[self.message] = transfer
+        message = self.message
+        single = P_DATA()
+        single.presentation_data_value_list.append((context, data))
+        try:
+            if data[0] & 1 and message.context_id is not None:
+                return "it sent a second command in one message"
+            if data[0] & 1 and message.encoded_command_set.tell() + len(data) > _LONGEST_COMMAND:
+                return f"its command is over {_LONGEST_COMMAND:,} bytes"
+            super().receive_primitive(single)
+        except Exception:  # pynetdicom raises all kinds, and its messages may quote UIDs
+            return "it sent a malformed message"
+        if isinstance(message, C_ECHO_RQ):
+            self.transfers.pop(message, None)
+        elif message.context_id is not None and not isinstance(message, C_STORE_RQ):
+            return "it asked for something other than C-ECHO or C-STORE"
+        return None
