@@ -49,6 +49,7 @@ class Courier:
         self._outages = 0
         self._paused_until = 0.0
         destination.check()
+        outbox.keep_only(destination.kinds)
         outbox.make_all_due()  # a restart often follows a repair
 
     def poll(self) -> float:

@@ -37,6 +37,14 @@ class Destination(Settings):
     kinds: Annotated[tuple[Annotated[Literal["sr", "picture"], AnyCase], ...], OneOrMore] = ("sr", "picture")
     sr_class: Annotated[Literal["comprehensive_3d", "comprehensive", "enhanced"], AnyCase] = "comprehensive_3d"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_tls_is_on(cls, data: object) -> object:
+        """Elsewhere a key without a value counts as absent, which here would mean sending in the clear."""
+        if not isinstance(data, Mapping):
+            return data
+        return {key: {} if str(key).lower() == "tls" and value is None else value for key, value in data.items()}
+
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         absent = [key for key in ("ae_title", "host", "port") if getattr(self, key) is None]
@@ -65,7 +73,7 @@ class Destination(Settings):
                 self.tls_context()
             if self.credentials:
                 self.credentials.authorization()
-        except (InputError, OSError) as error:
+        except InputError as error:
             raise InputError(f"Destination {self}: {error}") from None
 
 

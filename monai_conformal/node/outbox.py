@@ -5,6 +5,7 @@ Only a refused one is superseded, so that it can't hold up its own correction.
 """
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Engine, exists, func, select
@@ -93,6 +94,10 @@ class Outbox:
             files = connection.execute(this.values(time=reports.c.time).returning(reports.c.files)).scalar_one()
             connection.execute(this.values(files=files | {file_key(delivery.kind, self._destination): file}))
 
+    def keep_only(self, kinds: Sequence[str]) -> None:
+        unwanted = self._waiting & deliveries.c.kind.not_in(kinds)
+        self._change(unwanted, state="superseded", reason="the destination no longer asks for this kind")
+
     def make_all_due(self) -> None:
         self._change(self._waiting, next_try=time.time())
 
@@ -100,7 +105,8 @@ class Outbox:
         self._count_attempt(deliveries.c.id == delivery.id, state="sent", sent=time.time(), reason="")
 
     def defer(self, delivery: Delivery, state: str, reason: str, until: float) -> None:
-        self._count_attempt(deliveries.c.id == delivery.id, state=state, reason=reason, next_try=until)
+        still_waiting = self._waiting & (deliveries.c.id == delivery.id)  # another process may have taken over
+        self._count_attempt(still_waiting, state=state, reason=reason, next_try=until)
 
     def defer_all(self, reason: str, until: float) -> None:
         """In an outage. A refusal keeps its own reason."""

@@ -1,5 +1,7 @@
-from contextlib import contextmanager
+import random
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from pydicom import dcmread, uid
@@ -8,11 +10,15 @@ from pynetdicom import AE, _config, evt
 from monai_conformal.node.delivery import Courier
 from monai_conformal.node.destinations import Destination
 from monai_conformal.node.endpoint import Endpoint
-from monai_conformal.node.outbox import Outbox
-from monai_conformal.node.reporting import Reporter
+from monai_conformal.node.outbox import Outbox, pending_deliveries, resend
+from monai_conformal.node.reporting import NewReport, Reporter, Scored
 from monai_conformal.node.schema import deliveries, reports
+from monai_conformal.node.sending import DroppedError, RefusedError, UnavailableError
+from monai_conformal.reports.sr_forms import SR_CLASSES, predecessors
+from monai_conformal.reports.writing import write_report
 from tests.images import radiograph
 from tests.node.peers import free_port, listing_scorer, received, rows, storescp
+from tests.reports.examples import report
 
 SR, PICTURE = uid.Comprehensive3DSRStorage, uid.SecondaryCaptureImageStorage
 
@@ -80,6 +86,7 @@ def test_an_outage_is_waited_out_and_the_reports_come_in_order(courier, post, cl
     with storescp(tmp_path / "pacs", port, "+xi"):  # implicit VR only
         assert courier.send_due() == 30
         clock.now += 30
+        assert courier.send_due() == 0
         assert courier.send_due() is None
     written = [record["uid"] for (record,) in rows(ledger, reports, "record")]
     assert [sr.SOPInstanceUID for sr in received(tmp_path / "pacs")] == written
@@ -110,11 +117,11 @@ def test_a_retry_sends_the_bytes_of_the_kept_file(courier, pacs, clock, spool, f
     assert sent == [file.read_bytes()[144 + dcmread(file).file_meta.FileMetaInformationGroupLength :]] * 2
 
 
-@pytest.mark.parametrize(("classes", "picture"), [([PICTURE], "sent"), ([uid.CTImageStorage], "pending")])
+@pytest.mark.parametrize(("classes", "picture"), [([PICTURE], "sent"), ([uid.CTImageStorage], "refused")])
 def test_a_class_that_is_not_taken_holds_up_no_other(courier, pacs, ledger, classes, picture):
     with pacs(lambda _: 0, classes):
         assert courier.send_due() == 1
-    assert rows(ledger, deliveries, "kind", "state") == [("sr", "pending"), ("picture", picture)]
+    assert rows(ledger, deliveries, "kind", "state") == [("sr", "refused"), ("picture", picture)]
     assert rows(ledger, deliveries, "reason")[0] == ("it does not take Comprehensive 3D SR Storage",)
 
 
@@ -122,4 +129,101 @@ def test_a_deleted_file_holds_up_no_other(courier, ledger, spool, port, tmp_path
     next(spool.root.glob("reports/*/*/sr.dcm")).unlink()
     with storescp(tmp_path / "pacs", port):
         courier.send_due()
-    assert rows(ledger, deliveries, "kind", "state") == [("sr", "pending"), ("picture", "sent")]
+    assert rows(ledger, deliveries, "kind", "state") == [("sr", "refused"), ("picture", "sent")]
+
+
+def test_resend_repeats_the_current_report_only_and_is_noticed_unwoken(courier, post, pacs, ledger):
+    post()
+    got = []
+    with pacs(lambda event: got.append(event.request.AffectedSOPInstanceUID) or 0):
+        assert [courier.poll(), courier.poll()] == [0, 1]
+        nothing = [("PACS", None), ("other", 1), (None, 2)]
+        assert [resend(ledger.engine, *which) for which in nothing] == [0, 0, 0]
+        assert resend(ledger.engine, None, 1) == 2
+        courier.poll()
+    assert got[4:] == got[2:4] != got[:2]
+
+
+def test_a_refusal_is_tried_often_at_first_and_for_days(courier, pacs, clock, ledger):
+    with pacs(lambda _: 0x0110):
+        waits = []
+        for step in [30] * 10 + [86_400]:
+            clock.now += step
+            waits.append(courier.send_due())
+        assert (max(waits[:-1]), waits[-1]) == (30, 600)
+    assert resend(ledger.engine, "PACS", None) == 2
+    with pacs(lambda _: 0):
+        assert courier.send_due() is None
+
+
+def test_a_kind_that_is_no_longer_asked_for_is_given_up(courier, node, ledger):
+    node()
+    assert rows(ledger, deliveries, "kind", "state") == [("sr", "pending"), ("picture", "superseded")]
+
+
+def real_scorer(files, replaces):
+    built = report(replaces=replaces)
+    record = built.record()
+    return Scored(NewReport("weights", "thresholds", str(len(files)), record, lambda to: write_report(built, to)))
+
+
+@pytest.fixture
+def node(ledger, spool, arrive, port, clock):
+    """Starts a node with these destination keys, and gives what writes a real report and what sends."""
+
+    def node(**keys):
+        destination = Destination(ae_title="PACS", host="127.0.0.1", port=port, kinds="sr", **keys)
+        reporter = Reporter(ledger, spool, {"chest": real_scorer}, {"PACS": destination}, lambda: None)
+        courier = Courier(Endpoint("CONFORMAL"), destination, Outbox(ledger.engine, "PACS"), spool)
+        return lambda: reporter(arrive(radiograph(StudyInstanceUID="1.2"))), courier.send_due
+
+    return node
+
+
+def current(held):
+    replaced = {one.sop_instance_uid for sr in held for one in predecessors(sr)}
+    return [sr.InstanceNumber for sr in held if sr.SOPInstanceUID not in replaced]
+
+
+def test_a_change_of_class_cures_a_refusal_and_keeps_the_chain(node, pacs, ledger):
+    held = []
+    with pacs(lambda event: held.append(event.dataset) or 0, [uid.EnhancedSRStorage, uid.ComprehensiveSRStorage]):
+        post, send = node()
+        post()
+        send()
+        assert rows(ledger, deliveries, "kind", "state") == [("sr", "refused")]
+        for sr_class in ("enhanced", "comprehensive"):
+            post, send = node(sr_class=sr_class)
+            send()
+            post()
+            assert send() is None
+    assert [sr.SOPClassUID for sr in held] == [SR_CLASSES[name] for name in ("enhanced", "enhanced", "comprehensive")]
+    assert current(held) == [3]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_whatever_the_peer_does_it_holds_one_current_report_and_none_comes_late(node, clock, ledger, seed):
+    chance, held = random.Random(seed), {}
+    post, send = node(sr_class=list(SR_CLASSES)[seed % 3])
+    outcomes = [(True, None), (False, UnavailableError), (True, DroppedError), (False, DroppedError)]
+    outcomes += [(False, RefusedError)] * 3
+
+    def store(sr):
+        is_kept, error = chance.choice(outcomes)
+        if is_kept:
+            assert held.setdefault(sr.SOPInstanceUID, sr) == sr
+            assert current(held.values()) == [sr.InstanceNumber]
+        if error:
+            raise error("trouble")
+
+    with patch("monai_conformal.node.delivery.connected", lambda *_: nullcontext(store)):
+        for _ in range(8):
+            post()
+            for _ in range(chance.randrange(4)):
+                clock.now += 30
+                send()
+        while pending_deliveries(ledger.engine):
+            clock.now += 30
+            send()
+    assert current(held.values()) == [8]
+    assert set(rows(ledger, deliveries, "state")) == {("sent",), ("superseded",)}
