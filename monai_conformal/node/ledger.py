@@ -119,6 +119,14 @@ class Ledger:
         with self.engine.begin() as connection:
             connection.execute(runs.update().where(_is_running(revision, model)).values(state=state, reason=reason))
 
+    def set_aside(self, revision: Revision, model: str, reason: str) -> None:
+        """Allow a run no further try. Whoever takes it up next ends it, and withdraws the earlier report."""
+        self.end_run(revision, model, "running", reason)
+
+    def why_set_aside(self, revision: Revision, model: str) -> str:
+        with self.engine.connect() as connection:
+            return connection.scalar(select(runs.c.reason).where(_is_running(revision, model))) or ""
+
     def add_report(
         self,
         revision: Revision,

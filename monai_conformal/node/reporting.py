@@ -73,8 +73,8 @@ class Reporter:
         earlier = self.ledger.current_report(revision.study, model)
         failure = "the node went down while it was scoring"
         while tries := self.ledger.begin_run(revision, model):
-            if tries > MOST_TRIES:
-                reason = f"set aside after {MOST_TRIES} tries: {failure}"
+            if (reason := self.ledger.why_set_aside(revision, model)) or tries > MOST_TRIES:
+                reason = reason or f"set aside after {MOST_TRIES} tries: {failure}"
                 self._withdraw(revision, model, earlier, "failed", reason, _SET_ASIDE)
                 return
             try:

@@ -1,6 +1,7 @@
 """Delete images, and the pictures that show them, when their time is up. Decisions stay."""
 
 import logging
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -28,7 +29,7 @@ def _days(value: object) -> float | str:
     with suppress(ValueError):
         if text == "forever":
             return text
-        if 0 < float(text) <= _MOST_DAYS and not str(value)[-4:].startswith(","):  # 1,000 is not one day
+        if 0 < float(text) <= _MOST_DAYS and not re.fullmatch(r"[1-9]\d*\.\d{3}", text):  # 1,000 is not one day
             return float(text)
     raise ValueError(f"{value!r} is not a number of days above 0 and up to {_MOST_DAYS}. Write it like 30, or forever")
 

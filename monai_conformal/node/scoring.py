@@ -19,7 +19,15 @@ from monai_conformal.pipeline.withdrawal import withdrawal
 from monai_conformal.reports.content import ModelInfo, Report
 from monai_conformal.reports.writing import write_report
 
-_IDENTITY = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "SeriesInstanceUID")
+_IDENTITY = (
+    "PatientID",
+    "PatientName",
+    "PatientBirthDate",
+    "PatientSex",
+    "AccessionNumber",
+    "SeriesInstanceUID",
+    "SOPInstanceUID",
+)
 
 
 def open_scorers(entries: Iterable[ModelEntry]) -> dict[str, Scorer]:
@@ -43,7 +51,7 @@ class _ModelScorer:
         outcome = report_study(self.model, self.calibration, files, replaces)
         skips = (f"{count} skipped: {reason}" for reason, count in outcome.skipped.most_common())
         reason = "; ".join([*map(str, outcome.unreadable), *skips])
-        if not (outcome.report and outcome.scored):
+        if not (outcome.report and outcome.has_result):
             return Scored(None, reason, failed=bool(outcome.unreadable))
         return Scored(_new(outcome.report), reason)
 
@@ -58,7 +66,10 @@ def _new(report: Report) -> NewReport:
 
 
 def _digest(report: Report) -> str:
-    """Leaves out UIDs, times and probabilities, so that an image sent again gives no new report unless it matters."""
-    images = [[image.decision.record(), *(text_of(image.header, key) for key in _IDENTITY)] for image in report.images]
+    """Leaves out our UIDs, times and probabilities, so that an image sent again gives a report only if it matters."""
+    images = [
+        [image.decision.record(), *(text_of(header, key) for header in image.headers for key in _IDENTITY)]
+        for image in report.images
+    ]
     said = [report.model.fingerprint, report.calibration.id, images]
     return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()

@@ -10,6 +10,8 @@ from monai_conformal.node.database import open_database, upgrade
 from monai_conformal.node.jobs import Jobs
 from monai_conformal.node.ledger import KeptReport, Ledger
 from monai_conformal.node.outbox import Outbox, pending_deliveries
+from monai_conformal.node.overview import find_studies, history, overview
+from monai_conformal.node.retention import Retention, sweep
 from monai_conformal.node.schema import metadata, runs
 from tests.node.peers import eventually, rows
 
@@ -82,7 +84,7 @@ def test_a_run_adds_one_report_with_its_deliveries(ledger):
 
 def test_a_job_that_fails_is_taken_up_again_and_holds_up_no_other(ledger, monkeypatch, caplog):
     monkeypatch.setattr("monai_conformal.node.jobs.RETRY_SECONDS", 0.1)
-    first, second = arrive(ledger), arrive(ledger, study="1.3")
+    first, second = arrive(ledger), arrive(ledger, study="1.3", image="1.3.4")
     seen = []
 
     def work(revision):
@@ -95,3 +97,29 @@ def test_a_job_that_fails_is_taken_up_again_and_holds_up_no_other(ledger, monkey
     assert sorted(seen) == [first, (first.study, 2), second]
     assert "ValueError" in caplog.text
     assert "Doe Jane" not in caplog.text
+
+
+def test_a_studys_life_is_told_on_either_database(ledger, spool):
+    revision = ledger.record_arrival("1.2", "1.2.3", "images/a/b.dcm", "MODALITY", accession="A7")
+    ledger.begin_run(revision, "chest")
+    ledger.add_report(revision, "chest", REPORT, "two patients", [("PACS", "sr")], "failed")
+    ledger.mark_done(revision)
+    status = overview(ledger.engine, ["VIEWER"])
+    assert [run["reason"] for run in status["failed"]["latest"]] == ["two patients"]
+    assert [(one["name"], one["configured"], one["pending"]) for one in status["destinations"]] == [
+        ("VIEWER", True, 0),
+        ("PACS", False, 1),
+    ]
+    keys = ["1", "1.2", " A7 ", "2", "9" * 10, "%", "\0"]
+    assert [find_studies(ledger.engine, key) for key in keys] == [[1]] * 3 + [[]] * 4
+    assert ledger.retry() == 1
+    assert overview(ledger.engine, [])["failed"]["count"] == 0
+    ledger.mark_done(ledger.longest_waiting()[0])
+    outbox = Outbox(ledger.engine, "PACS")
+    outbox.mark_sent(*outbox.due(1))
+    sweep(ledger, spool, Retention(days=1e-12))
+    assert ledger.retry(1) == 0
+    ledger.record_arrival("1.3", "1.2.3", "images/c/b.dcm", "MODALITY")
+    told = history(ledger.engine, 1)
+    assert (told["state"], told["arrivals"][0]["state"]) == ("waiting", "moved")
+    assert told["reports"][0]["deliveries"][0]["state"] == "sent"
