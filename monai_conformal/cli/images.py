@@ -51,7 +51,7 @@ def _finish(tally: "Tally", out: Path) -> None:
     for reason, count in tally.skipped.most_common():
         say(f"Skipped {_counted(count, 'file')}: {reason}.")
     result = "Nothing was written." if tally.failed_wholly else f"Wrote {out}."
-    say(f"Scored {_counted(tally.scored, 'image')}. {result}")
+    say(f"Scored {tally.scored} {tally.nouns[tally.scored != 1]}. {result}")
     if tally.unreadable:
         say(f"{_counted(len(tally.unreadable), 'error')}, named above.")
         raise typer.Exit(1)

@@ -1,5 +1,7 @@
 """The stored values of a DICOM image, a PNG or a JPEG, as (rows, columns) or (rows, columns, RGB)."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from pydicom import Dataset, uid
+from pydicom.encaps import get_frame
 from pydicom.pixels.decoders.base import Decoder, get_decoder
 from pydicom.pixels.processing import apply_color_lut
 from pydicom.pixels.utils import as_pixel_options
@@ -14,6 +17,7 @@ from pydicom.pixels.utils import as_pixel_options
 from monai_conformal.dicom import gdcm_process
 from monai_conformal.dicom.header import UnreadableError
 from monai_conformal.dicom.values import text_of
+from monai_conformal.errors import InputError
 
 MAX_PIXELS = 80_000_000
 
@@ -31,6 +35,19 @@ _GDCM = Decoder(uid.JPEGLossless)
 _GDCM.add_plugin("gdcm", (gdcm_process.__name__, "decode_frame"))
 _END_OF_IMAGE = b"\xff\xd9"
 _MOST_PADDING = 4096
+
+
+@contextmanager
+def decoding(name: Path | str) -> Iterator[None]:
+    """Turns whatever a decoder raises into one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each decoder has its own kinds
+        raise UnreadableError(
+            f"{name}: the pixel data is damaged or does not fit its header. Copy or export the file again."
+        ) from error
 
 
 def is_picture(path: Path | str) -> bool:
@@ -53,23 +70,25 @@ def decode_picture(path: Path | str) -> tuple[NDArray[Any], int]:
         return np.asarray(image.convert("L" if image.mode in ("1", "LA") else "RGB")), 255
 
 
-def decode_dicom(dataset: Dataset, name: Path | str) -> tuple[NDArray[Any], int]:
-    """The values of a single-frame image, and the value of full brightness in colour."""
+def decode_dicom(dataset: Dataset, name: Path | str, frame: int | None = None) -> tuple[NDArray[Any], int]:
+    """The values of a single-frame image or of one frame, and the value of full brightness in colour."""
     if not any(keyword in dataset for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise UnreadableError(f"{name}: has no pixel data. It is not an image, or it was cut short.")
-    if (frames := int(text_of(dataset, "NumberOfFrames") or 1)) > 1:
+    if (frames := int(text_of(dataset, "NumberOfFrames") or 1)) > 1 and frame is None:
         raise UnreadableError(f"{name}: has {frames} frames, and only single images are read. Export one frame.")
     _check_size(dataset.Rows, dataset.Columns, name)
     syntax = dataset.file_meta.TransferSyntaxUID
     if syntax not in _PLUGINS and syntax not in uid.UncompressedTransferSyntaxes:
         raise UnreadableError(f"{name}: transfer syntax {syntax.name!r} is not supported. Export it uncompressed.")
-    options = as_pixel_options(dataset, number_of_frames=1)
+    options = as_pixel_options(dataset, number_of_frames=max(frames, 1))
     options["pixel_keyword"] = next(k for k in ("PixelData", "FloatPixelData", "DoubleFloatPixelData") if k in dataset)
-    if syntax in uid.JPEGLSTransferSyntaxes and _END_OF_IMAGE not in dataset.PixelData[-_MOST_PADDING:]:
-        raise ValueError("no end marker")  # the decoder would run on past the end for many seconds
+    if syntax in uid.JPEGLSTransferSyntaxes:
+        encoded = dataset.PixelData if frames < 2 else get_frame(dataset.PixelData, frame or 0, number_of_frames=frames)
+        if _END_OF_IMAGE not in encoded[-_MOST_PADDING:]:
+            raise ValueError("no end marker")  # the decoder would run on past the end for many seconds
     decoder = _GDCM if _PLUGINS.get(syntax) == "gdcm" else get_decoder(syntax)
     source = dataset[options["pixel_keyword"]].value if syntax in _PLUGINS else dataset
-    values, _ = decoder.as_array(source, index=0, decoding_plugin=_PLUGINS.get(syntax, ""), **options)
+    values, _ = decoder.as_array(source, index=frame or 0, decoding_plugin=_PLUGINS.get(syntax, ""), **options)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colours = apply_color_lut(values, dataset)[..., :3]
         if syntax == uid.ExplicitVRBigEndian and "RedPaletteColorLookupTableData" in dataset:

@@ -22,10 +22,10 @@ def displayed(stored: NDArray[Any], header: Dataset) -> tuple[NDArray[Any], bool
     values = stored
     slope, intercept = _number(header, "RescaleSlope") or 1, _number(header, "RescaleIntercept") or 0
     if header.get("ModalityLUTSequence"):
-        values, slope, intercept = _looked_up(values, header.ModalityLUTSequence[0], header), 1, 0
+        values, slope, intercept = looked_up(values, header.ModalityLUTSequence[0], header), 1, 0
     if header.get("VOILUTSequence"):
         rescaled = values if (slope, intercept) == (1, 0) else np.rint(values * slope + intercept)
-        values = _looked_up(rescaled, header.VOILUTSequence[0], header)
+        values = looked_up(rescaled, header.VOILUTSequence[0], header)
     elif text_of(header, "VOILUTFunction") == "SIGMOID" and (width := _number(header, "WindowWidth")):
         centre = _number(header, "WindowCenter") or 0
         sigmoid = np.tanh(2 * (values * float(slope) + intercept - centre) / width)
@@ -45,7 +45,7 @@ def _number(header: Dataset, keyword: str) -> float | None:
     return float(text.replace(",", ".")) if text else None
 
 
-def _looked_up(values: NDArray[Any], lut: Dataset, header: Dataset) -> NDArray[Any]:
+def looked_up(values: NDArray[Any], lut: Dataset, header: Dataset) -> NDArray[Any]:
     entries, first, _ = lut.LUTDescriptor
     entries = entries % 2**16 or 2**16
     data = lut.LUTData

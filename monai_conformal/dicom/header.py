@@ -23,6 +23,7 @@ logging.getLogger("pydicom").propagate = False
 
 MAX_INFLATED_BYTES = 2**30
 
+_DEFERRED_BYTES = 2**20  # a longer value in a header stays on disk until it is used
 _PIXEL_TAGS = {0x7FE00008, 0x7FE00009, 0x7FE00010}
 _BEFORE_PIXELS = 0x7FDFFFFF
 _SERIES_UID = 0x0020000E
@@ -75,7 +76,7 @@ def read_header(path: Path | str) -> Dataset:
                 pixel_lengths.append(length)
             return tag in _PIXEL_TAGS
 
-        header = _with_syntax(read_partial(file, at_pixels, force=True))
+        header = _with_syntax(read_partial(file, at_pixels, _DEFERRED_BYTES, force=True))
         kind = sop_class(header)
         if not kind or ("SOPInstanceUID" not in header and kind != uid.MediaStorageDirectoryStorage):
             raise UnreadableError(f"{path}: lacks its SOP Class or Instance UID, so it is damaged. Export it again.")
@@ -99,7 +100,7 @@ def peek_header(path: Path | str) -> Dataset:
     """As much of a header as can be read, unchecked. That of a damaged file may still tell its study."""
     for last in (_BEFORE_PIXELS, _SERIES_UID):
         with suppress(InputError), _opened(Path(path)) as file:
-            return read_partial(file, partial(_is_past, last), force=True)
+            return read_partial(file, partial(_is_past, last), _DEFERRED_BYTES, force=True)
     return Dataset()
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydicom import Dataset
 
-from monai_conformal.dicom.decoding import decode_dicom, decode_picture, is_picture
+from monai_conformal.dicom.decoding import decode_dicom, decode_picture, decoding, is_picture
 from monai_conformal.dicom.greyscale import displayed
 from monai_conformal.dicom.header import UnreadableError, read_file
 from monai_conformal.errors import InputError
@@ -45,7 +45,7 @@ def load_pixels(
         values = values @ _LUMA
     if values.ndim == 2:
         sums, _ = _block_sums(values, shape)
-        planes = [_stretched(-sums if inverted else sums)]
+        planes = [stretched(-sums if inverted else sums)]
     else:
         blocks = (_block_sums(values[..., colour], shape) for colour in range(3))
         planes = [sums / (count * white) for sums, count in blocks]
@@ -66,7 +66,7 @@ def is_blank(pixels: NDArray[Any]) -> bool:
 def _read(source: Path | str | Dataset) -> tuple[NDArray[Any], bool, int]:
     """The values, whether the higher ones are darker, and full brightness in colour."""
     name = (getattr(source, "filename", None) or "the image") if isinstance(source, Dataset) else source
-    try:
+    with decoding(name):
         if not isinstance(source, Dataset) and is_picture(source):
             values, white = decode_picture(source)
             return values, False, white
@@ -75,12 +75,6 @@ def _read(source: Path | str | Dataset) -> tuple[NDArray[Any], bool, int]:
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             raise UnreadableError(f"{name}: some pixels are not finite numbers. Export it with integer pixels.")
         return (*displayed(values, dataset), white) if values.ndim == 2 else (values, False, white)
-    except InputError:
-        raise
-    except Exception as error:  # each decoder has its own kinds
-        raise UnreadableError(
-            f"{name}: the pixel data is damaged or does not fit its header. Copy or export the file again."
-        ) from error
 
 
 def _block_sums(plane: NDArray[Any], shape: tuple[int, int] | None) -> tuple[NDArray[Any], int]:
@@ -102,13 +96,13 @@ def _block_sums(plane: NDArray[Any], shape: tuple[int, int] | None) -> tuple[NDA
     return sums.astype(wide), height * width
 
 
-def _stretched(values: NDArray[Any]) -> NDArray[Any]:
+def stretched(values: NDArray[Any]) -> NDArray[Any]:
     """Percentiles are actual values, so each pixel is one division of integers: the same for any shift or scale."""
     ordered = np.sort(values, axis=None)
     clipped = int(ordered.size * _CLIPPED_SHARE)
     low, high = ordered[clipped], ordered[-1 - clipped]
-    stretched: NDArray[Any] = (values.clip(low, high) - low) / ((high - low) or 1)
-    return stretched
+    scaled: NDArray[Any] = (values.clip(low, high) - low) / ((high - low) or 1)
+    return scaled
 
 
 def _resized(plane: NDArray[np.float32], shape: tuple[int, int] | None) -> NDArray[np.float32]:

@@ -35,6 +35,7 @@ class Selection(BaseModel):
     modality: _Values | None = None
     body_part: _Values | None = None
     view: _Values | None = None
+    laterality: _Values | None = None
     presentation_intent: _Values | None = None
     min_age: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     attributes: dict[str, _Values] = {}
@@ -66,7 +67,7 @@ class Selection(BaseModel):
         return self._reason_by_age(header)
 
     def _value_rules(self) -> Iterator[tuple[str, tuple[str, ...]]]:
-        for name in ("modality", "body_part", "view", "presentation_intent"):
+        for name in ("modality", "body_part", "view", "laterality", "presentation_intent"):
             if allowed := getattr(self, name):
                 yield name, allowed
         yield from self.attributes.items()
@@ -75,6 +76,8 @@ class Selection(BaseModel):
         if name == "body_part":
             stated = text_of(header, "BodyPartExamined") or text_of(header, "AnatomicRegionSequence")
             return stated or self._described_body_part(header)
+        if name == "laterality":  # two that disagree pass no rule
+            return "/".join({text_of(header, key).upper() for key in ("ImageLaterality", "Laterality")} - {""})
         if name == "presentation_intent" and (intent := sop_class(header).name.partition(" - For ")[2]):
             return text_of(header, "PresentationIntentType") or f"For {intent}"
         return read_attribute(header, _ATTRIBUTE_OF_RULE.get(name, name))

@@ -20,6 +20,8 @@ _CODES = {
     "AP": ("399348003", "R-10206"),
     "FRONTAL": ("399033003", "R-10202"),
     "LATERAL": ("399067008", "R-102CD", "399173006", "R-10236", "399198007", "R-10232"),
+    "CC": ("399162004", "R-10242"),
+    "MLO": ("399368009", "R-10226"),
 }
 
 
@@ -31,7 +33,7 @@ def read_view(header: Dataset) -> str:
     position = text_of(header, "ViewPosition").upper().replace("\\", "/")  # so that no rule matches half of it
     stated = [view for view in (position, _coded_view(header)) if view]
     if text_of(header, "Modality") == "MG":  # its orientations and words mean other things
-        return next(iter(stated), "")
+        return " ".join([*stated[:1], *_modifiers(header)])
     if position and _named_view(position) in _FRONTAL:
         stated[0] = _named_view(position)
     signs = [*stated, _named_view(text_of(header, "SeriesDescription")), _oriented_view(header)]
@@ -56,6 +58,13 @@ def _coded_view(header: Dataset) -> str:
         return ""
     code = text_of(header.ViewCodeSequence[0], "CodeValue")
     return next((view for view, codes in _CODES.items() if code in codes), _named_view(meaning) or meaning.upper())
+
+
+def _modifiers(header: Dataset) -> list[str]:
+    """A spot or magnified view must not pass for the standard one."""
+    if not text_of(header, "ViewCodeSequence") or header["ViewCodeSequence"].VR != "SQ":
+        return []
+    return text_of(header.ViewCodeSequence[0], "ViewModifierCodeSequence").upper().replace("\\", " ").split()
 
 
 def _oriented_view(header: Dataset) -> str:

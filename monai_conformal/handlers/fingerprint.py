@@ -11,8 +11,11 @@ from monai.bundle import ConfigParser, ReferenceResolver
 from monai.data import ImageReader
 from monai.transforms import Transform
 
+from monai_conformal.dicom.inputs import Input
 from monai_conformal.dicom.pixels import TREATMENT
+from monai_conformal.dicom.volumes import VOLUME_TREATMENT
 from monai_conformal.errors import InputError
+from monai_conformal.settings import validated
 
 # These say where a model runs, not what it computes.
 _LOCAL_IDS = {"bundle_root", "device"}
@@ -59,8 +62,16 @@ def fingerprint(network: torch.nn.Module, config: ConfigParser) -> str:
     """A short hash of the network's weights, the config's preprocessing and the loader's treatment of pixels."""
     config.resolve_macro_and_relative_ids()
     weights = sorted(_weight_digest(name, tensor) for name, tensor in network.state_dict().items())
-    description = json.dumps([weights, spelled_out(config["preprocessing"], config), TREATMENT], sort_keys=True)
+    description = json.dumps([weights, spelled_out(config["preprocessing"], config), _loading(config)], sort_keys=True)
     return hashlib.sha256(description.encode()).hexdigest()[:16]
+
+
+def _loading(config: ConfigParser) -> Any:
+    """Other views, or another order of them, make another model."""
+    wanted = validated(config.get("_meta_::conformal::input", {}), Input, "conformal.input")
+    if wanted.kind == "views":
+        return [TREATMENT, [view.model_dump(exclude={"name"}, exclude_defaults=True) for view in wanted.views]]
+    return VOLUME_TREATMENT if wanted.kind == "volume" else TREATMENT
 
 
 def _weight_digest(name: str, tensor: torch.Tensor) -> str:

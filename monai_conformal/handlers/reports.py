@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +14,17 @@ from monai.apps import get_logger
 from monai_conformal.calibration.decision import Decision
 from monai_conformal.calibration.fitted import Calibration, as_calibration
 from monai_conformal.dicom.header import read_header
-from monai_conformal.dicom.pixels import is_blank, load_pixels
+from monai_conformal.dicom.pixels import load_pixels
+from monai_conformal.dicom.volumes import is_blank_case
 from monai_conformal.errors import InputError, listed
 from monai_conformal.handlers.engines import iteration_data, sampler_of
 from monai_conformal.metrics.ranks import gather, is_first_rank
-from monai_conformal.reports.content import ModelInfo, ReportedImage, build_report
+from monai_conformal.reports.content import ModelInfo, ReportedImage, Source, build_report
 from monai_conformal.reports.writing import write_report
 from monai_conformal.transforms.cases import Case, read_cases
 from monai_conformal.transforms.decision import as_decision, decide_cases, read_decisions
 
 logger = get_logger(__name__)
-
-_BLANK_CHECK_SIZE = 224
 
 
 class ReportSaver:
@@ -111,9 +111,12 @@ class ReportSaver:
         for case, decision in sorted(study, key=lambda row: Path(row[0].file)):
             first = cases.setdefault(case.id, case)
             if first is case:
-                images.append(
-                    ReportedImage(read_header(case.file), Path(case.file), self._unless_blank(case, decision))
-                )
+                parts = zip_longest(case.files or [case.file], case.views, fillvalue="")
+                sources = [Source(read_header(file), Path(file), view) for file, view in parts]
+                images.append(ReportedImage.of(sources, self._unless_blank(case, decision), case.kind))
+            elif case.files:
+                if set(case.files) != set(first.files):
+                    raise InputError(f"{case.file} and {first.file} are in two cases with one UID. Give it once.")
             elif not _same_image(first, case):
                 raise InputError(
                     f"{case.file}: differs from {first.file} but has its SOP Instance UID. Give each its own."
@@ -121,8 +124,8 @@ class ReportSaver:
         return images
 
     def _unless_blank(self, case: Case, decision: Decision) -> Decision:
-        """Of the loaders, only LoadDicomd has looked."""
-        if case.blank is None and is_blank(load_pixels(case.file, _BLANK_CHECK_SIZE)):
+        """Of the loaders, only ours have looked."""
+        if case.blank is None and is_blank_case(case.files or [case.file], case.kind):
             classes, blank = self.calibration.classes, replace(case, blank=True)
             return decide_cases(self.calibration, torch.zeros(1, len(classes)), [blank], classes=classes)[0]
         return decision

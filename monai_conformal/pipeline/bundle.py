@@ -8,9 +8,11 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from monai_conformal.dicom.header import find_files
+from monai_conformal.dicom.inputs import Input
 from monai_conformal.dicom.selection import Selection
 from monai_conformal.errors import InputError, listed
-from monai_conformal.pipeline.cases import Tally, find_cases
+from monai_conformal.pipeline.cases import Tally
+from monai_conformal.pipeline.grouping import gather_cases
 from monai_conformal.settings import Settings, validated
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -22,6 +24,7 @@ class ConformalSettings(Settings):
 
     classes: Annotated[tuple[str, ...], Field(min_length=1)]
     selection: Selection = Selection()
+    input: Input = Input()
     notice: str = ""
     calibration: Path | None = None
 
@@ -68,10 +71,12 @@ def find_bundle(name_or_folder: str | Path) -> Path:
     return shipped[str(name_or_folder)]
 
 
-def selected_images(folder: str | Path, bundle_root: str | Path) -> list[dict[str, str]]:
-    """The images under a folder that pass a bundle's selection, as the data of a MONAI dataset."""
+def selected_images(folder: str | Path, bundle_root: str | Path) -> list[dict[str, str | list[str]]]:
+    """The cases under a folder that pass a bundle's selection, as the data of a MONAI dataset."""
     tally = Tally()
-    cases, _ = find_cases(find_files(folder), read_metadata(Path(bundle_root)).conformal.selection, (), tally)
+    settings = read_metadata(Path(bundle_root)).conformal
+    cases, _ = gather_cases(find_files(folder), settings.selection, settings.input, (), tally)
+    tally.unreadable += [case.refusal for case in cases if case.refusal]
     if tally.unreadable:  # such a file may belong to a study that would otherwise be decided without it
         raise InputError(listed(tally.unreadable))
     skipped = "; ".join(f"{reason} ({count})" for reason, count in tally.skipped.items())
@@ -79,4 +84,4 @@ def selected_images(folder: str | Path, bundle_root: str | Path) -> list[dict[st
         raise InputError(f"{folder} holds no image for this model: {skipped or 'it is empty'}. Give another folder.")
     if skipped:
         warnings.warn(f"Files skipped: {skipped}.", stacklevel=1)
-    return [{"image": str(case.files[0])} for case in cases]
+    return [{"image": list(map(str, case.files)) if case.members else str(case.files[0])} for case in cases]

@@ -1,24 +1,29 @@
 """Sort files into the cases that a model may see, those that are not for it, and those that can't be read."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from pydicom import Dataset
 
 from monai_conformal.dicom.attributes import read_attributes
+from monai_conformal.dicom.decoding import decoding
 from monai_conformal.dicom.header import NotDicomError, peek_header, read_header, sop_class
+from monai_conformal.dicom.inputs import NOUNS, Input
 from monai_conformal.dicom.pixels import load_pixels
 from monai_conformal.dicom.selection import Selection
+from monai_conformal.dicom.slices import MAX_SLICES, RefusedError, Slice, frame_count
 from monai_conformal.dicom.values import text_of
+from monai_conformal.dicom.volumes import real_values
 from monai_conformal.errors import InputError
 
 NOT_DICOM = "not DICOM"
 COPY = "a copy of another file"
+
+_SINGLE_IMAGES = Input()
 
 # Wraps a long loop, given its description and length, to show how far it has come.
 Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
@@ -30,13 +35,18 @@ def quietly(items: Iterable[object], description: str, total: int) -> Iterable[o
 
 @dataclass
 class Case:
-    """What a model scores as one. It keeps no header, so that an archive's cases fit in memory."""
+    """What a model scores as one. It keeps no header, so that an archive's cases fit in memory.
+
+    A series or a set of views has its images in `members`, and a `refusal` if they make no case for the model.
+    """
 
     files: tuple[Path, ...]
     attributes: dict[str, str]
     series_uid: str
     accession: str
     copies: tuple[Path, ...] = ()
+    members: tuple["Case", ...] = ()
+    refusal: RefusedError | None = None
 
     @property
     def id(self) -> str:
@@ -45,11 +55,20 @@ class Case:
 
 @dataclass
 class Tally:
-    """What became of the files: cases scored, files skipped by reason, and an error for each that can't be used."""
+    """What became of the files: cases scored, files skipped by reason, and an error for each that can't be used.
+
+    `refused` counts the cases that have an error, and yet a report that gives the reason.
+    """
 
     scored: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     unreadable: list[InputError] = field(default_factory=list)
+    refused: int = 0
+    nouns: tuple[str, str] = NOUNS["image"]
+
+    @property
+    def has_result(self) -> bool:
+        return bool(self.scored or self.refused)
 
     def fail(self, error: InputError) -> None:
         """Only the message is kept, since a traceback would hold on to the pixels."""
@@ -58,7 +77,7 @@ class Tally:
     @property
     def failed_wholly(self) -> bool:
         """Such a run has no result, and leaves an earlier one in place."""
-        return bool(self.unreadable) and not self.scored
+        return bool(self.unreadable) and not self.has_result
 
     def check_found_dicom(self, folder: Path, readable: int) -> None:
         if not readable and not self.unreadable and set(self.skipped) <= {NOT_DICOM}:
@@ -66,9 +85,9 @@ class Tally:
 
 
 def find_cases(
-    files: Iterable[Path], selection: Selection, attributes: Sequence[str], tally: Tally
+    files: Iterable[Path], selection: Selection, attributes: Sequence[str], tally: Tally, wanted: Input = _SINGLE_IMAGES
 ) -> tuple[list[Case], list[Path]]:
-    """The cases, one per id, and the unusable files that may hold a further image for the model."""
+    """The images, one per SOP Instance UID, and the unusable files that may hold a further image for the model."""
     cases: dict[str, Case] = {}
     clashing: list[Path] = []
     damaged: dict[Path, str] = {}
@@ -80,39 +99,39 @@ def find_cases(
             continue
         except InputError as error:
             tally.fail(error)
-            if _may_be_selected(header := peek_header(file), selection):
+            if _may_be_selected(header := peek_header(file), selection, wanted):
                 damaged[file] = text_of(header, "SOPInstanceUID")
             continue
-        if reason := selection.reason_to_skip(header):
+        if reason := selection.reason_to_skip(header) or wanted.reason_to_skip(header):
             tally.skipped[reason] += 1
             continue
         told = read_attributes(header, attributes)
         case = Case((file,), told, text_of(header, "SeriesInstanceUID"), text_of(header, "AccessionNumber"))
         first = cases.setdefault(case.id, case)
-        if first is not case and not _absorb_copy(first, case, tally):
+        if first is not case and not _absorb_copy(first, case, tally, wanted):
             clashing.append(file)
     return list(cases.values()), clashing + [file for file, uid in damaged.items() if uid not in cases]
 
 
-def _may_be_selected(header: Dataset, selection: Selection) -> bool:
+def _may_be_selected(header: Dataset, selection: Selection, wanted: Input) -> bool:
     """A header that breaks off before Rows lacks what the rules read, so only its kind can clear it."""
     if text_of(header, "Rows"):
-        return selection.reason_to_skip(header) is None
+        return not (selection.reason_to_skip(header) or wanted.reason_to_skip(header))
     kind = sop_class(header)
     return kind.type != "SOP Class" or "Storage" not in kind.name or "Image Storage" in kind.name
 
 
-def _absorb_copy(first: Case, second: Case, tally: Tally) -> bool:
+def _absorb_copy(first: Case, second: Case, tally: Tally, wanted: Input) -> bool:
     """Let one case stand for two with the same id, unless they are different images. A sound copy wins."""
     one, other = first.files[0], second.files[0]
-    ours, theirs = _pixels(one), _pixels(other)
+    ours, theirs = _content(one, wanted), _content(other, wanted)
     alike = first.attributes == second.attributes
     if alike and isinstance(theirs, InputError):
         tally.fail(theirs)
     elif alike and isinstance(ours, InputError):
         tally.fail(ours)
         first.files, other = second.files, one
-    elif alike and np.array_equal(np.asarray(ours), np.asarray(theirs)):
+    elif alike and ours == theirs:
         tally.skipped[COPY] += 1
     else:
         tally.fail(InputError(f"{other}: differs from {one} but has its SOP Instance UID. Give each its own UID."))
@@ -121,8 +140,19 @@ def _absorb_copy(first: Case, second: Case, tally: Tally) -> bool:
     return True
 
 
-def _pixels(file: Path) -> NDArray[np.float32] | InputError:
+def _content(file: Path, wanted: Input) -> bytes | InputError:
+    """A digest of what the model would get from a file."""
     try:
-        return load_pixels(file)
+        header = read_header(file)
+        digest = hashlib.sha256(repr((wanted.views_of(header), header.Rows, header.Columns)).encode())
+        if wanted.kind != "volume":
+            digest.update(load_pixels(file).tobytes())
+            return digest.digest()
+        with decoding(file):
+            slices = [Slice(file, header, frame) for frame in range(min(frame_count(header), MAX_SLICES))]
+            for one, values in zip(slices, real_values(slices), strict=True):
+                position = one.numbers("PlanePositionSequence", "ImagePositionPatient")
+                digest.update(repr((wanted.case_id(header), position)).encode() + values.tobytes())
+        return digest.digest()
     except InputError as error:
         return error

@@ -12,7 +12,8 @@ from monai_conformal.calibration.tables import header_key, write_table
 from monai_conformal.dicom.attributes import read_attribute, read_attributes
 from monai_conformal.dicom.header import find_files, peek_header, sop_class
 from monai_conformal.errors import InputError, listed
-from monai_conformal.pipeline.cases import Progress, Tally, find_cases, quietly
+from monai_conformal.pipeline.cases import Progress, Tally, quietly
+from monai_conformal.pipeline.grouping import gather_cases
 from monai_conformal.pipeline.labels import Labels
 from monai_conformal.pipeline.model import Model
 
@@ -36,16 +37,16 @@ def infer_folder(
     files = find_files(folder)
     model = Model(bundle, device)
     tally = Tally()
-    found, _ = find_cases(progress(files, "Reading headers", len(files)), model.selection, extra, tally)
+    found, _ = gather_cases(progress(files, "Reading headers", len(files)), model.selection, model.input, extra, tally)
     tally.check_found_dicom(folder, len(found))
     cases = table.attach(found, folder) if table else found
     if len(cases) < len(found):
-        tally.skipped[NO_LABEL] = len(found) - len(cases)
+        tally.skipped[NO_LABEL] = sum(len(case.files) for case in found) - sum(len(case.files) for case in cases)
 
     columns = _distinct(["id", "file", *read_attributes(Dataset(), extra), *carried, "model"])
     rows, blank = [], []
     for case in progress(cases, "Scoring", len(cases)):
-        (logits,) = model.score(case.files)
+        logits = model.score_case(case)
         if isinstance(logits, InputError):
             tally.fail(logits)
             continue
@@ -56,7 +57,9 @@ def infer_folder(
         rows.append([*(cells.get(name, "") for name in columns), *logits.tolist()])
     tally.scored = len(rows)
     if blank:
-        warnings.warn(f"Blank images have empty scores, which calibrate refuses: {listed(blank)}.", stacklevel=2)
+        warnings.warn(
+            f"Blank {tally.nouns[1]} have empty scores, which calibrate refuses: {listed(blank)}.", stacklevel=2
+        )
     if not tally.failed_wholly:
         write_table(out, [*columns, *(f"logit_{name}" for name in model.classes)], rows)
     return tally

@@ -112,8 +112,9 @@ def _names(case: Case, folder: Path) -> Iterator[tuple[str, str]]:
             yield "file", name
             if not file.suffix[1:].isdigit():  # a file named by its UID has no ending
                 yield "file", name.removesuffix(file.suffix)
-    yield "image", case.id
-    yield "series", case.series_uid
+    for image in case.members or (case,):
+        yield "image", image.id
+        yield "series", image.series_uid
     yield "study", case.attributes["study_uid"]
     yield "accession", case.accession
 

@@ -1,7 +1,7 @@
 """A bundle's classifier, loaded once and run on files."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,12 @@ from ignite.engine import Engine
 from monai.bundle import ConfigParser
 from monai.utils import CommonKeys, convert_to_tensor
 
-from monai_conformal.dicom.pixels import is_blank, load_pixels
+from monai_conformal.dicom.volumes import is_blank_case
 from monai_conformal.errors import InputError
 from monai_conformal.handlers.fingerprint import fingerprint, read_inference_config, spelled_out
 from monai_conformal.pipeline.bundle import find_bundle, read_metadata
+from monai_conformal.pipeline.cases import Case
 from monai_conformal.transforms.cases import BLANK_KEY
-
-_BLANK_CHECK_SIZE = 224
 
 
 class Model:
@@ -34,6 +33,7 @@ class Model:
         self.version = metadata.version
         self.classes = metadata.conformal.classes
         self.selection = metadata.conformal.selection
+        self.input = metadata.conformal.input
         self.notice = metadata.conformal.notice
         self.calibration_file = root / metadata.conformal.calibration if metadata.conformal.calibration else None
         self.device = _usable_device(device)
@@ -52,15 +52,20 @@ class Model:
 
     def score(self, files: Iterable[str | Path]) -> list[torch.Tensor | InputError]:
         """Per file: its logits on the CPU, all NaN for a blank image, or the error that kept it from being read."""
-        return [self._score(file) for file in files]
+        return [self._score([str(file)]) for file in files]
 
-    def _score(self, file: str | Path) -> torch.Tensor | InputError:
+    def score_case(self, case: Case) -> torch.Tensor | InputError:
+        """As `score`, for whatever the model takes as one case."""
+        return case.refusal or self._score(list(map(str, case.files)))
+
+    def _score(self, files: Sequence[str]) -> torch.Tensor | InputError:
+        file, kind = files[0], self.input.kind
         # One image at a time: in a batch, its logits would differ in their last digits with its neighbours' number.
         with self._lock, torch.no_grad():  # MONAI's transforms keep state between calls
             try:
-                data = self.preprocessing({CommonKeys.IMAGE: str(file)})
+                data = self.preprocessing({CommonKeys.IMAGE: file if kind == "image" else files})
                 # Only our own loader looks for blank images.
-                blank = data[BLANK_KEY] if BLANK_KEY in data else is_blank(load_pixels(file, _BLANK_CHECK_SIZE))
+                blank = data[BLANK_KEY] if BLANK_KEY in data else is_blank_case(files, kind)
             except Exception as error:
                 return _as_input_error(error, f"{file} could not be preprocessed", "Check that it suits this model")
             if blank:

@@ -12,7 +12,8 @@ from monai_conformal.dicom.equipment import is_ours
 from monai_conformal.dicom.header import find_files, peek_header
 from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
-from monai_conformal.pipeline.cases import Progress, Tally, find_cases, quietly
+from monai_conformal.pipeline.cases import Progress, Tally, quietly
+from monai_conformal.pipeline.grouping import gather_cases
 from monai_conformal.pipeline.studies import open_model, report_study
 from monai_conformal.reports.writing import write_report
 
@@ -36,15 +37,20 @@ def report_folder(
     for file in progress(files, "Reading headers", len(files)):
         studies[text_of(peek_header(file), "StudyInstanceUID")].append(file)
     tally = Tally()
-    find_cases(studies.pop("", []), model.selection, (), tally)  # to count or name them: none can be a case
+    # To count or name them: none can be a case.
+    _, strays = gather_cases(studies.pop("", []), model.selection, model.input, (), tally)
     tally.check_found_dicom(folder, len(studies))
     with _staging(out) as staged:
         for study in progress(studies.values(), "Reporting studies", len(studies)):
-            outcome = report_study(model, fitted, study)
+            # A file that has lost its study UID may be the last slice of a series beside it, or a second view.
+            folders = {file.parent for file in study} if model.input.kind != "image" else set()
+            outcome = report_study(model, fitted, [*study, *(file for file in strays if file.parent in folders)])
+            named = set(map(str, tally.unreadable)) if strays else set()
+            tally.refused += outcome.refused
             tally.scored += outcome.scored
             tally.skipped += outcome.skipped
-            tally.unreadable += outcome.unreadable
-            if outcome.report and outcome.scored:
+            tally.unreadable += [error for error in outcome.unreadable if str(error) not in named]
+            if outcome.report and outcome.has_result:
                 write_report(outcome.report, staged)
         if not tally.failed_wholly:
             _replace_reports(staged, out)

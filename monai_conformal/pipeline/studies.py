@@ -6,20 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydicom import Dataset
 
 from monai_conformal.calibration.arrays import predict
 from monai_conformal.calibration.fitted import Calibration, as_calibration
 from monai_conformal.dicom.attributes import is_header_attribute, read_attributes
 from monai_conformal.dicom.header import peek_header
+from monai_conformal.dicom.inputs import NOUNS, Input, shared_attributes
 from monai_conformal.dicom.selection import NOT_AN_IMAGE, OUR_OWN
 from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError, listed
-from monai_conformal.pipeline.cases import COPY, NOT_DICOM, Tally, find_cases
+from monai_conformal.pipeline.cases import COPY, NOT_DICOM, Tally
+from monai_conformal.pipeline.grouping import gather_cases
 from monai_conformal.pipeline.model import Model
-from monai_conformal.reports.content import ModelInfo, Report, ReportedImage, build_report
+from monai_conformal.reports.content import ModelInfo, Report, ReportedImage, Source, build_report
 
 _NEEDED_TO_CITE = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "Rows")
+_BESIDE_DAMAGE = "Another file of this study is damaged or conflicts with an image, so this {} is not decided."
 
 
 @dataclass
@@ -55,41 +57,51 @@ def open_model(
 def report_study(
     model: Model, calibration: Calibration, files: Iterable[Path], replaces: dict[str, Any] | None = None
 ) -> StudyOutcome:
-    """Score the files of one study. An image that can't be scored leaves every finding of the study undetermined."""
-    outcome = StudyOutcome()
-    cases, unusable = find_cases(sorted(map(Path, files)), model.selection, (), outcome)
-    headers = {case.files[0]: peek_header(case.files[0]) for case in cases}
-    logits = {}
-    for file, result in zip(headers, model.score(list(headers)), strict=True):
+    """Score the files of one study. A case that can't be scored leaves every finding of the study undetermined."""
+    outcome, wanted = StudyOutcome(), model.input
+    cases, unusable = gather_cases(sorted(map(Path, files)), model.selection, wanted, (), outcome)
+    sources = {case.id: [_source(file, wanted) for file in case.files] for case in cases}
+    logits, notes = {}, {}
+    for case in cases:
+        result = model.score_case(case)
         if isinstance(result, InputError):
             outcome.fail(result)
         else:
-            logits[file] = result
-    readable = set(logits)
-    outcome.scored = len(readable)
-    if not _add_citable(unusable, headers):
-        logits = {}  # the report can't list that file as undecided, so it decides none of the others
-    if not headers:
+            logits[case.id] = result
+        if case.refusal:
+            notes[case.id] = case.refusal.reason
+            outcome.refused += 1
+    outcome.scored = len(logits)
+    noun = NOUNS[wanted.kind][0]
+    if not _add_citable(unusable, sources, wanted):
+        # The report can't list that file as undecided, so it decides none of the others.
+        notes |= dict.fromkeys(logits, _BESIDE_DAMAGE.format(noun))
+        logits = {}
+    if not sources:
         return outcome
-    attributes = [read_attributes(header, calibration.policy.attributes) for header in headers.values()]
+    attributes = [
+        shared_attributes([read_attributes(one.header, calibration.policy.attributes) for one in parts], case_id)
+        for case_id, parts in sources.items()
+    ]
     decisions = predict(
         calibration,
-        logits=torch.stack([logits.get(file, torch.full((len(model.classes),), torch.nan)) for file in headers]),
+        logits=torch.stack([logits.get(key, torch.full((len(model.classes),), torch.nan)) for key in sources]),
         classes=model.classes,
         attributes=attributes,
         ids=[told["id"] for told in attributes],
         model=model.fingerprint,
     )
+    unread = f"{'The' if wanted.kind == 'image' else 'A'} file of this {noun} could not be read."
     images = [
-        ReportedImage(header, file, decision if file in logits else decision.with_note(_note(file, readable)))
-        for (file, header), decision in zip(headers.items(), decisions, strict=True)
+        ReportedImage.of(parts, decision if key in logits else decision.with_note(notes.get(key, unread)), wanted.kind)
+        for (key, parts), decision in zip(sources.items(), decisions, strict=True)
     ]
     info = ModelInfo(model.name, model.version, model.fingerprint, model.notice)
     try:
         outcome.report = build_report(calibration, info, images, replaces, _not_assessed(outcome))
     except InputError as error:  # two patients under one study UID
         outcome.fail(error)
-        outcome.scored = 0
+        outcome.scored = outcome.refused = 0
     return outcome
 
 
@@ -102,17 +114,19 @@ def _not_assessed(tally: Tally) -> list[str]:
     ]
 
 
-def _add_citable(unusable: list[Path], headers: dict[Path, Dataset]) -> bool:
-    """Add the header of each unusable file that a report can cite. Whether that was all of them."""
-    for file in unusable:
-        header = peek_header(file)
-        cited = {text_of(other, "SOPInstanceUID") for other in headers.values()}
-        if all(text_of(header, key) for key in _NEEDED_TO_CITE) and text_of(header, "SOPInstanceUID") not in cited:
-            headers[file] = header
-    return all(file in headers for file in unusable)
+def _source(file: Path, wanted: Input) -> Source:
+    header = peek_header(file)
+    return Source(header, file, ", ".join(wanted.views_of(header)))
 
 
-def _note(file: Path, readable: set[Path]) -> str:
-    if file in readable:
-        return "Another file of this study is damaged or conflicts with an image, so this image is not decided."
-    return "The file of this image could not be read."
+def _add_citable(unusable: list[Path], sources: dict[str, list[Source]], wanted: Input) -> bool:
+    """Add each unusable file that a report can cite to its case. Whether that was all of them."""
+    cited = {text_of(one.header, "SOPInstanceUID") for parts in sources.values() for one in parts}
+    added = 0
+    for source in (_source(file, wanted) for file in unusable):
+        instance = text_of(source.header, "SOPInstanceUID")
+        if all(text_of(source.header, key) for key in _NEEDED_TO_CITE) and instance not in cited:
+            sources.setdefault(wanted.case_id(source.header), []).append(source)
+            cited.add(instance)
+            added += 1
+    return added == len(unusable)

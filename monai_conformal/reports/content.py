@@ -11,6 +11,8 @@ from pydicom import Dataset, uid
 from monai_conformal import __version__
 from monai_conformal.calibration.decision import Decision, StudyDecision, combine
 from monai_conformal.calibration.fitted import Calibration
+from monai_conformal.dicom.inputs import NOUNS, Kind
+from monai_conformal.dicom.slices import is_unplaced
 from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
 from monai_conformal.reports.identity import identity, source_warnings
@@ -32,12 +34,38 @@ class ModelInfo:
 
 
 @dataclass(frozen=True)
+class Source:
+    """A file behind a decision. `view` is the model's name for it, if the model reads views."""
+
+    header: Dataset
+    file: Path
+    view: str = ""
+
+
+@dataclass(frozen=True)
 class ReportedImage:
-    """A source image and what was decided for it. Only the picture opens `file`."""
+    """A case and what was decided for it. Only the picture opens files.
+
+    A series or a set of views has all of its images in `parts`, and the first of them in `header` and `file`.
+    """
 
     header: Dataset
     file: Path
     decision: Decision
+    kind: Kind = "image"
+    parts: tuple[Source, ...] = ()
+
+    @classmethod
+    def of(cls, sources: Sequence[Source], decision: Decision, kind: Kind) -> "ReportedImage":
+        return cls(sources[0].header, sources[0].file, decision, kind, () if kind == "image" else tuple(sources))
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return self.parts or (Source(self.header, self.file),)
+
+    @property
+    def headers(self) -> list[Dataset]:
+        return [source.header for source in self.sources]
 
 
 @dataclass(frozen=True)
@@ -117,7 +145,8 @@ def build_report(
         calibration,
         decision,
         decisions,
-        study_notes=[*notes, *source_warnings(images[0].header)],
+        nouns=NOUNS[images[0].kind],
+        study_notes=[*notes, *_assumptions(images), *source_warnings(images[0].header)],
         notice=model.notice or "",
         provenance=f"Model {model.name} {model.version} (fingerprint {model.fingerprint}), "
         f"calibration {calibration.id}. Written {_moment(created)} by monai-conformal {__version__}.",
@@ -130,12 +159,18 @@ def build_report(
     return Report(study_uid, model, calibration, tuple(images), decision, wording, created, instances, predecessor)
 
 
+def _assumptions(images: Sequence[ReportedImage]) -> list[str]:
+    if any(image.kind == "volume" and is_unplaced(image.header) for image in images):
+        return ["A multi-frame file states no position per frame. Its frames were taken as slices, in stored order."]
+    return []
+
+
 def _one_study(images: Sequence[ReportedImage]) -> str:
     if not images:
         raise InputError("A report needs at least one image.")
     first = images[0]
     earlier: dict[str, tuple[str, Path]] = {}
-    for image in images:
+    for image in (source for case in images for source in case.sources):
         for keyword, value in identity(image.header).items():
             known, file = earlier.setdefault(keyword, (value, image.file))
             if value != known:

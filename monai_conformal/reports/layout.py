@@ -6,14 +6,12 @@ Every part is as high as its text needs, so nothing is ever clipped.
 from collections.abc import Iterator, Sequence
 from math import ceil, sqrt
 
-import numpy as np
 from PIL import Image, ImageDraw
 
-from monai_conformal.dicom.pixels import load_pixels
-from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
-from monai_conformal.reports.content import Report, ReportedImage
+from monai_conformal.reports.content import Report, ReportedImage, Source
 from monai_conformal.reports.lettering import line_height, paragraph
+from monai_conformal.reports.previews import captioned, preview
 from monai_conformal.reports.wording import CONFIDENCE_WORDS, STATES, STATUS, Wording
 
 MOST_IMAGES = 9
@@ -97,16 +95,17 @@ def _sign(state: str) -> Image.Image:
     return mask.reduce(4)
 
 
-def _images(images: Sequence[ReportedImage]) -> Image.Image:
-    if len(images) == 1:
-        return _tile(images[0], _IMAGES)
+def _images(cases: Sequence[ReportedImage]) -> Image.Image:
+    images = list(captioned(cases))
+    if len(images) == 1 and not images[0][0]:
+        return _tile(*images[0][1:], _IMAGES)
     shown, gap = images[:MOST_IMAGES], 8
     columns = ceil(sqrt(len(shown)))
     side = (_IMAGES + gap) // columns - gap
     step = side + line_height(16) + gap
     grid = Image.new("RGB", (_IMAGES, ceil(len(shown) / columns) * step), _PAGE)
-    for index, image in enumerate(shown):
-        tile = _stacked([_text(f"Image {index + 1}", 16, side, _GREY), _tile(image, side)])
+    for index, (caption, image, source) in enumerate(shown):
+        tile = _stacked([_text(caption, 16, side, _GREY), _tile(image, source, side)])
         grid.paste(tile, (index % columns * (side + gap), index // columns * step))
     if len(images) == len(shown):
         return grid
@@ -115,17 +114,18 @@ def _images(images: Sequence[ReportedImage]) -> Image.Image:
     )
 
 
-def _tile(image: ReportedImage, side: int) -> Image.Image:
+def _tile(image: ReportedImage, source: Source, side: int) -> Image.Image:
     tile = Image.new("RGB", (side, side))
     try:
-        rows, columns = (max(1, int(text_of(image.header, keyword))) for keyword in ("Rows", "Columns"))
-        scale = side / max(rows, columns)
-        pixels = load_pixels(image.file, (max(1, round(rows * scale)), max(1, round(columns * scale))))
+        shown = preview(image, source, side)
     except (InputError, ValueError):
-        shown = _text("The image can't be shown.", 18, min(side - 24, 220), _GREY, "black")
-    else:
-        values = (pixels * 255).round().astype(np.uint8)
-        shown = Image.fromarray(values[0] if len(values) == 1 else values.transpose(1, 2, 0))
+        shown = _text(
+            f"The {'series' if image.kind == 'volume' else 'image'} can't be shown.",
+            18,
+            min(side - 24, 220),
+            _GREY,
+            "black",
+        )
     tile.paste(shown, ((side - shown.width) // 2, (side - shown.height) // 2))
     return tile
 

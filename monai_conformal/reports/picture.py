@@ -13,7 +13,7 @@ from monai_conformal.reports.layout import draw_report
 def secondary_capture(report: Report) -> Dataset:
     """The picture, ready to save or send."""
     dataset = new_instance(report, "picture", "OT")
-    headers = [image.header for image in report.images]
+    headers = [header for image in report.images for header in image.headers]
     sources = [reference(source) for source in dict.fromkeys(map(source_instance, headers))]
     for source in sources:
         source.PurposeOfReferenceCodeSequence = coded(codes.SOURCE_IMAGE)

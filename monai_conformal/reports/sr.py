@@ -3,13 +3,14 @@
 The items are plain pydicom datasets: highdicom's constructors copy unchecked values from the source image.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydicom import Dataset, uid
 from pydicom.sr.coding import Code
 
 from monai_conformal.calibration import policy
+from monai_conformal.dicom.inputs import NOUNS
 from monai_conformal.reports import codes, valid
 from monai_conformal.reports.content import Instance, Report
 from monai_conformal.reports.instance import coded, item, new_instance, reference, source_instance
@@ -21,7 +22,7 @@ _MODIFIER, _CONTEXT = "HAS CONCEPT MOD", "HAS OBS CONTEXT"
 def structured_report(report: Report) -> Dataset:
     """The SR, ready to save or send."""
     dataset = new_instance(report, "sr", "SR")
-    sources = [source_instance(image.header) for image in report.images]
+    sources = [source_instance(header) for image in report.images for header in image.headers]
     content = [
         _code(codes.LANGUAGE, codes.ENGLISH, _MODIFIER),
         _code(codes.OBSERVER_TYPE, codes.DEVICE, _CONTEXT),
@@ -29,7 +30,7 @@ def structured_report(report: Report) -> Dataset:
         _text(codes.DEVICE_NAME, report.model.name, _CONTEXT),
         _code(codes.PROCEDURE, codes.IMAGING_PROCEDURE, _MODIFIER),
         _container(codes.IMAGE_LIBRARY, [_container(codes.IMAGE_LIBRARY_GROUP, map(_image, sources))]),
-        _container(codes.MEASUREMENTS, _measurements(report, sources)),
+        _container(codes.MEASUREMENTS, _measurements(report)),
         _container(codes.EVALUATIONS, _evaluations(report)),
     ]
     schemes = {codes.CONCEPT_SCHEME: "monai-conformal concepts", codes.NAME_SCHEME: "Names in the model's policy"}
@@ -56,8 +57,8 @@ def structured_report(report: Report) -> Dataset:
     return dataset
 
 
-def _measurements(report: Report, sources: Sequence[Instance]) -> Iterator[Dataset]:
-    """A group for each finding of the study, and one for each image with its patient group."""
+def _measurements(report: Report) -> Iterator[Dataset]:
+    """A group for each finding of the study, and one for each case with its patient group."""
     model, calibration = report.model, report.calibration
     yield _text(codes.ALGORITHM_NAME, model.name, _MODIFIER)
     yield _text(codes.ALGORITHM_VERSION, model.version, _MODIFIER)
@@ -65,12 +66,13 @@ def _measurements(report: Report, sources: Sequence[Instance]) -> Iterator[Datas
     for name, state in report.decision.findings.items():
         concept = _concept(name, calibration.finding_title(name), calibration.findings[name].code)
         yield _group(report, name, [_code(codes.FINDING, concept), _code(codes.PRESENCE, codes.STATES[state])])
-    for number, (image, source) in enumerate(zip(report.images, sources, strict=True), 1):
+    for number, image in enumerate(report.images, 1):
         attributes = [
             _with(_text(codes.GROUP_ATTRIBUTE, attribute), _text(codes.GROUP_VALUE, value, _MODIFIER))
             for attribute, value in image.decision.group.items()
         ]
-        yield _group(report, f"Image {number}", [_image(source, codes.SOURCE), *attributes])
+        sources = [_image(source_instance(header), codes.SOURCE) for header in image.headers]
+        yield _group(report, f"{NOUNS[image.kind][0].capitalize()} {number}", [*sources, *attributes])
 
 
 def _evaluations(report: Report) -> Iterator[Dataset]:

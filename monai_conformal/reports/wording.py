@@ -20,7 +20,7 @@ CONFIDENCE_WORDS = {
 _Item = TypeVar("_Item")
 
 _SET_HEADINGS = {"multiclass": "Differential", "ordinal": "Possible grades", "multilabel": "Not ruled out"}
-_SEVERAL_IMAGES = "A finding is ruled in or out only if all {} images agree. Each promise is for one image."
+_SEVERAL_IMAGES = "A finding is ruled in or out only if all {0} {2} agree. Each promise is for one {1}."
 
 
 @dataclass(frozen=True)
@@ -70,18 +70,19 @@ def word(
     study: StudyDecision,
     decisions: Sequence[Decision],
     *,
+    nouns: tuple[str, str],
     study_notes: Sequence[str],
     notice: str,
     provenance: str,
     replacement: str,
 ) -> Wording:
-    """Put a study's decision, and those of its images, into words."""
+    """Put a study's decision, and those of its cases, into words. `nouns` name one case and several."""
     count = len(decisions)
     notes = [
         f"{images.capitalize()}: {note}" if images else note
-        for note, images in _by_images(decision.notes for decision in decisions).items()
+        for note, images in _by_images((decision.notes for decision in decisions), nouns).items()
     ]
-    made = _by_images([(group_name(decision.group), *promises(calibration, decision))] for decision in decisions)
+    made = _by_images(([(group_name(each.group), *promises(calibration, each))] for each in decisions), nouns)
     return Wording(
         findings=_findings(calibration, study.findings),
         set_heading=_SET_HEADINGS[calibration.policy.task],
@@ -91,7 +92,7 @@ def word(
             *_doubts(calibration, study),
             *notes,
             *study_notes,
-            *([_SEVERAL_IMAGES.format(count)] if count > 1 else []),
+            *([_SEVERAL_IMAGES.format(count, *nouns)] if count > 1 else []),
         ),
         promises=tuple(
             Promise(f"Group: {group} ({images})" if images else f"Group: {group}", tuple(sentences))
@@ -137,7 +138,7 @@ def _set_lines(calibration: Calibration, study: StudyDecision) -> tuple[str, ...
     )
 
 
-def _by_images(items_per_image: Iterable[Iterable[_Item]]) -> dict[_Item, str]:
+def _by_images(items_per_image: Iterable[Iterable[_Item]], nouns: tuple[str, str]) -> dict[_Item, str]:
     """Each distinct item, with the images that have it ("images 1, 3"), or "" if all do."""
     numbers: dict[_Item, list[str]] = {}
     per_image = list(items_per_image)
@@ -145,6 +146,6 @@ def _by_images(items_per_image: Iterable[Iterable[_Item]]) -> dict[_Item, str]:
         for item in dict.fromkeys(items):
             numbers.setdefault(item, []).append(str(number))
     return {
-        item: "" if len(found) == len(per_image) else f"image{'s' * (len(found) > 1)} {', '.join(found)}"
+        item: "" if len(found) == len(per_image) else f"{nouns[len(found) > 1]} {', '.join(found)}"
         for item, found in numbers.items()
     }

@@ -2,5 +2,14 @@
 
 from monai_conformal.transforms.decision import ConformalDecision, ConformalDecisiond
 from monai_conformal.transforms.io import DicomReader, LoadDicom, LoadDicomd, ReadDemographicsd
+from monai_conformal.transforms.volumes import LoadDicomVolumed
 
-__all__ = ["ConformalDecision", "ConformalDecisiond", "DicomReader", "LoadDicom", "LoadDicomd", "ReadDemographicsd"]
+__all__ = [
+    "ConformalDecision",
+    "ConformalDecisiond",
+    "DicomReader",
+    "LoadDicom",
+    "LoadDicomVolumed",
+    "LoadDicomd",
+    "ReadDemographicsd",
+]

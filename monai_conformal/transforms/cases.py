@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from monai_conformal.calibration.names import as_text, comparable
+from monai_conformal.dicom.inputs import Kind
 from monai_conformal.errors import InputError, listed
 
 BLANK_KEY = "is_blank"
@@ -18,7 +19,10 @@ Data = Mapping[Hashable, Any]
 
 @dataclass(frozen=True)
 class Case:
-    """A case without its scores. `skipped` is why the model may not see it; `blank` is None if nobody looked."""
+    """A case without its scores. `skipped` is why the model may not see it; `blank` is None if nobody looked.
+
+    Only a volume or a set of views has `files`.
+    """
 
     attributes: dict[str, str] = field(default_factory=dict)
     id: str = ""
@@ -27,6 +31,9 @@ class Case:
     file: str = ""
     skipped: str = ""
     blank: bool | None = None
+    kind: Kind = "image"
+    files: tuple[str, ...] = ()
+    views: tuple[str, ...] = ()
 
 
 def read_cases(data: Data, count: int | None, demographics_key: Hashable, attributes: Iterable[str]) -> list[Case]:
@@ -112,7 +119,11 @@ def _case(values: Mapping[str, Any], attributes: Sequence[str]) -> Case:
             f"The groups need {listed(missing)}, which the data lacks. Add ReadDemographicsd(attributes={missing}) to "
             'the preprocessing, or give every case such a key, with "" where it is unknown.'
         )
+    parts = values.get("parts") if isinstance(values.get("parts"), dict) else None
     return Case(
+        kind=parts["kind"] if parts else "image",
+        files=tuple(parts["files"]) if parts else (),
+        views=tuple(parts["views"]) if parts else (),
         attributes={name: cell_text(values[name.casefold()]) for name in attributes},
         blank=bool(values[BLANK_KEY]) if BLANK_KEY in values else None,
         **{name: cell_text(values.get(name)) for name in ("id", "patient_id", "study_uid", "file", "skipped")},

@@ -17,9 +17,10 @@ from pydicom import Dataset
 from monai_conformal.dicom.attributes import is_header_attribute, read_attributes
 from monai_conformal.dicom.decoding import is_picture
 from monai_conformal.dicom.header import read_header
+from monai_conformal.dicom.inputs import Input, shared_attributes
 from monai_conformal.dicom.pixels import is_blank, load_pixels
 from monai_conformal.dicom.selection import Selection
-from monai_conformal.errors import InputError
+from monai_conformal.errors import InputError, listed
 from monai_conformal.settings import validated
 from monai_conformal.transforms.cases import BLANK_KEY, cell_text
 
@@ -49,6 +50,8 @@ class DicomReader(ImageReader):
 class LoadDicom(Transform):
     """Load a DICOM image, a PNG or a JPEG as (channels, rows, columns) in [0, 1], with dense tissue bright.
 
+    A list of files, such as the views of a study, is stacked as channels in its order.
+
     Args:
         size: rows and columns to resize to, or one number for both.
         channels: 1 or 3; by default as the image is stored.
@@ -57,9 +60,11 @@ class LoadDicom(Transform):
     def __init__(self, size: int | tuple[int, int] | None = None, channels: int | None = None) -> None:
         self.reader = DicomReader(size, channels)
 
-    def __call__(self, data: PathLike) -> MetaTensor:
+    def __call__(self, data: Sequence[PathLike] | PathLike) -> MetaTensor:
         pixels, meta = self.reader.get_data(self.reader.read(data))
-        return MetaTensor(torch.from_numpy(pixels), meta=meta | {ImageMetaKey.FILENAME_OR_OBJ: str(data)})
+        return MetaTensor(
+            torch.from_numpy(pixels), meta=meta | {ImageMetaKey.FILENAME_OR_OBJ: str(ensure_tuple(data)[0])}
+        )
 
 
 class LoadDicomd(MapTransform):
@@ -77,7 +82,12 @@ class LoadDicomd(MapTransform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         images = {key: self.loader(data[key]) for key in self.key_iterator(dict(data))}
-        blank = bool(data.get(BLANK_KEY)) or any(is_blank(image.numpy()) for image in images.values())
+        views = (
+            view
+            for key, image in images.items()
+            for view in np.array_split(image.numpy(), len(ensure_tuple(data[key])))
+        )
+        blank = bool(data.get(BLANK_KEY)) or any(map(is_blank, views))
         return {**data, **images, BLANK_KEY: blank}
 
 
@@ -93,6 +103,7 @@ class ReadDemographicsd(MapTransform):
         attributes: further DICOM keywords or tags, or keys of the data dictionary.
         output_key: where to store the string.
         selection: rules for the images that the model may see. Nothing is decided for any other.
+        input: what one case is, as in a bundle's metadata. For a volume or views, the key holds a list of paths.
     """
 
     def __init__(
@@ -101,21 +112,40 @@ class ReadDemographicsd(MapTransform):
         attributes: Sequence[str] | str = (),
         output_key: str = "demographics",
         selection: Selection | Mapping[str, Any] | None = None,
+        input: Input | Mapping[str, Any] | str = "image",
     ) -> None:
         super().__init__(keys)
+        self.input = validated({"kind": input} if isinstance(input, str) else input, Input, "input")
         self.attributes: tuple[str, ...] = ensure_tuple(attributes)
         self.output_key = output_key
         self.selection = validated(selection or {}, Selection, "selection")
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        file = _file_of(data[self.first_key(dict(data))], self.keys[0])
-        header = Dataset() if is_picture(file) else read_header(file)
+        files = self._files(data[self.first_key(dict(data))])
+        headers = [Dataset() if is_picture(file) else read_header(file) for file in files]
         columns = [name for name in self.attributes if name in data and not is_header_attribute(name)]
-        told = read_attributes(header, [name for name in self.attributes if name not in columns])
-        values = {name: told.get(name) or cell_text(data.get(name)) for name in (*told, *columns)}
-        skipped = self.selection.reason_to_skip(header) if header else None  # a PNG or JPEG has no header to judge
-        values |= {"id": values["id"] or file, "file": file, "skipped": skipped or ""}
+        extra = [name for name in self.attributes if name not in columns]
+        told = shared_attributes([read_attributes(one, extra) for one in headers], self.input.case_id(headers[0]))
+        values: dict[str, Any] = {name: told.get(name) or cell_text(data.get(name)) for name in (*told, *columns)}
+        judged = [header for header in headers if header]  # a PNG or JPEG has no header to judge
+        skipped = next(filter(None, map(self.selection.reason_to_skip, judged)), "")
+        values |= {"id": values["id"] or files[0], "file": files[0], "skipped": skipped}
+        if self.input.kind != "image":
+            views = [view.name for view in self.input.views]
+            if views and judged and [self.input.views_of(header) for header in judged] != [[name] for name in views]:
+                raise InputError(
+                    f"{listed(files)} are not the views {', '.join(views)}. Give each once, in that order."
+                )
+            values["parts"] = {"kind": self.input.kind, "files": files, "views": views}
         return {**data, self.output_key: json.dumps(values)}
+
+    def _files(self, image: object) -> list[str]:
+        if self.input.kind == "image" and isinstance(image, list | tuple):
+            raise InputError(f"{self.keys[0]!r} holds several files. Tell ReadDemographicsd its `input`.")
+        if self.input.kind == "image":
+            return [_file_of(image, self.keys[0])]
+        # A loaded case names only its first file.
+        return [_file_of(file, self.keys[0]) for file in ([None] if torch.is_tensor(image) else ensure_tuple(image))]
 
 
 def _file_of(image: object, key: Hashable) -> str:

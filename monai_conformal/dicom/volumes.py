@@ -1,0 +1,90 @@
+"""The volume loader: a series or a multi-frame file becomes a SimpleITK image of real values, such as HU.
+
+Frames are decoded by our own decoders. SimpleITK's series reader would let a damaged file crash the process.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import SimpleITK
+from numpy.typing import NDArray
+from pydicom import Dataset
+
+from monai_conformal.dicom.decoding import decode_dicom, decoding
+from monai_conformal.dicom.greyscale import looked_up
+from monai_conformal.dicom.header import UnreadableError, read_file, read_header
+from monai_conformal.dicom.inputs import Kind
+from monai_conformal.dicom.pixels import is_blank, load_pixels, stretched
+from monai_conformal.dicom.slices import Slice, stack_slices
+from monai_conformal.dicom.values import text_of
+from monai_conformal.errors import InputError
+
+# Part of the fingerprint of a model that reads volumes: change it whenever a series would load differently.
+VOLUME_TREATMENT = "v1: ascending along the normal, MONOCHROME1 inverted, then rescale or modality LUT per slice"
+
+_SLICES_CHECKED = 9
+_BLANK_CHECK_SIZE = 224
+
+
+def load_volume(files: Iterable[Path | str]) -> SimpleITK.Image:
+    """The images of one series, in any order, as a volume indexed by column, row and slice."""
+    if not (paths := list(map(Path, files))):
+        raise InputError("A volume needs files. Give those of one series.")
+    stack = stack_slices((path, read_header(path)) for path in paths)
+    header = stack.slices[0].header
+    volume = SimpleITK.Image([header.Columns, header.Rows, len(stack.slices)], SimpleITK.sitkFloat32)
+    for index, values in enumerate(real_values(stack.slices)):
+        volume[:, :, index] = SimpleITK.GetImageFromArray(values)
+    spacing = np.linalg.norm(stack.steps, axis=0)
+    volume.SetOrigin(stack.origin.tolist())
+    volume.SetSpacing(spacing.tolist())
+    volume.SetDirection((stack.steps / spacing).ravel().tolist())
+    return volume
+
+
+def ras_affine(volume: SimpleITK.Image) -> NDArray[np.float64]:
+    """From indices to millimetres, in the convention of NIfTI and MONAI."""
+    affine = np.eye(4)
+    affine[:3, :3] = np.reshape(volume.GetDirection(), (3, 3)) * volume.GetSpacing()
+    affine[:3, 3] = volume.GetOrigin()
+    return np.diag([-1.0, -1, 1, 1]) @ affine
+
+
+def is_blank_volume(volume: SimpleITK.Image) -> bool:
+    """Whether slices from all over it are all blank."""
+    values = SimpleITK.GetArrayViewFromImage(volume)
+    indices = np.linspace(0, len(values) - 1, _SLICES_CHECKED).round().astype(int)
+    return all(is_blank(stretched(values[index])[None]) for index in set(indices))
+
+
+def is_blank_case(files: Iterable[Path | str], kind: Kind) -> bool:
+    """For a case that another loader has read. One blank view is enough."""
+    if kind == "volume":
+        return is_blank_volume(load_volume(files))
+    return any(is_blank(load_pixels(file, _BLANK_CHECK_SIZE)) for file in files)
+
+
+def real_values(slices: Iterable[Slice]) -> Iterator[NDArray[np.float32]]:
+    """Each slice as (rows, columns)."""
+    for file, frames in groupby(slices, lambda one: one.file):
+        dataset = read_file(file)
+        for one in frames:
+            with decoding(file):
+                values = _rescaled(decode_dicom(dataset, file, one.frame)[0], one, dataset).astype(np.float32)
+            if not np.isfinite(values).all():
+                raise UnreadableError(f"{file}: some pixels are not finite numbers. Export it with integer pixels.")
+            yield values
+
+
+def _rescaled(stored: NDArray[Any], one: Slice, dataset: Dataset) -> NDArray[Any]:
+    values = stored.astype(np.float64)
+    if text_of(dataset, "PhotometricInterpretation") == "MONOCHROME1":  # within the stored range, as in SimpleITK
+        values = {"u": 2 ** int(dataset.get("BitsStored") or 1) - 1, "i": -1, "f": 0}[stored.dtype.kind] - values
+    group = "PixelValueTransformationSequence"
+    if luts := one.holder(group).get("ModalityLUTSequence"):
+        return looked_up(values, luts[0], dataset)
+    slope, intercept = (sum(one.numbers(group, keyword)[:1]) for keyword in ("RescaleSlope", "RescaleIntercept"))
+    return values * (slope or 1) + intercept
