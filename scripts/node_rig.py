@@ -2,16 +2,16 @@
 
 import hashlib
 import io
-import subprocess
-import sys
+import multiprocessing
+import os
 import threading
 from contextlib import suppress
-from pathlib import Path
 
 import yaml
 from pydicom import dcmread, uid
 from pynetdicom import AllStoragePresentationContexts, evt
 
+from monai_conformal.cli import main
 from monai_conformal.node.endpoint import Endpoint
 from monai_conformal.reports.reading import read_sr
 from tests.node.peers import eventually, free_port
@@ -31,21 +31,28 @@ def write_node_file(folder, bundle, port, pacs_port, database=None, **keys):
 
 
 class Serve:
-    """One process, started again and again. Every start adds to one log."""
+    """One process, started again and again. Every start adds to one log.
+
+    It is forked from a server that has only imported the libraries, which would take most of each start.
+    """
 
     def __init__(self, node_file, name, role="both"):
         self.name, self.log = name, node_file.with_name(f"{name}.log")
-        self._arguments = ["serve", "--config", node_file, "--role", role]
+        self._arguments = ["serve", "--config", str(node_file), "--role", role]
 
     def start(self):
-        with self.log.open("ab") as log:
-            self._log_start = log.tell()
-            command = [sys.executable, "-m", "monai_conformal", *self._arguments]
-            self.process = subprocess.Popen(command, stderr=log, cwd=Path(__file__).resolve().parents[1])
+        self.log.touch()
+        self._log_start = self.log.stat().st_size
+        forks = multiprocessing.get_context("forkserver")
+        forks.set_forkserver_preload(
+            ["monai_conformal.node.scoring", "monai_conformal.app.serve", "monai.bundle", __name__]
+        )
+        self.process = forks.Process(target=_run_command, args=(self._arguments, self.log))
+        self.process.start()
 
     def is_ready(self):
         text = self.log.read_bytes()[self._log_start :].decode()
-        assert self.process.poll() is None, f"{self.name} ended by itself:\n{text[-3000:]}"
+        assert self.process.is_alive(), f"{self.name} ended by itself:\n{text[-3000:]}"
         return "Listening as" in text or "Waiting for studies" in text
 
     def wait_until_ready(self):
@@ -53,7 +60,7 @@ class Serve:
 
     def kill(self):
         self.process.kill()
-        self.process.wait()
+        self.process.join()
 
     def __enter__(self):
         self.start()
@@ -61,6 +68,12 @@ class Serve:
 
     def __exit__(self, *_):
         self.kill()
+
+
+def _run_command(arguments, log):
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 2)
+    main(arguments)
 
 
 class Pacs:

@@ -17,7 +17,7 @@ from monai_conformal.node.outbox import Delivery, Outbox
 from monai_conformal.node.sending import DroppedError, RefusedError, UnavailableError, connected
 from monai_conformal.node.spool import Spool
 from monai_conformal.node.stow import web_connected
-from monai_conformal.reports.instance import source_instance
+from monai_conformal.reports.items import source_instance
 from monai_conformal.reports.sr_forms import SR_CLASSES, predecessors, sr_form
 
 log = logging.getLogger(__name__)

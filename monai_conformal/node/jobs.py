@@ -48,7 +48,7 @@ class Jobs:
                 "name": "monai-conformal",
                 "system_database_url": self._ledger.engine.url.render_as_string(hide_password=False),
                 "application_version": APPLICATION_VERSION,
-                "executor_id": self._presence and self._presence.id,
+                "executor_id": self._presence.id if self._presence else None,
                 "use_listen_notify": False,
                 "serializer": DBOSPortableJSONSerializer(),
                 "log_level": "WARNING",

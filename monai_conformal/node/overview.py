@@ -43,8 +43,8 @@ def find_studies(engine: Engine, key: str) -> list[int]:
 
 def history(engine: Engine, study: int) -> Record:
     """What arrived, which model and calibration decided what, and what was sent where; oldest first."""
-    arrived = select(arrivals.c["uid", "caller", "time", "state"]).where(arrivals.c.study == study)
-    ran = select(runs.c["revision", "model", "state", "tries", "reason"]).where(runs.c.study == study)
+    arrived = select(*arrivals.c["uid", "caller", "time", "state"]).where(arrivals.c.study == study)
+    ran = select(*runs.c["revision", "model", "state", "tries", "reason"]).where(runs.c.study == study)
     reported = select(reports).where(reports.c.study == study)
     with engine.connect() as connection:
 
@@ -65,7 +65,7 @@ def history(engine: Engine, study: int) -> Record:
 
 
 def _report(connection: Connection, report: Record, is_current: bool) -> Record:
-    sent = select(deliveries.c["destination", "kind", "state", "attempts", "reason", "sent"])
+    sent = select(*deliveries.c["destination", "kind", "state", "attempts", "reason", "sent"])
     record = report["record"]
     return {
         **{key: report[key] for key in ("revision", "model", "fingerprint", "calibration", "time", "files")},
@@ -87,7 +87,7 @@ def _queue(connection: Connection) -> Record:
 def _failed(connection: Connection) -> Record:
     """Only failures that no later revision has made good."""
     failed = (runs.c.state == "failed") & (runs.c.study == studies.c.id) & (runs.c.revision == studies.c.revision)
-    listed = select(runs.c["study", "model", "reason"], studies.c.last_arrival, studies.c.holds_images).where(failed)
+    listed = select(*runs.c["study", "model", "reason"], studies.c.last_arrival, studies.c.holds_images).where(failed)
     return {
         "count": connection.scalar(select(func.count(runs.c.study.distinct())).where(failed)),
         "latest": _records(connection, listed.order_by(runs.c.study.desc()).limit(MOST_LISTED)),

@@ -29,7 +29,8 @@ class Server(ThreadedAssociationServer):
         self.changed = threading.Condition()
         self.waiting: list[Connection] = []
         self.served: list[Messages] = []
-        super().__init__(*arguments, request_handler=_Handler, **options)
+        super().__init__(*arguments, **options)
+        self.RequestHandlerClass = _Handler
 
     def get_request(self) -> tuple[socket.socket, tuple[str, int]]:
         assert self.socket

@@ -83,7 +83,7 @@ def _couriers(config: NodeConfig, ledger: Ledger, spool: Spool, presence: Presen
     for name, count in pending_deliveries(ledger.engine).items():
         if name not in destinations:
             log.warning("%d objects wait for %s, which is no longer among the destinations", count, name)
-    duties = {}
+    duties: dict[str, Duty] = {}
 
     def wake() -> None:
         for duty in duties.values():

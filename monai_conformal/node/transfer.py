@@ -6,7 +6,7 @@ import tempfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from pydicom import Dataset, uid
 from pydicom.filereader import read_partial
@@ -96,7 +96,7 @@ class Transfer(io.BytesIO):
         self._file, self.path = file, Path(file.name)
         file.write(bytes(128) + b"DICM")
         write_file_meta_info(file, meta)
-        return self._file
+        return cast(IO[bytes], file)
 
     def _take(self, file: IO[bytes], data: bytes) -> None:
         if not self._inflater:

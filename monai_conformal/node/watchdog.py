@@ -39,6 +39,6 @@ class Watchdog:
         log.error("Study %d: %s. Starting afresh", revision.study, reason)
         try:
             for model in self.models:
-                self.ledger.end_run(revision, model, "failed", reason)  # ends only the one that is running
+                self.ledger.set_aside(revision, model, reason)  # marks only the one that is running
         finally:
             self.restart()

@@ -16,6 +16,7 @@ from monai_conformal.dicom.slices import is_unplaced
 from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
 from monai_conformal.reports.identity import identity, source_warnings
+from monai_conformal.reports.items import Instance
 from monai_conformal.reports.wording import Wording, word
 
 FORMAT_VERSION = 1
@@ -66,15 +67,6 @@ class ReportedImage:
     @property
     def headers(self) -> list[Dataset]:
         return [source.header for source in self.sources]
-
-
-@dataclass(frozen=True)
-class Instance:
-    """One DICOM object of a report."""
-
-    sop_class_uid: str
-    series_uid: str
-    sop_instance_uid: str
 
 
 @dataclass(frozen=True)

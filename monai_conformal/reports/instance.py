@@ -1,44 +1,16 @@
 """What the structured report and the picture share as DICOM objects."""
 
-from typing import Any
-
 from pydicom import Dataset, FileMetaDataset, uid
-from pydicom.sr.coding import Code
 
 from monai_conformal import __version__
 from monai_conformal.dicom.equipment import MANUFACTURER, MODEL_NAME
-from monai_conformal.dicom.header import sop_class
-from monai_conformal.dicom.values import text_of
 from monai_conformal.reports import codes, valid
-from monai_conformal.reports.content import Instance, Report
+from monai_conformal.reports.content import Report
 from monai_conformal.reports.identity import patient_and_study
+from monai_conformal.reports.items import coded, item
 
 _SERIES_NUMBERS = {"sr": 9001, "picture": 9002}
 _IMPLEMENTATION = uid.UID(valid.derived_uid(MANUFACTURER))
-
-
-def item(**values: Any) -> Dataset:
-    """A dataset from keywords and values."""
-    dataset = Dataset()
-    for keyword, value in values.items():
-        setattr(dataset, keyword, value)
-    return dataset
-
-
-def coded(code: Code) -> list[Dataset]:
-    """A code sequence."""
-    keyword = "CodeValue" if len(code.value.encode()) <= valid.SHORT else "LongCodeValue"
-    meaning = valid.shortened(code.meaning) or valid.shortened(code.value)
-    return [item(**{keyword: code.value}, CodingSchemeDesignator=code.scheme_designator, CodeMeaning=meaning)]
-
-
-def source_instance(header: Dataset) -> Instance:
-    series, instance = (text_of(header, keyword) for keyword in ("SeriesInstanceUID", "SOPInstanceUID"))
-    return Instance(*map(valid.valid_uid, (sop_class(header), series, instance)))
-
-
-def reference(instance: Instance) -> Dataset:
-    return item(ReferencedSOPClassUID=instance.sop_class_uid, ReferencedSOPInstanceUID=instance.sop_instance_uid)
 
 
 def new_instance(report: Report, kind: str, modality: str) -> Dataset:

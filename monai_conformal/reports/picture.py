@@ -6,7 +6,8 @@ from pydicom import Dataset
 from monai_conformal.dicom.values import text_of
 from monai_conformal.reports import codes
 from monai_conformal.reports.content import Report
-from monai_conformal.reports.instance import coded, item, new_instance, reference, source_instance
+from monai_conformal.reports.instance import new_instance
+from monai_conformal.reports.items import coded, item, reference, source_instance
 from monai_conformal.reports.layout import draw_report
 
 

@@ -12,8 +12,9 @@ from pydicom.sr.coding import Code
 from monai_conformal.calibration import policy
 from monai_conformal.dicom.inputs import NOUNS
 from monai_conformal.reports import codes, valid
-from monai_conformal.reports.content import Instance, Report
-from monai_conformal.reports.instance import coded, item, new_instance, reference, source_instance
+from monai_conformal.reports.content import Report
+from monai_conformal.reports.instance import new_instance
+from monai_conformal.reports.items import Instance, coded, item, reference, source_instance
 from monai_conformal.reports.wording import STATUS
 
 _MODIFIER, _CONTEXT = "HAS CONCEPT MOD", "HAS OBS CONTEXT"

@@ -8,8 +8,7 @@ from pydicom import Dataset, uid
 from monai_conformal.dicom.header import read_file
 from monai_conformal.files import replacing
 from monai_conformal.reports import valid
-from monai_conformal.reports.content import Instance
-from monai_conformal.reports.instance import item, reference
+from monai_conformal.reports.items import Instance, item, reference
 
 SR_CLASSES = {
     "comprehensive_3d": uid.Comprehensive3DSRStorage,

@@ -74,3 +74,14 @@ def test_a_bad_node_file_gives_one_line(tmp_path, capsys):
         main(["serve", "--config", str(tmp_path / "node.yaml")])
     [line] = capsys.readouterr().err.splitlines()
     assert "Did you mean 'port'?" in line
+
+
+def test_roles_apart_need_postgresql(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(["serve", "--role", "Worker"])
+    assert "needs PostgreSQL" in capsys.readouterr().err
+
+
+def test_a_listener_imports_no_torch():
+    code = "import sys, monai_conformal.cli, monai_conformal.app.serve; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

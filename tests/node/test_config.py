@@ -41,6 +41,10 @@ def test_destinations_with_one_title_are_told_apart_by_address(tmp_path):
         ("listen: {ae_title: RÖNTGEN}", "ASCII"),
         ("listen: {host: 'localhost:104'}", "port under port"),
         ("destinations: [{ae_title: PACS, host: localhost}]", "port"),
+        ("database: mysql://node:hunter2@db/ledger", "postgresql://"),
+        ("database: postgresql://node:a@hunter2@db/ledger", "%40"),
+        ("database: postgresql://node:hunter2@db:port/ledger", "postgresql://"),
+        ("database: hunter2", "postgresql://"),
         ("models: []", "models"),
         ("models: [{bundle: a}, {bundle: a}]", "twice"),
         ("models: [{bundle: a, select: {modalty: CR}}]", "modalty"),
@@ -50,3 +54,4 @@ def test_a_mistake_is_named(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause) as raised:
         read(tmp_path, text)
     assert "node.yaml" in str(raised.value)
+    assert "hunter2" not in str(raised.value)

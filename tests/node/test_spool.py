@@ -12,11 +12,12 @@ def test_only_the_owner_can_enter(spool):
 
 def test_a_folder_with_other_things_keeps_them_and_its_mode(tmp_path):
     (tmp_path / "incoming").mkdir()
-    for name in ("theirs.dcm", "left.partial"):
-        (tmp_path / "incoming" / name).touch()
+    (tmp_path / "incoming" / "theirs").mkdir()
+    (Spool(tmp_path).incoming_of("dead") / "half").touch()
     tmp_path.chmod(0o755)
     with Spool(tmp_path).claimed():
-        assert [file.name for file in (tmp_path / "incoming").iterdir()] == ["theirs.dcm"]
+        Spool(tmp_path).clear_incoming(set)
+        assert [file.name for file in (tmp_path / "incoming").iterdir()] == ["theirs"]
     assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o755
 
 

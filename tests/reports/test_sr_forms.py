@@ -1,7 +1,7 @@
 import pytest
 from pydicom import dcmread
 
-from monai_conformal.reports.instance import source_instance
+from monai_conformal.reports.items import source_instance
 from monai_conformal.reports.sr_forms import SR_CLASSES, predecessors, sr_form
 from monai_conformal.reports.writing import write_report
 from tests.reports.examples import report, run
