@@ -1,0 +1,1 @@
+"""Evaluation over repeated splits, with its figures and pages."""
