@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +28,10 @@ class Intake:
     spool: Spool
     on_arrival: Callable[[], None]
 
-    def __call__(self, received: Path, caller: str) -> None:
+    def __call__(self, received: Path, caller: str, broken_off: bool = False) -> None:
+        if broken_off:
+            self._note_missing(received, caller)
+            return
         try:
             header = read_header(received)
         except InputError:
@@ -44,13 +48,28 @@ class Intake:
         else:
             raise InputError("has no usable StudyInstanceUID or SOPInstanceUID.")
 
-    def _keep(self, received: Path, caller: str, header: Dataset, study_uid: str, image_uid: str) -> None:
-        file = self.spool.keep_image(received, self.spool.image_path(study_uid, image_uid))
+    def _note_missing(self, stub: Path, caller: str) -> None:
+        """An image's header stands in for it, so that nothing is ruled out on the part of its study that came."""
+        header = peek_header(stub)
+        uids = _uids(header)
+        if not uids or not text_of(header, "Rows") or is_ours(header) or is_sound(stub):
+            return
+        if self.spool.image_path(*uids).parent.exists():
+            with suppress(FileExistsError):  # the sender may have sent it again already
+                self._keep(stub, caller, header, *uids, whole=False)
+
+    def _keep(
+        self, received: Path, caller: str, header: Dataset, study_uid: str, image_uid: str, whole: bool = True
+    ) -> None:
+        file = self.spool.keep_image(received, self.spool.image_path(study_uid, image_uid), overwrite=whole)
         accession = text_of(header, "AccessionNumber")
         revision = self.ledger.record_arrival(study_uid, image_uid, file, caller, accession=accession)
         (self.spool.root / file).stat()  # no Success if retention has deleted it at this very moment
         self.on_arrival()
-        log.info("Study %d: received an object from %s", revision.study, caller)
+        if whole:
+            log.info("Study %d: received an object from %s", revision.study, caller)
+        else:
+            log.warning("Study %d: an image from %s broke off, and must be sent again", revision.study, caller)
 
 
 def _uids(header: Dataset) -> tuple[str, str] | None:

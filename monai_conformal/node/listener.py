@@ -3,10 +3,9 @@
 import logging
 import ssl
 import threading
-from collections.abc import Callable
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Self, cast
+from typing import Protocol, Self, cast
 
 from pydicom import Dataset
 from pynetdicom import _config, evt
@@ -27,6 +26,10 @@ _CALLER_NOT_RECOGNIZED = (1, 1, 3)
 _LONGEST_COMMENT = 64
 
 
+class _Keep(Protocol):
+    def __call__(self, received: Path, caller: str, broken_off: bool = False) -> None: ...
+
+
 class Listener(Endpoint):
     """Listens inside a `with` block. Leaving it lets transfers finish, for `limits.drain_seconds` at most.
 
@@ -35,9 +38,10 @@ class Listener(Endpoint):
         incoming: the folder for files that are being received.
         keep: takes a received file and the caller's AE title. Success is answered once it has returned.
             An image past a limit comes as a file that is cut short after its header, and is refused regardless.
+            So does one whose connection ended first, with `broken_off`.
     """
 
-    def __init__(self, doors: Doors, incoming: Path, keep: Callable[[Path, str], None]) -> None:
+    def __init__(self, doors: Doors, incoming: Path, keep: _Keep) -> None:
         address = doors.listen
         super().__init__(address.ae_title)
         self.host, self.port = address.host, address.port
@@ -65,6 +69,7 @@ class Listener(Endpoint):
                 server_class=Server,
                 incoming=self._incoming,
                 limits=self._doors.limits,
+                on_break=self._broke_off,
             )
         except OSError as error:
             raise InputError(
@@ -120,6 +125,13 @@ class Listener(Endpoint):
                 raise
         if transfer.refusal:
             raise InputError(transfer.refusal)
+
+    def _broke_off(self, transfer: Transfer, caller: str) -> None:
+        try:
+            if stub := transfer.break_off():
+                self._keep(stub, caller, broken_off=True)
+        except Exception as error:
+            log.error("Could not note that an object from %s broke off: %s", caller, described(error))
 
     def _rejected(self, event: evt.Event) -> None:
         if request := event.assoc.requestor.primitive:

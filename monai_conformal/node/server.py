@@ -4,6 +4,7 @@ import socket
 import ssl
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from pynetdicom.transport import RequestHandler, ThreadedAssociationServer
 from monai_conformal.node.connection import Connection, Transport
 from monai_conformal.node.doors import Limits
 from monai_conformal.node.endpoint import cut_off
-from monai_conformal.node.transfer import Messages
+from monai_conformal.node.transfer import Messages, Transfer
 
 MOST_WAITING = 256
 _PAUSE_BETWEEN_OBJECTS = 1
@@ -24,8 +25,10 @@ class Server(ThreadedAssociationServer):
     request_queue_size = 1024
     daemon_threads = True
 
-    def __init__(self, *arguments: Any, incoming: Path, limits: Limits, **options: Any) -> None:
-        self.incoming, self.limits = incoming, limits
+    def __init__(
+        self, *arguments: Any, incoming: Path, limits: Limits, on_break: Callable[[Transfer, str], None], **options: Any
+    ) -> None:
+        self.incoming, self.limits, self.on_break = incoming, limits, on_break
         self.changed = threading.Condition()
         self.waiting: list[Connection] = []
         self.served: list[Messages] = []
@@ -82,6 +85,7 @@ class _Handler(RequestHandler):
                 self._serve(messages, request)
             finally:
                 for transfer in list(messages.transfers.values()):
+                    server.on_break(transfer, association.requestor.ae_title)
                     messages.close(transfer)
                 with server.changed:
                     server.served.remove(messages)

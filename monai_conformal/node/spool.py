@@ -90,11 +90,14 @@ class Spool:
     def image_path(self, study_uid: str, image_uid: str) -> Path:
         return self.root / "images" / _digest(study_uid) / f"{_digest(image_uid)}.dcm"
 
-    def keep_image(self, received: Path, path: Path) -> str:
-        """Move a received file to its place, over an earlier copy. It then survives a power cut."""
+    def keep_image(self, received: Path, path: Path, overwrite: bool = True) -> str:
+        """Put a received file in its place, where it survives a power cut. Without `overwrite`, that must be free."""
         path.parent.mkdir(_OWNER_ONLY, exist_ok=True)
         _sync([received])
-        received.replace(path)
+        if overwrite:
+            received.replace(path)
+        else:
+            path.hardlink_to(received)
         _sync(path.parents[:2])
         return self._relative(path)
 

@@ -72,6 +72,13 @@ class Transfer(io.BytesIO):
             _drop_pixels(path)
         return path
 
+    def break_off(self) -> Path | None:
+        """What came of an unanswered object, up to where its pixels would begin."""
+        if self.failure or not self._file:
+            return None
+        self.refusal = self.refusal or "its transfer broke off."
+        return self.finish()
+
     def discard(self) -> None:
         if self._file:
             with suppress(OSError):  # closing writes, which a full disk refuses again

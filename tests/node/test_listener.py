@@ -16,6 +16,7 @@ from monai_conformal.node.doors import Doors, Listen
 from monai_conformal.node.intake import Intake
 from monai_conformal.node.listener import CANNOT_UNDERSTAND, OUT_OF_RESOURCES, SUCCESS, Listener
 from monai_conformal.node.schema import arrivals
+from monai_conformal.node.transfer import is_sound
 from tests.images import radiograph, save
 from tests.needs import program
 from tests.node.peers import dcmtk, eventually, rows, store
@@ -109,7 +110,7 @@ def test_a_damaged_image_is_refused_but_counts_in_its_study_until_a_sound_one_co
     assert "PixelData" in dcmread(file)
 
 
-def test_a_sender_that_dies_halfway_leaves_nothing(port, ledger, spool):
+def die_halfway(port, spool, dataset):
     seen = []
 
     def die_with_data_on_disk(event):
@@ -117,9 +118,28 @@ def test_a_sender_that_dies_halfway_leaves_nothing(port, ledger, spool):
             seen.append(eventually(lambda: any(file.stat().st_size > 100_000 for file in spool.incoming.iterdir())))
             event.assoc.dul.socket.socket.shutdown(socket.SHUT_RDWR)
 
-    assert send(port, radiograph(np.zeros((1500, 1500))), [(evt.EVT_PDU_SENT, die_with_data_on_disk)]) is None
+    assert send(port, dataset, [(evt.EVT_PDU_SENT, die_with_data_on_disk)]) is None
     eventually(lambda: not list(spool.incoming.iterdir()))
-    assert (seen, kept(ledger, spool)) == ([True], [])
+    assert seen == [True]
+
+
+def test_a_sender_that_dies_halfway_leaves_nothing(port, ledger, spool):
+    die_halfway(port, spool, radiograph(np.zeros((1500, 1500))))
+    assert kept(ledger, spool) == []
+
+
+def test_an_image_that_breaks_off_counts_as_damaged_in_a_study_that_has_others(port, ledger, spool):
+    large = radiograph(np.zeros((1500, 1500)), StudyInstanceUID="1.2")
+    assert send(port, radiograph(StudyInstanceUID="1.2")) == SUCCESS
+    die_halfway(port, spool, large)
+    _, stub = kept(ledger, spool)
+    assert not is_sound(stub)
+    assert stub.stat().st_size < 2000
+
+    assert send(port, large) == SUCCESS
+    die_halfway(port, spool, large)
+    assert is_sound(stub)
+    assert len(kept(ledger, spool)) == 3
 
 
 def test_a_port_in_use_is_named(port, spool):
