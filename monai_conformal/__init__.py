@@ -4,21 +4,45 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from monai_conformal.alignment.applying import Release, apply_gate
+    from monai_conformal.alignment.drafts import Draft
+    from monai_conformal.alignment.fitted import Gate
+    from monai_conformal.alignment.fitting import calibrate_gate
+    from monai_conformal.alignment.labelling import label_reports
     from monai_conformal.calibration.arrays import calibrate, predict
     from monai_conformal.calibration.decision import Decision, Decisions
     from monai_conformal.calibration.fitted import Calibration
     from monai_conformal.errors import InputError
 
 __version__ = "0.1.0"
-__all__ = ["Calibration", "Decision", "Decisions", "InputError", "calibrate", "predict"]
+__all__ = [
+    "Calibration",
+    "Decision",
+    "Decisions",
+    "Draft",
+    "Gate",
+    "InputError",
+    "Release",
+    "apply_gate",
+    "calibrate",
+    "calibrate_gate",
+    "label_reports",
+    "predict",
+]
 
 # Imported on first use, so that `--help` needs no torch.
 _HOMES = {
     "Calibration": "calibration.fitted",
     "Decision": "calibration.decision",
     "Decisions": "calibration.decision",
+    "Draft": "alignment.drafts",
+    "Gate": "alignment.fitted",
     "InputError": "errors",
+    "Release": "alignment.applying",
+    "apply_gate": "alignment.applying",
     "calibrate": "calibration.arrays",
+    "calibrate_gate": "alignment.fitting",
+    "label_reports": "alignment.labelling",
     "predict": "calibration.arrays",
 }
 

@@ -1,7 +1,5 @@
 """The fitted calibration, and its file."""
 
-import hashlib
-import json
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,32 +7,24 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from monai_conformal.calibration.groups import Group, group_key
 from monai_conformal.calibration.names import comparable
 from monai_conformal.calibration.policy import ClassEntry, Code, Finding, Policy
 from monai_conformal.errors import InputError, listed
-from monai_conformal.files import read_text, write_text
-from monai_conformal.settings import validated
 from monai_conformal.stats.sets import SetRule
-
-FORMAT_VERSION = 1
-_MAX_MEGABYTES = 100
+from monai_conformal.stored import Stored, StoredFile
 
 
-class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class SetThreshold(_Stored):
+class SetThreshold(Stored):
     """The score `penalty + 1 - exp(log_remaining)`."""
 
     penalty: float
     log_remaining: Annotated[float, Field(le=1)]
 
 
-class FindingThresholds(_Stored):
+class FindingThresholds(Stored):
     """On the scale of `stats.findings.finding_scores`. None means never."""
 
     cases_with: NonNegativeInt
@@ -43,7 +33,7 @@ class FindingThresholds(_Stored):
     rule_in_above: float | None
 
 
-class Thresholds(_Stored):
+class Thresholds(Stored):
     """What one group's cases gave. `set` is None if they are too few, or the task is multi-label."""
 
     group: Group
@@ -52,7 +42,7 @@ class Thresholds(_Stored):
     findings: dict[str, FindingThresholds]
 
 
-class Calibration(_Stored):
+class Calibration(StoredFile):
     """Thresholds per group, with the policy, classes and model that they belong to. It holds no patient identifier."""
 
     format: Literal["calibration"]
@@ -75,35 +65,6 @@ class Calibration(_Stored):
         if not parts_fit or any(tuple(part.group) != self.policy.attributes for part in self.groups):
             raise ValueError("its thresholds don't fit its policy")
         return self
-
-    @classmethod
-    def load(cls, path: Path | str) -> Self:
-        text = read_text(Path(path), _MAX_MEGABYTES)
-        try:
-            data = json.loads(text)
-        except (ValueError, RecursionError):
-            data = None
-        if not isinstance(data, dict) or data.get("format") != "calibration":
-            raise InputError(f"{path} is not a whole calibration. Give a file that `calibrate` wrote.")
-        if isinstance(version := data.get("format_version"), int) and version > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade monai-conformal."
-            )
-        try:
-            return validated(data, cls, path)
-        except InputError as error:
-            raise InputError(f"{error} The file is damaged or was edited: calibrate again.") from None
-
-    def save(self, path: Path | str) -> None:
-        write_text(Path(path), self.model_dump_json(indent=2) + "\n")
-
-    @cached_property
-    def id(self) -> str:
-        """A short hash by which reports name this calibration."""
-        # Without defaults, so that a key added by a later release leaves it as it is.
-        content = json.dumps(self.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
-        return hashlib.sha256(content.encode()).hexdigest()[:12]
 
     @cached_property
     def findings(self) -> dict[str, Finding]:

@@ -72,8 +72,7 @@ def fit(policy: Policy, cases: ScoredCases, labels: Tensor) -> Calibration:
     findings = findings_of(policy, cases.classes)
     members = members_of(findings, cases.classes, device)
     index, groups = assign_groups(policy.groups, cases.attributes, len(cases), cases.where)
-    if len(groups) > MAX_GROUPS:
-        raise InputError(f"The policy makes {len(groups):,} groups; the limit is {MAX_GROUPS:,}. Use bins or merge.")
+    check_group_count(groups)
     rows, tuning = (part.to(device) for part in split_rows(cases, policy))
     temperature, rule = _tuned(policy, cases.logits[tuning], labels[tuning], u[tuning])
     scores, _ = prepared(cases.logits, policy, temperature)
@@ -102,6 +101,11 @@ def fit(policy: Policy, cases: ScoredCases, labels: Tensor) -> Calibration:
         pooled=evidence.thresholds({}, rows),
         groups=tuple(evidence.thresholds(group, part) for group, part in zip(groups, parts, strict=True)),
     )
+
+
+def check_group_count(groups: list[Group]) -> None:
+    if len(groups) > MAX_GROUPS:
+        raise InputError(f"The policy makes {len(groups):,} groups; the limit is {MAX_GROUPS:,}. Use bins or merge.")
 
 
 def _check_cases(policy: Policy, cases: ScoredCases) -> None:

@@ -22,16 +22,24 @@ def split_rows(cases: ScoredCases, policy: Policy) -> tuple[Tensor, Tensor]:
     if not policy.needs_tuning and (cases.patient_ids is None or not policy.one_per_patient):
         return rows, rows[:0]
     ids = cases.ids or [str(row) for row in range(len(cases))]
-    given = cases.patient_ids or [""] * len(cases)
-    patients = [f"patient {patient}" if patient else f"case {case}" for patient, case in zip(given, ids, strict=True)]
+    patients = patients_of(ids, cases.patient_ids or [""] * len(cases))
     if policy.one_per_patient:
-        _check_placeholder(patients)
-        chosen = {patients[row]: row for row in stable_uniform(ids, "patient").argsort().tolist()}
-        rows = torch.tensor(sorted(chosen.values()))
+        rows = torch.tensor(one_row_each(ids, patients))
     if not policy.needs_tuning:
         return rows, rows[:0]
     aside = _set_aside(patients, policy.tuning_share)[rows]
     return rows[~aside], rows[aside]
+
+
+def patients_of(ids: Sequence[str], patient_ids: Sequence[str]) -> list[str]:
+    """A case without a patient id is its own patient."""
+    return [f"patient {patient}" if patient else f"case {case}" for patient, case in zip(patient_ids, ids, strict=True)]
+
+
+def one_row_each(ids: Sequence[str], patients: Sequence[str]) -> list[int]:
+    _check_placeholder(patients)
+    chosen = {patients[row]: row for row in stable_uniform(ids, "patient").argsort().tolist()}
+    return sorted(chosen.values())
 
 
 def _check_placeholder(patients: Sequence[str]) -> None:

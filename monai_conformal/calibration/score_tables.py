@@ -2,8 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from math import nan
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.calibration.fitting import fit
 from monai_conformal.calibration.names import comparable
 from monai_conformal.calibration.policy import Policy
-from monai_conformal.calibration.tables import Table, header_key, read_table
+from monai_conformal.calibration.tables import Table, header_key, naming, read_table
 from monai_conformal.errors import InputError, listed
 
 _SCORE = re.compile(r"(logit|prob)_\s*(.*)", re.IGNORECASE)
@@ -34,7 +33,7 @@ def fit_table(table: Table, policy: Policy) -> Calibration:
     if policy.one_per_patient and not (table.has("patient_id") and any(table.column("patient_id"))):
         lack = "only empty patient_id cells" if table.has("patient_id") else "no patient_id column"
         warnings.warn(f"{table.path} has {lack}, so each row counts as another patient.", stacklevel=2)
-    with _naming(table):
+    with naming(table.path):
         names = _as_labelled(_score_columns(table)[1], labels)
         cases = _cases(table, task_classes(names, policy, labels), policy)
         return fit(policy, cases, labels_by_name(labels, names, cases.classes, policy, table.where))
@@ -42,20 +41,12 @@ def fit_table(table: Table, policy: Policy) -> Calibration:
 
 def predict_table(path: Path, calibration: Calibration) -> Decisions:
     table = read_table(path)
-    with _naming(table):
+    with naming(table.path):
         cases = _cases(table, calibration.classes, calibration.policy)
         decisions = decide(calibration, cases)
     if calibration.model and not cases.model:
         warnings.warn(f"{path} has no model column, so nothing shows that the calibration fits it.", stacklevel=2)
     return decisions
-
-
-@contextmanager
-def _naming(table: Table) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{table.path}{',' if str(error).startswith('row ') else ':'} {error}") from None
 
 
 def _score_columns(table: Table) -> tuple[bool, dict[str, str]]:

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -53,6 +54,17 @@ class Table:
     def where(self, index: int) -> str:
         """The row as a spreadsheet or an editor numbers it."""
         return f"row {self._row_numbers[index]}"
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Put a table's path before the messages about its rows."""
+    try:
+        yield
+    except InputError as error:
+        if not isinstance(source, Path | str):
+            raise
+        raise InputError(f"{source}{',' if str(error).startswith('row ') else ':'} {error}") from None
 
 
 def read_table(path: Path | str) -> Table:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from monai_conformal import __version__
-from monai_conformal.cli import images, node, operating, tables
+from monai_conformal.cli import gate, images, node, operating, tables
 from monai_conformal.cli.console import say
 from monai_conformal.errors import InputError
 
@@ -19,6 +19,7 @@ app.command()(images.infer)
 app.command()(tables.calibrate)
 app.command()(tables.predict)
 app.command()(images.report)
+app.add_typer(gate.app, name="gate")
 app.command()(node.serve)
 app.command()(operating.status)
 app.command()(operating.resend)

@@ -1,0 +1,106 @@
+"""The one look that the gate takes at drafts, in calibration and in use alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monai_conformal.alignment.drafts import Draft
+from monai_conformal.alignment.features import Entail, features_of
+from monai_conformal.alignment.findings import Meanings, contradictions, finding_labels
+from monai_conformal.alignment.inputs import Inputs
+from monai_conformal.alignment.labeler_choice import open_labeler
+from monai_conformal.alignment.labelers.labels import Labeler, Labels
+from monai_conformal.alignment.policy import GatePolicy, LabelerChoice
+from monai_conformal.alignment.similarity import Floats, words
+from monai_conformal.calibration.groups import Group, as_columns, assign_groups
+from monai_conformal.calibration.tables import header_key
+from monai_conformal.errors import InputError
+
+_DRAFTS_AT_ONCE = 2000
+
+
+@dataclass(frozen=True)
+class Examined:
+    """`features` is (drafts, names), or the ready score alone. `faults` tells why a draft is ineligible, or is ""."""
+
+    names: tuple[str, ...]
+    features: Floats
+    faults: list[str]
+    group_index: NDArray[np.int64]
+    groups: list[Group]
+
+    @property
+    def eligible(self) -> NDArray[np.bool_]:
+        return np.array([not fault for fault in self.faults], dtype=bool)
+
+
+@dataclass(frozen=True)
+class Examiner:
+    """`tools` holds the fingerprints of what the features and faults depend on."""
+
+    policy: GatePolicy
+    inputs: Inputs
+    meanings: Meanings
+    labeler: Labeler | None
+    entail: Entail | None
+    tools: dict[str, str]
+
+    @classmethod
+    def of(cls, policy: GatePolicy, inputs: Inputs) -> Self:
+        meanings = finding_labels(policy, inputs.findings)
+        checks_findings = any(meanings.values())
+        default = LabelerChoice(name="none" if policy.alignment and not checks_findings else "rules")
+        labeler = open_labeler(policy.labeler or default)
+        if checks_findings and not labeler:
+            raise InputError("With labeler none, no draft can be checked against the findings. Choose a labeler.")
+        tools = {"labeler": labeler.fingerprint} if labeler and (checks_findings or not inputs.score) else {}
+        if not policy.entailment_model:
+            return cls(policy, inputs, meanings, labeler, None, tools)
+        if not inputs.samples:
+            raise InputError("entailment_model compares a draft with its samples. Give those, and no ready score.")
+        from monai_conformal.alignment.entailment import open_entailment  # transformers is slow to import
+
+        entail = open_entailment(policy.entailment_model)
+        return cls(policy, inputs, meanings, labeler, entail, tools | {"entailment_model": entail.fingerprint})
+
+    def __call__(self, drafts: Sequence[Draft]) -> Examined:
+        attributes = as_columns([draft.attributes for draft in drafts])
+        index, groups = assign_groups(self.policy.groups, attributes, len(drafts), lambda i: f"Draft {drafts[i].id!r}")
+        blocks, faults = [], []
+        for start in range(0, len(drafts), _DRAFTS_AT_ONCE):
+            some = [_as_in_a_table(draft) for draft in drafts[start : start + _DRAFTS_AT_ONCE]]
+            labels = self._labels(some)
+            if self.inputs.score:
+                columns = {"score": np.array([draft.score for draft in some], dtype=float)}
+            else:
+                columns = features_of(some, labels, self.meanings, self.entail)
+            blocks.append(np.stack(list(columns.values()), axis=1))
+            for row, usable in enumerate(np.isfinite(blocks[-1]).all(axis=1)):
+                faults.append(self._fault(some[row], labels[row][0] if labels else None, usable))
+        return Examined(tuple(columns), np.concatenate(blocks), faults, index.numpy(), groups)
+
+    def _labels(self, drafts: Sequence[Draft]) -> list[list[Labels]] | None:
+        if not (self.labeler and "labeler" in self.tools):
+            return None
+        count = 1 + self.inputs.samples
+        labels = self.labeler([text for draft in drafts for text in (draft.text, *draft.samples)[:count]])
+        return [labels[start : start + count] for start in range(0, len(labels), count)]
+
+    def _fault(self, draft: Draft, labels: Labels | None, has_score: bool) -> str:
+        if draft.confidence == "non_diagnostic":
+            return "The study is non-diagnostic."
+        if not words(draft.text):
+            return "The draft is empty."
+        if labels and (clashes := "; and ".join(contradictions(labels, draft.findings, self.meanings))):
+            return f"The draft contradicts the finding {clashes}."
+        return "" if has_score else "The draft has no score: a number that it needs is missing or infinite."
+
+
+def _as_in_a_table(draft: Draft) -> Draft:
+    """A table's columns have lost their letter case."""
+    findings = {header_key(name): state for name, state in draft.findings.items()}
+    features = {header_key(name): value for name, value in draft.features.items()}
+    return replace(draft, findings=findings, features=features)

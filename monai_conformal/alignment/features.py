@@ -1,0 +1,95 @@
+"""Numbers that may tell a good draft from a bad one. They never see a reference."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from monai_conformal.alignment.drafts import Draft
+from monai_conformal.alignment.findings import Meanings, is_stated
+from monai_conformal.alignment.labelers.labels import LABELS, Labels
+from monai_conformal.alignment.similarity import Floats, graph_measures, lexical_graphs, words
+
+Entail = Callable[[Sequence[str]], tuple[Floats, Floats]]
+
+_LARGEST = 1e30  # trees compute in float32
+_SIDES = {"ruled_out": -1, "undetermined": 0, "ruled_in": 1}
+
+
+def features_of(
+    drafts: Sequence[Draft], labels: Sequence[Sequence[Labels]] | None, meanings: Meanings, entail: Entail | None
+) -> dict[str, Floats]:
+    """By name, for drafts with the same inputs. `labels` are each case's: the draft's, then its samples'."""
+    columns: dict[str, ArrayLike] = {"length": np.log1p([len(words(draft.text)) for draft in drafts])}
+    if drafts[0].samples:
+        columns |= _of_samples(drafts, labels, entail)
+    if labels:
+        columns |= _of_labels(labels)
+    for name, meaning in meanings.items():
+        sides = np.array([_SIDES[draft.findings[name]] for draft in drafts])
+        columns[f"finding {name}"] = sides
+        if labels and meaning:
+            columns[f"agrees on {name}"] = sides * [1 if is_stated(own[0], meaning) else -1 for own in labels]
+    if drafts[0].likelihood is not None:
+        columns["likelihood"] = np.array([draft.likelihood for draft in drafts], dtype=float)
+    for name in sorted(drafts[0].features):
+        columns[f"feature_{name}"] = [draft.features[name] for draft in drafts]
+    return {name: _usable(np.asarray(column, dtype=float)) for name, column in columns.items()}
+
+
+def _usable(values: Floats) -> Floats:
+    return np.where(abs(values) < _LARGEST, values, np.nan)
+
+
+def _of_samples(
+    drafts: Sequence[Draft], labels: Sequence[Sequence[Labels]] | None, entail: Entail | None
+) -> dict[str, Floats]:
+    """The twelve of Gui et al., or six without entailment, and how far the draft itself is from its samples."""
+    graphs = defaultdict(list)
+    for case, draft in enumerate(drafts):
+        texts = (draft.text, *draft.samples)
+        jaccard, overlap = lexical_graphs(texts)
+        graphs["jaccard"].append(jaccard)
+        graphs["overlap"].append(overlap)
+        if entail:
+            follows, clashes = entail(texts)
+            graphs["entailment"].append((follows + follows.T) / 2)
+            graphs["contradiction"].append(1 - (clashes + clashes.T) / 2)
+            graphs["same"].append(np.minimum(follows, follows.T) > 0.5)
+        elif labels:
+            graphs["same"].append(np.array([[one == other for other in labels[case]] for one in labels[case]]))
+        else:
+            graphs["same"].append(jaccard == 1)
+    stacks = {name: np.stack(each) for name, each in graphs.items()}
+    shares, overlaps = _meaning_shares(stacks.pop("same")), stacks.pop("overlap")
+    count = shares.shape[1]
+    columns = {
+        "meanings": (1 / shares).mean(axis=1),
+        "semantic_entropy": -np.log(shares).mean(axis=1),
+        "lexical_similarity": (overlaps.sum(axis=(1, 2)) - count) / (count * (count - 1)),
+        "own_meaning": shares[:, 0],
+        "own_similarity": overlaps[:, 0, 1:].mean(axis=1),
+    }
+    for kind, stack in stacks.items():
+        columns |= {f"{kind}_{name}": values for name, values in graph_measures(stack).items()}
+    return {name: values.round(9) for name, values in columns.items()}  # equal cases stay tied on another machine
+
+
+def _meaning_shares(same: NDArray[np.bool_]) -> Floats:
+    """(cases, drafts): the share of a case's drafts that mean the same, directly or through others."""
+    for _ in range(same.shape[1].bit_length()):
+        same = same @ same
+    return np.asarray(same.mean(axis=2))
+
+
+def _of_labels(labels: Sequence[Sequence[Labels]]) -> dict[str, Floats]:
+    masks = {each: [name in each.positive for name in LABELS] for each in {each for own in labels for each in own}}
+    positive = np.array([[masks[each] for each in own] for own in labels], dtype=float)
+    columns = {f"says {name}": positive[:, 0, place] for place, name in enumerate(LABELS)}
+    columns["stated"] = positive[:, 0, :-1].sum(axis=1)
+    columns["suspected"] = np.array([len(own[0].uncertain) for own in labels], dtype=float)
+    if positive.shape[1] > 1:
+        columns["samples_without_finding"] = positive[:, 1:, -1].mean(axis=1)
+        columns["samples_differ_by"] = abs(positive[:, 1:] - positive[:, :1]).sum(axis=2).mean(axis=1)
+    return columns

@@ -1,0 +1,39 @@
+"""Label the reports in a table."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from monai_conformal.alignment.drafts import MAX_CHARACTERS
+from monai_conformal.alignment.labeler_choice import open_labeler
+from monai_conformal.alignment.labelers.labels import LABELS
+from monai_conformal.alignment.policy import LabelerChoice, as_gate_policy
+from monai_conformal.calibration.score_tables import distinct_ids
+from monai_conformal.calibration.tables import naming, read_table
+from monai_conformal.errors import InputError
+
+
+def label_reports(
+    reports: Sequence[str], policy: Mapping[str, Any] | Path | str | None = None
+) -> list[dict[str, list[str]]]:
+    """Each chest report's `positive` and `uncertain` labels, of CheXbert's 14. A gate's policy may name the labeler."""
+    if isinstance(reports, str) or not all(isinstance(text, str) and len(text) <= MAX_CHARACTERS for text in reports):
+        raise InputError(f"Give a list of reports, each a string of at most {MAX_CHARACTERS:,} characters.")
+    labeler = as_gate_policy(policy).labeler if policy else None
+    if not (label := open_labeler(labeler or LabelerChoice(name="rules"))):
+        raise InputError("The policy has labeler none. Choose rules or chexbert.")
+    return [
+        {kind: [name for name in LABELS if name in names] for kind, names in labels._asdict().items()}
+        for labels in label(reports)
+    ]
+
+
+def label_table(path: Path, column: str, policy: Path | None) -> list[dict[str, object]]:
+    table = read_table(path)
+    reports = table.column(column)
+    with naming(path):
+        ids = distinct_ids(table)
+        for row, text in enumerate(reports):
+            if len(text) > MAX_CHARACTERS:
+                raise InputError(f"{table.where(row)}: {column} is past the limit of {MAX_CHARACTERS:,} characters.")
+    return [{"id": case, **labels} for case, labels in zip(ids, label_reports(reports, policy), strict=True)]

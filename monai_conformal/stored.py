@@ -1,0 +1,54 @@
+"""JSON files that carry their format and its version: calibrations and gates."""
+
+import hashlib
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Self, get_args
+
+from pydantic import BaseModel, ConfigDict
+
+from monai_conformal.errors import InputError
+from monai_conformal.files import read_text, write_text
+from monai_conformal.settings import validated
+
+_MAX_MEGABYTES = 100
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class StoredFile(Stored):
+    """A subclass declares the fields `format` and `format_version`, each as a `Literal`."""
+
+    @classmethod
+    def load(cls, path: Path | str) -> Self:
+        (kind,), versions = (get_args(cls.model_fields[key].annotation) for key in ("format", "format_version"))
+        text = read_text(Path(path), _MAX_MEGABYTES)
+        try:
+            data = json.loads(text)
+        except (ValueError, RecursionError):
+            data = None
+        if not isinstance(data, dict) or data.get("format") != kind:
+            command = "calibrate" if kind == "calibration" else f"{kind} calibrate"
+            raise InputError(f"{path} is not a whole {kind}. Give a file that `{command}` wrote.")
+        if isinstance(version := data.get("format_version"), int) and version > max(versions):
+            raise InputError(
+                f"{path} has format version {version}, and this release reads up to {max(versions)}. "
+                "Upgrade monai-conformal."
+            )
+        try:
+            return validated(data, cls, path)
+        except InputError as error:
+            raise InputError(f"{error} The file is damaged or was edited: calibrate again.") from None
+
+    def save(self, path: Path | str) -> None:
+        write_text(Path(path), self.model_dump_json(indent=2) + "\n")
+
+    @cached_property
+    def id(self) -> str:
+        """A short hash by which reports name it."""
+        # Without defaults, so that a key added by a later release leaves it as it is.
+        content = json.dumps(self.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:12]
