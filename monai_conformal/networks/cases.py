@@ -1,6 +1,6 @@
-"""A table of labelled images as the data of a MONAI dataset."""
+"""A table of labelled or reported images as the data of a MONAI dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from monai_conformal.calibration.tables import header_key, read_table
@@ -14,19 +14,31 @@ def labelled_cases(table: str | Path, classes: Sequence[str]) -> list[dict[str, 
         table: a CSV, TSV or xlsx file with the columns `id`, `image` (a path from the table's folder) and `label`.
         classes: the names that `label` may hold. It becomes an index into them; other columns stay text.
     """
+    cases: list[dict[str, str | int]] = []
+    for where, label, case in _rows(table, "label"):
+        if label not in classes:
+            raise InputError(f"{where}: the label is {label!r}. Give one of {listed(classes, 20)}.")
+        cases.append({**case, "label": classes.index(label)})
+    return cases
+
+
+def reported_cases(table: str | Path) -> list[dict[str, str]]:
+    """As `labelled_cases`, for a table with `reference`, the image's report, in place of `label`."""
+    cases = []
+    for where, report, case in _rows(table, "reference"):
+        if not report.strip():
+            raise InputError(f"{where}: the reference is empty. Give the image's report, or leave the row out.")
+        cases.append(case)
+    return cases
+
+
+def _rows(table: str | Path, truth: str) -> Iterator[tuple[str, str, dict[str, str]]]:
     rows = read_table(Path(table))
     if not len(rows):
         raise InputError(f"{table} has no rows. Add one per image.")
     columns = {header_key(name): rows.column(name) for name in rows.columns}
-    cases: list[dict[str, str | int]] = []
-    for row, (image, label) in enumerate(zip(rows.column("image"), rows.column("label"), strict=True)):
-        file = Path(table).parent / image
+    for row, (image, value) in enumerate(zip(rows.column("image"), rows.column(truth), strict=True)):
+        where, file = f"{table}, {rows.where(row)}", Path(table).parent / image
         if not file.is_file():
-            raise InputError(
-                f"{table}, {rows.where(row)}: there is no file {file}. Give a path from the table's folder."
-            )
-        if label not in classes:
-            raise InputError(f"{table}, {rows.where(row)}: the label is {label!r}. Give one of {listed(classes, 20)}.")
-        case = {name: values[row] for name, values in columns.items()}
-        cases.append({**case, "image": str(file), "label": classes.index(label)})
-    return cases
+            raise InputError(f"{where}: there is no file {file}. Give a path from the table's folder.")
+        yield where, value, {name: values[row] for name, values in columns.items()} | {"image": str(file)}

@@ -1,5 +1,7 @@
 """Pretrained image encoders, from the Hugging Face hub or a folder."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
@@ -11,8 +13,21 @@ from transformers.utils import logging
 
 from monai_conformal.errors import InputError, listed
 
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 _FILES = ["config.json", "model.safetensors"]
 _CURE = f"set MONAI_CONFORMAL_ENCODER to a folder that holds the encoder's {' and '.join(_FILES)}"
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    had_them = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if had_them:
+            logging.enable_progress_bar()
 
 
 def load_encoder(name_or_folder: str) -> PreTrainedModel:
@@ -20,18 +35,17 @@ def load_encoder(name_or_folder: str) -> PreTrainedModel:
     folder = Path(name_or_folder).expanduser()
     if not folder.is_dir():
         folder = _cached(name_or_folder)
-    had_progress_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
     try:
-        encoder, loading = AutoModel.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
+        with without_progress_bars():
+            encoder, loading = AutoModel.from_pretrained(
+                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{folder} holds no readable encoder. Download it again, or {_CURE}.") from error
-    finally:
-        if had_progress_bars:
-            logging.enable_progress_bar()
-    if missing := loading["missing_keys"]:  # transformers has filled them with random numbers
+    missing = loading["missing_keys"]  # transformers has filled them with random numbers
+    if missing and all(key.startswith("pooler.") for key in missing):
+        encoder.pooler = None  # a ViT classifier is saved without one, and we read only the tokens
+    elif missing:
         raise InputError(f"The encoder in {folder} lacks {listed(sorted(missing))}. Download it again, or {_CURE}.")
     return cast(PreTrainedModel, encoder)
 

@@ -10,10 +10,8 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from monai_conformal.errors import InputError
-from monai_conformal.networks.encoder import load_encoder
+from monai_conformal.networks.encoder import IMAGENET_MEAN, IMAGENET_STD, load_encoder
 
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_STD = (0.229, 0.224, 0.225)
 _BANDS = 4
 
 
@@ -41,8 +39,8 @@ class LinearProbe(torch.nn.Module):
         self.inner_layers = tuple(inner_layers)
         self.head = torch.nn.Linear((len(inner_layers) + 1) * (_BANDS + 2) * width, out_channels)
         # As buffers, these count as weights in the fingerprint.
-        self.register_buffer("mean", torch.tensor(_IMAGENET_MEAN).view(3, 1, 1))
-        self.register_buffer("std", torch.tensor(_IMAGENET_STD).view(3, 1, 1))
+        self.register_buffer("mean", torch.tensor(IMAGENET_MEAN).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor(IMAGENET_STD).view(3, 1, 1))
         self.register_buffer("layers_read", torch.tensor([*inner_layers, depth]))
 
     def features(self, images: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,68 @@
+"""A bundle's drafter, loaded once and run on files."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from monai.utils import CommonKeys, convert_to_tensor
+
+from monai_conformal.alignment.drafts import Draft
+from monai_conformal.dicom.decoding import is_picture
+from monai_conformal.dicom.header import read_header
+from monai_conformal.dicom.volumes import is_blank_case
+from monai_conformal.errors import InputError
+from monai_conformal.handlers.draft_outputs import read_outputs
+from monai_conformal.handlers.fingerprint import fingerprint, read_inference_config
+from monai_conformal.networks.drafter import ReportDrafter
+from monai_conformal.pipeline.bundle import find_bundle, read_metadata
+from monai_conformal.pipeline.model import _as_input_error, _required, _usable_device
+from monai_conformal.transforms.cases import BLANK_KEY
+
+
+class BundleDrafter:
+    """The preprocessing and the `ReportDrafter` of a bundle's inference config. Threads may share one.
+
+    Args:
+        bundle: a bundle's folder, or the name of a shipped bundle.
+        device: where to run, such as "cpu" or "cuda:1". By default a GPU when there is one.
+    """
+
+    def __init__(self, bundle: str | Path, device: str | torch.device | None = None) -> None:
+        root = find_bundle(bundle)
+        metadata = read_metadata(root)
+        self.name = metadata.name or root.name
+        self.selection = metadata.conformal.selection
+        self.input = metadata.conformal.input
+        self.device = _usable_device(device)
+        try:
+            config = read_inference_config(root)
+            config["device"] = self.device
+            self.preprocessing, network = (_required(config, name) for name in ("preprocessing", "network"))
+        except Exception as error:  # a config can name any code
+            raise _as_input_error(error, f"The bundle {root} could not be loaded", "Repair or copy it again") from error
+        if not isinstance(network, ReportDrafter):
+            raise InputError(f"The network of {root} is no ReportDrafter. Give a bundle like chest_report.")
+        self.network = network.to(self.device).eval()
+        self.fingerprint = fingerprint(self.network, config)
+        self._lock = threading.Lock()
+
+    def __call__(self, files: Sequence[Path]) -> Draft:
+        """One case's draft, without an id. It is empty and `non_diagnostic` if an image is blank or not selected."""
+        names, kind = list(map(str, files)), self.input.kind
+        if not names or (kind == "image" and len(names) > 1):
+            raise InputError(f"{self.name} cannot draft from {len(names)} files. Give a drafter for this kind of case.")
+        refused = Draft("", "", drafter=self.fingerprint, confidence="non_diagnostic")
+        if any(self.selection.reason_to_skip(read_header(name)) for name in names if not is_picture(name)):
+            return refused
+        with self._lock:  # MONAI's transforms keep state between calls
+            try:
+                data = self.preprocessing({CommonKeys.IMAGE: names[0] if kind == "image" else names})
+                if data[BLANK_KEY] if BLANK_KEY in data else is_blank_case(names, kind):
+                    return refused
+                output = self.network(convert_to_tensor(data[CommonKeys.IMAGE], track_meta=False)[None].to(self.device))
+            except Exception as error:
+                raise _as_input_error(error, f"{names[0]} has no draft", "Check that it suits this drafter") from error
+        (draft,), _ = read_outputs({"pred": output}, "pred")
+        return replace(draft, drafter=self.fingerprint)
