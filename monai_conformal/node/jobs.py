@@ -19,7 +19,22 @@ logging.getLogger("dbos").addHandler(logging.NullHandler())  # or it installs it
 APPLICATION_VERSION = "1"
 RETRY_SECONDS = 30
 _QUEUE = "studies"
+_TRACEBACK = ": Traceback (most recent call last):"
 _SECONDS_TO_FINISH = 60
+
+
+def _shorten(record: logging.LogRecord) -> bool:
+    """Without a database, DBOS logs several tracebacks a second. Our own loops report that outage."""
+    text = record.getMessage()
+    cause = record.exc_info[1] if record.exc_info else None
+    if "OperationalError" in f"{text} {cause!r}":
+        return False
+    record.msg = text.partition("\n")[0].removesuffix(_TRACEBACK) + (f" ({described(cause)})" if cause else "")
+    record.args = record.exc_info = None
+    return True
+
+
+logging.getLogger("dbos").addFilter(_shorten)
 
 
 class Jobs:
