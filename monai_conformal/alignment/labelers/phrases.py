@@ -1,73 +1,124 @@
 """The words that the rule labeler knows. Every pattern matches whole words, and looks a bounded way ahead."""
 
+# An abnormality outside the 13 labels only takes away No Finding. Signs of age, such as osteophytes, do not.
+OTHER = "Other"
+
 _HEART = r"heart|cardiac(?: silhouette| shadow| contours?| size| outline)?|cardiothoracic ratio"
 _MEDIASTINUM = r"mediastinum|(?:cardio ?)?mediastinal (?:silhouettes?|contours?|shadow|width)|cardiomediastinum"
-_BIG = r"enlarged|enlargement|enlarging|large|widened|widening|wide|prominent|prominence|increased|dilated|borderline"
-_LINK = (
-    r"(?:(?:is|are|was|has|the|of|in|size|sized|silhouette|appears?|remains?|again|still|now|to|be|stable|stably"
-    r"|unchanged|and|but|mild|moderate|\w+ly|somewhat|borderline|xxxx|not|no|longer|may|likely|at|least|very|:|,) ){0,6}"
+_BIG = r"enlarged|enlargement|enlarging|widened|widening|wide|prominence|dilated"
+_BIG_AFTER = (
+    rf"(?:{_BIG}|large|prominent|increased|borderline)(?! (?:\w+ ){{0,2}}(?:effusions?|\w*pneumothorax|hiat\w+"
+    r"|interstitial|aorta|arter\w+|hil\w+|markings|opacit\w+|ventricular|vascula\w+|mass|lung)\b)"
 )
-_VESSELS = r"(?:vascular|venous|pulmonary|interstitial|hilar|perihilar)"
+_LINK = (
+    r"(?:(?:is|are|was|has|in|size|silhouette|appears?|remains?|again|still|now|to|be|stable|unchanged|and|but|mild"
+    r"|moderate|\w+ly|somewhat|borderline|xxxx|not|no longer|may|at least|very|:) ){0,6}"
+)
+_ROUND = r"(?:(?:reticulo)?nodular(?: like)?|rounded|round|ovoid|mass ?like|spiculated)"
+_PATCHY = r"(?:patchy|streaky|hazy|linear|basilar|bibasilar|parenchymal|perihilar|midlung|air ?space|ground glass)"
 
 # Where two patterns begin at one word, the earlier wins. None: it only looks like a finding.
 FINDINGS: list[tuple[str | None, str]] = [
-    (None, r"(?:pericardial|joint) effusions?|(?:soft tissue|subcutaneous|wall) o?edema|mass effect|body mass"),
-    (None, r"(?:pleural|fracture|suture|staple|skin fold) lines?|in line|(?:bone|bony|mineral) density"),
-    ("Edema", r"(?:kerley(?: b)?|septal) lines|heart failure|cardiac failure|chf|(?:fluid|volume) overload"),
-    ("Edema", rf"o?edema(?:tous)?|(?:{_VESSELS} )?congestion|vascular (?:prominence|engorgement|redistribution)"),
-    ("Cardiomegaly", rf"cardiomegaly|(?:{_HEART}) {_LINK}(?:{_BIG})(?! (?:\w+ ){{0,2}}(?:effusion|pneumothorax))"),
-    ("Cardiomegaly", rf"(?:{_BIG}) (?:(?:of|the|in|size) ){{0,4}}(?:{_HEART})"),
-    ("Enlarged Cardiomediastinum", rf"(?:{_MEDIASTINUM}) {_LINK}(?:{_BIG})|mediastinal (?:widening|enlargement)"),
-    ("Enlarged Cardiomediastinum", rf"(?:{_BIG}) (?:(?:of|the|upper|superior) ){{0,3}}(?:{_MEDIASTINUM})"),
-    ("Pneumothorax", r"(?:hydro|ha?emo|pyo)?pneumothora\w+|ptx|pleural (?:air|gas)|(?:air|gas) in the (?:\w+ )?pleural"),
+    (OTHER, r"(?:pericardial|joint) effusions?|(?:soft tissue|subcutaneous|wall) o?edema|mass effect|breast mass"),
+    (None, r"(?:fracture|suture|staple|skin fold|mid|axillary|clavicular) lines?|in line|body mass|fracture fixation"),
+    ("Edema", r"(?:kerley(?: b)?|septal) lines|(?:heart|cardiac) failure|chf|(?:fluid|volume) overload"),
+    ("Edema", r"o?edema(?:tous)?|congestion|cephali[sz]ation"),
+    ("Cardiomegaly", rf"cardiomegaly|(?<!normal )(?:{_HEART}) {_LINK}{_BIG_AFTER}"),
+    ("Cardiomegaly", rf"(?:{_BIG}|large|borderline) (?:(?:of|the|in|size|right|left) ){{0,4}}(?:{_HEART})"),
+    (
+        "Enlarged Cardiomediastinum",
+        rf"(?<!normal )(?:{_MEDIASTINUM}|mediastinal(?= wid| enlargem)) {_LINK}{_BIG_AFTER}",
+    ),
+    ("Enlarged Cardiomediastinum", rf"(?:{_BIG}|prominent) (?:(?:of|the|upper|superior) ){{0,3}}(?:{_MEDIASTINUM})"),
+    ("Pneumothorax", r"(?:hydro|ha?emo|pyo)?p[neu]{2,4}mo ?th?ora\w+|ptx|pleural (?:air|gas|line)|deep sulcus"),
+    ("Pneumothorax", r"(?:air|gas) (?:is )?(?:in|within) the (?:\w+ )?pleural"),
     ("Pleural Effusion", r"effusions?|(?:pleural|subpulmonic) (?:fluid|collections?)|(?:hydro|ha?emo|chylo)thorax"),
-    ("Pleural Effusion", r"empyema|fluid (?:in|within|along) the (?:\w+ ){0,2}(?:fissures?|pleural)"),
-    ("Pleural Other", r"(?:pleural|fissural) (?:parenchymal )?(?:thickening|scar\w*|plaques?)|fibrothorax|fibrosis"),
+    ("Pleural Effusion", r"empyema|fluid (?:is )?(?:in|within|along) the (?:\w+ ){0,2}(?:fissures?|pleural)"),
+    (
+        "Pleural Other",
+        r"(?:pleural|fissural) (?:thickening(?: / scarring)?|scar\w*|plaques?)|fibrothorax|(?<!cystic )fibrosis",
+    ),
+    ("Pleural Other", r"pleural parenchymal(?= scar)|pleural calcifications?"),
     ("Consolidation", r"consolidat\w+"),
-    ("Pneumonia", r"(?:broncho)?pneumonias?|pna|infections?|infectious"),
-    ("Atelectasis", r"atelecta\w+|collapsed?"),
-    ("Lung Lesion", r"nodular (?:opacit\w+|densit\w+)|nodules?|mass(?:es)?|tumou?rs?|neoplasms?|carcinoma|metasta\w+"),
-    ("Lung Lesion", r"(?:cavitary|cavitating|lung|pulmonary|spiculated) lesions?"),
-    ("Lung Opacity", r"opaci\w+|infiltrat\w+|air ?space (?:disease|process)|scar(?:s|ring)?|densit(?:y|ies)|haziness"),
-    ("Lung Opacity", r"(?:interstitial|reticular) (?:markings|prominence|pattern|changes|(?:lung )?disease)|shadowing"),
-    ("Fracture", r"fractur\w+|fx"),
-    ("Support Devices", r"tubes?|catheters?|picc|ett|ngt|cvc|lines?|pacemaker|pacer|a?icd|defibrillator|drains?"),
-    ("Support Devices", r"port|portacath|mediport|stents?|tracheostomy|devices?|swan ganz|pump|iabp|lvad|cannula\w*"),
+    ("Pneumonia", r"(?:broncho)?pneumonias?|pna|(?<!granulomatous )(?<!histoplasmosis )infections?|infectious"),
+    ("Atelectasis", r"atelecta\w+|(?<!vertebral )collapsed?"),
+    (OTHER, r"calcified (?:(?:right|left|hilar) ){0,2}nodules?|rounded (?:\w+ )?(?:calcified|axillary|radiopaque) \w+"),
+    (
+        "Lung Lesion",
+        rf"{_ROUND} (?:opacit|densit)\w+|nodul(?:es?|arity)|mass(?:es)?|tumou?rs?|neoplasms?|carcinoma|metasta\w+",
+    ),
+    ("Lung Lesion", r"(?:cavitary|cavitating|lung|pulmonary|spiculated) lesions?|cancer|malignancy"),
+    ("Lung Opacity", rf"opaci\w+|infiltrat\w+|air ?space (?:disease|process)|scar(?:s|ring)?|{_PATCHY} densit\w+"),
+    ("Lung Opacity", r"(?:interstitial|reticular) (?:markings|pattern|changes|(?:lung )?disease)|shadowing"),
+    ("Lung Opacity", r"haziness|white ?out|ards|ground glass"),
+    ("Fracture", r"fractur\w+|fx|broken ribs?"),
+    ("Support Devices", r"tubes?|catheters?|picc|ett|ngt|cvc|cvl|lines?|pacemaker|pacer|a?icd|defibrillator|drains?"),
+    ("Support Devices", r"port|portacath|mediport|tracheostomy|swan ganz|pump|iabp|lvad|ecmo|cannulas?|intubated"),
+    ("Support Devices", r"(?:support|assist|cardiac) devices?|pacing (?:wires?|leads?)|(?<!scapular )tip|dobb?hoff"),
+    (OTHER, r"pneumo(?:mediastinum|peritoneum|pericardium|nitis|nectomy)|free (?:\w+ )?(?:air|gas)|emphysema\w*|copd"),
+    (OTHER, r"\w*adenopathy|hernia|aneurysm\w*|dissection|bronchiecta\w+|bull(?:a|ae|ous)|tuberculosis|tb|sarcoid\w*"),
+    (OTHER, r"abscess|cavit(?:ation|ary)|aspiration|contusions?|ha?emorrhage|ha?ematoma|embol\w+|foreign bod\w+"),
+    (OTHER, r"(?:mediastinal|tracheal) (?:shift|deviation)|dislocat\w+|lesions?|blunt(?:ed|ing)|deformit\w+|fibrotic"),
+    (OTHER, r"(?<!bone )densit(?:y|ies)|lucenc\w+|interstitial prominence|hyperinflat\w+|obstruction|perforation"),
 ]
 
 _SEEN = r"(?:seen|identified|visuali[sz]ed|visible|present|evident|apparent|appreciated|demonstrated|detected|noted)"
 _CHANGE = (
-    r"(?:chang|increas|decreas|improv|worsen|progress|reduc|enlargement of|growth|differen|resol|clearing|larger|smaller"
+    r"(?:chang|increas|decreas|improv|worsen|progress|reduc|enlargement of|growth|differen|resol|clear[eia]|larger|smaller"
     r"|bigger|better|worse|remov|evacuat|drained|re ?expan|doubt)\w*"
 )
-_ADVERBS = r"(?:(?:\w+ly|been|be|yet|now|well|quite) ){0,3}"
+_DEGREE = r"\w+ly|significant|substantial|appreciable|interval|relevant|definite|further|evidence|of|major|complete"
+_ADVERBS = r"(?:(?!previously|initially|formerly)(?:\w+ly|been|be|yet|now) ){0,3}"
+_ELSEWHERE = r"(?! (?:\w+ ){0,3}(?:prior|previous\w*|before|earlier|last|comparison|lateral|yesterday)\b)"
+_SIGNS = r"evidence|signs?|areas?|foci|focus|findings?|features?|suggestion|appearance|xxxx"
 
-# What each kind of cue does is in rules.py. Here too the earlier pattern wins.
+# The kinds of cue, which scope.py reads. Here too the earlier pattern wins.
 CUES: list[tuple[str, str]] = [
-    ("maybe_either", rf"(?:not|cannot|difficult to|unable to) {_ADVERBS}(?:exclud\w+|rule out|ruled out)"),
-    ("still", rf"(?:no|not|without) (?:(?:\w+ly|significant|substantial|appreciable|interval|relevant|definite|further"
-              rf"|evidence|of|major|obvious|complete|been|yet|new|or|real) ){{0,4}}{_CHANGE}(?! (?:\w+ )?opacit)"),
-    ("still", r"(?:partial\w*|partly|near|nearly|almost|incomplete\w*|largely|mostly|slight|some) "
-              r"(?:(?:complete\w*|interval|entirely|total) ){0,2}(?:resol|clear|remov)\w+|not only"),
-    ("gone", rf"(?:not|no longer) {_ADVERBS}{_SEEN}(?! (?:\w+ ){{0,3}}(?:prior|previous\w*|before|earlier))"),
-    ("gone", r"resolved|cleared|removed|absent|ruled out|excluded|discontinued|disappeared|: (?:none|no|negative)$|removal$"),
+    # Looks like a denial, but the finding is there.
+    ("still", rf"(?:no|not|without) (?:(?:{_DEGREE}|been|yet|new|or) ){{0,4}}{_CHANGE}(?! (?:\w+ )?(?:opacit|evid))"),
+    ("still", r"(?:partial\w*|partly|near|nearly|almost|incomplete\w*|largely|mostly|slight|some|ensure|document|for)"
+              r" (?:(?:complete\w*|interval|entirely|total\w*|full\w*) ){0,2}(?:resol|clear|remov)\w+|not only|not new"),
+    # Doubts what stands on either side.
+    ("open", rf"(?:not|cannot|can t|difficult to|unable to) {_ADVERBS}(?:exclud\w+|rule out|ruled out)|versus|vs"),
+    ("open", rf"not (?:well|clearly|definitely) {_SEEN}(?! (?:\w+ ){{0,3}}(?:prior|previous\w*|lateral)\b)"),
+    ("open", r"(?:is|are) (?:\w+ly )?(?:possible|suspected|questioned|unlikely)|(?:may|might|could) be present"),
+    # Denies what came before.
+    ("gone", rf"(?:not|no longer) {_ADVERBS}{_SEEN}{_ELSEWHERE}|: (?:none|no|negative|nil)(?: {_SEEN})?$|removal$"),
+    ("gone", r"resolved|cleared|removed|absent|ruled out|excluded|discontinued|disappeared|taken out"),
+    # Deny what follows.
     ("ended", r"(?:resolution|removal|clearing|clearance) of"),
-    ("no", r"no|not|without|neither|(?:negative|free|clear) (?:of|for)|absence of|nil"),
-    ("implies", r"to (?:suggest|indicate)|(?:suggest\w+|indicative|suspicious|concerning|worrisome)(?: of| for)?"),
-    ("implies", r"(?:consistent|compatible|in keeping) with"),
-    ("maybe_either", r"(?:is|are) (?:\w+ly )?(?:possible|suspected|questioned|unlikely)|(?:may|might|could) be present"),
-    ("either", r"versus|vs"),
-    ("maybe", r"may|might|could|possibl[ey]|question\w*|equivocal|suspect\w*|suspicion|perhaps|query|\?|differential"),
-    ("maybe", r"rule out|r / o|(?:evaluate|evaluation|assess|correlate|concern) for|exclude|if"),
+    ("no", r"no|without|neither|(?:negative|free|clear) (?:of|for)|absence of|nil|(?<=are )clear(?= air ?space)"),
+    ("no", r"not (?:see|show|identify|demonstrate|reveal)(?: an?)?|not(?= an? )"),
+    ("no", r"not (?:suggestive of|consistent with|typical of)|(?<=and )clear(?= air ?space)"),
+    ("to_suggest", r"to (?:suggest|indicate)(?: an?| the presence of)?"),
+    ("implies", r"suggest(?:s|ing|ive of)|indicative of|(?:consistent|compatible|in keeping) with|representing"),
+    ("implies", r"(?:suspicious|concerning|worrisome) (?:for|of)"),
+    ("maybe", r"may|might|could|possibl[ey]|probable|question\w*|equivocal|suspect\w*|suspicion|perhaps|query|\?|if"),
+    ("maybe", r"rule out|r / o|(?:evaluate|evaluation|assess|correlate|concern) for|exclude|differential|history of"),
     ("or", r"and / or|or|nor|/"),
     ("and", r",|and"),
-    ("of", r"(?:evidence|signs?|areas?|foci|focus|findings?|features?|suggestion|appearance|the presence|development) of"),
+    ("plain", rf"(?:{_SIGNS}|development) (?:of|for)(?: an?)?|the presence of|(?:moderate|medium) (?:to|or) large"),
+    ("plain", r"clear (?:evidence|signs?) of|acute ,(?= displaced)|convincing|bone|bony|space|specific|new or"),
+    ("plain", r"air space|soft tissue|chest|rib|lung|lobe|upper|lower|middle|mid|acute|gross|overt|frank|discrete|any"),
+    ("stays", r"(?:has|have|is|are) (?:\w+ly )?(?:increased|decreased|enlarged|grown|worsened|progressed|expanded)"),
+    ("summary", r"findings?|abnormalit\w+|disease|process|complications?|pathology"),
     ("verb", r"is|are|was|were|has|have|had|appears?"),
     ("stop", r"but|however|although|though|yet|except|apart|aside|besides|other than|despite|whereas|while|which|there"),
-    ("stop", r"shows?|showing|demonstrates?|reveals?|only|just|because|:|-"),
-    ("link", r"with|after|following|since|post|due|from|by|causing|given|now"),
-    ("place", r"the|this|of|in|on|at|to|within|around|along|over|overlying"),
-    ("stays", r"persists?|remains?|unchanged|stable|again|still|larger|smaller|worse|present|increasing|enlarging"),
-    ("detail", r"small|tiny|trace|minimal|mild|moderate|massive|persistent|known|an?|\d+"),
-    ("side", r"large|left|right|bilateral|bibasilar|apical|new|tension|residual|recurrent"),
-]
+    ("stop", r"shows?|showing|demonstrates?|reveals?|only|just|because|not|otherwise|:|-"),
+    ("link", r"with|after|following|since|post|due|from|by|causing|given|now|plus"),
+    ("place", r"the|this|of|in|on|at|to|within|around|along|over|overlying|for|adjacent|near"),
+    ("stays", r"persists?|remains?|unchanged|stable|again|still|larger|smaller|worse|present|recurred|measur(?:es|ing)"),
+    ("stays", r"enlarging|increasing|decreasing|improv\w+|developed|reaccumulated|returned|redemonstrated"),
+    ("size", r"small|tiny|trace|minimal|mild|moderate|massive|severe|slight|persistent|known|old|healed|an?|\d+\w*"),
+    ("side", r"large|left|right|bilateral|bibasilar|apical|basal|basilar|new|tension|residual|recurrent|loculated"),
+    ("normal", r"normal\w*|clear|unremarkable|negative|intact|nad|wnl"),
+    ("plain", r"\w+(?:al|ic|ar|ed|ent|ant|ive|ous|ble|ary|ly|ite)|xxxx|patchy|streaky|sided|consolidating|underlying"),
+]  # fmt: skip
+
+# Words that may stand between a finding and "has resolved". Any other could be a new subject.
+BEFORE_GONE = frozenset(
+    "is are was were has have had been appears appear to now since then also in on at of the this a left right bilateral"
+    " sided apex apical base bases basal lung lobe upper lower middle mid zone chest previously previous prior earlier"
+    " seen noted described identified demonstrated study exam examination radiograph film interval completely fully"
+    " entirely essentially xxxx".split()
+)

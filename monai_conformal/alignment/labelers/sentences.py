@@ -13,9 +13,9 @@ _HEADING = re.compile(
     r"|technique) ?(?::|$)",
     re.IGNORECASE | re.MULTILINE,
 )
-_FULL_STOP = re.compile(r"(?<!\bvs)(?<!\be\.g)(?<!\bi\.e)(?:(?<!\d)\.|\.(?!\d))|[;!•]|(?<=\?)(?<!^\?)(?<! \?)")
+_FULL_STOP = re.compile(r"(?<!\bvs)(?<!\be\.g)(?<!\bi\.e)(?:(?<!\d)\.|\.(?!\d))|[;!•]|(?<=\w\?)")
 _OPEN_END = re.compile(
-    r"(?:,|\b(?:no|not|nor|or|and|of|for|to|in|the|an?|any|is|are|has|have|been|with|without|pleural|pulmonary|focal"
+    r"(?:[,:]|\b(?:no|not|nor|or|and|of|for|to|in|the|an?|any|is|are|has|have|been|with|without|pleural|pulmonary|focal"
     r"|acute|definite|large|evidence|heart|cardiac|may|be|mildly|longer))$"
 )
 _OPEN_START = re.compile(r"(?:or|nor|and|of|is|are|was|were|has|have)\b")
@@ -23,10 +23,13 @@ _WRAPPED_LINE = 55  # a line this long may have been broken by the typist's marg
 
 
 def sentences(report: str) -> Iterator[str]:
-    text = unicodedata.normalize("NFKD", report).replace("’", "'")
+    text = unicodedata.normalize("NFKD", report).replace("–", " - ").replace("—", " - ")
     if not text.isascii():
         text = "".join(char for char in text if unicodedata.category(char) not in ("Mn", "Cf"))
     text = "\n".join(" ".join(line.split()) for line in text.splitlines())
+    if ":" not in text and "\n" not in text:
+        yield from _split(text)
+        return
     # A heading has a colon, or a line to itself.
     headings = [
         found
