@@ -31,6 +31,7 @@ from tests.tiny_bundle import make_bundle
 
 SENDERS = 4
 LATE_SHARE = 0.15
+BACKLOG = 5
 FAULTS = ("lost", "two_current_reports", "changed_bytes")
 
 
@@ -118,6 +119,8 @@ def _inflict(stream, processes, pacs, node, kills, draws):
         victim = processes[-1] if is_last else draws.choice(processes)
         share, delay = draws.uniform(0.3, 1), draws.uniform(0, 2)
         victim.wait_until_ready()
+        # Else all kills would fall before most studies are scored, and no late image would find a report to replace.
+        eventually(lambda: node.ledger.unfinished_studies() <= BACKLOG, seconds=600)
         first, stream.allowed = stream.allowed, (kill + 1) * len(stream.images) // kills
         place = first + share * (stream.allowed - first)
         eventually(lambda place=place: stream.taken >= place, seconds=600)
