@@ -1,8 +1,18 @@
-"""Handlers for MONAI's engines: calibrate, measure per group, and write reports."""
+"""Handlers for MONAI's engines: calibrate, measure per group, write reports, and gate drafts."""
 
 from monai_conformal.handlers.calibration import CalibrationSaver
+from monai_conformal.handlers.drafts import DraftSaver, ReleaseSaver
 from monai_conformal.handlers.fingerprint import BundleFingerprint
 from monai_conformal.handlers.groups import GroupCoverage, GroupDisparity, GroupSetSize
 from monai_conformal.handlers.reports import ReportSaver
 
-__all__ = ["BundleFingerprint", "CalibrationSaver", "GroupCoverage", "GroupDisparity", "GroupSetSize", "ReportSaver"]
+__all__ = [
+    "BundleFingerprint",
+    "CalibrationSaver",
+    "DraftSaver",
+    "GroupCoverage",
+    "GroupDisparity",
+    "GroupSetSize",
+    "ReleaseSaver",
+    "ReportSaver",
+]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from monai_conformal.alignment.drafts import Draft
 from monai_conformal.dicom.volumes import is_blank_case
@@ -12,6 +12,13 @@ from monai_conformal.transforms.cases import Case, Data, cell_text, read_cases, 
 from monai_conformal.transforms.decision import read_decisions
 
 _TEXT_CURE = "Set pred_key to an output that holds a string per case, or a dictionary with that under 'draft'."
+
+
+class DraftKeys(NamedTuple):
+    pred: str
+    decision: str
+    demographics: str
+    reference: str | None = None
 
 
 def read_outputs(data: Data, key: str) -> tuple[list[Draft], int | None]:
@@ -26,25 +33,19 @@ def read_outputs(data: Data, key: str) -> tuple[list[Draft], int | None]:
     return [_draft(row, key) for row in split(features | columns, count, key)], count
 
 
-def case_drafts(
-    data: Data, pred_key: str, decision_key: str, demographics_key: str, attributes: Sequence[str]
-) -> tuple[list[Draft], int | None]:
-    """As `read_outputs`, with what is known of each case."""
-    drafts, count = read_outputs(data, pred_key)
-    if data.get(decision_key) is not None:
+def case_drafts(data: Data, keys: DraftKeys, attributes: Sequence[str]) -> list[Draft]:
+    """The drafts, with what is known of each case."""
+    drafts, count = read_outputs(data, keys.pred)
+    if data.get(keys.decision) is not None:
         drafts = [
             replace(draft, **{name: decision[name] for name in ("findings", "confidence", "calibration")})
-            for draft, decision in zip(drafts, read_decisions(data, decision_key)[0], strict=True)
+            for draft, decision in zip(drafts, read_decisions(data, keys.decision)[0], strict=True)
         ]
-    cases = read_cases(data, count, demographics_key, attributes)
-    return [_of_case(*pair) for pair in zip(drafts, cases, strict=True)], count
-
-
-def with_truth(drafts: Sequence[Draft], data: Data, count: int | None, key: str) -> list[Draft]:
-    if data.get(key) is None:
-        return list(drafts)
-    references = [cell_text(value) or None for value in split(data[key], count, key)]
-    return [replace(draft, reference=reference) for draft, reference in zip(drafts, references, strict=True)]
+    if keys.reference and data.get(keys.reference) is not None:
+        references = map(cell_text, split(data[keys.reference], count, keys.reference))
+        drafts = [replace(draft, reference=text or None) for draft, text in zip(drafts, references, strict=True)]
+    cases = read_cases(data, count, keys.demographics, attributes)
+    return [_of_case(*pair) for pair in zip(drafts, cases, strict=True)]
 
 
 def _of_case(draft: Draft, case: Case) -> Draft:
@@ -64,7 +65,7 @@ def _draft(row: Mapping[str, Any], key: str) -> Draft:
         samples=tuple(map(str, texts[1:])),
         likelihood=_number(row, "likelihood") if "likelihood" in row else None,
         score=_number(row, "score") if "score" in row else None,
-        features={name: _number(row, name) for name in row if name.startswith("feature_")},
+        features={name.removeprefix("feature_"): _number(row, name) for name in row if name.startswith("feature_")},
     )
 
 

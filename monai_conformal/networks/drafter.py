@@ -105,13 +105,13 @@ class ReportDrafter(torch.nn.Module):
     ) -> None:
         super().__init__()
         given = {"drafts": drafts, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
-        self._sampling = validated(given, _Sampling, "ReportDrafter")
+        self.sampling = validated(given, _Sampling, "ReportDrafter")
         folder = Path(checkpoint).expanduser()
         if not (folder / BRIDGE_FILE).is_file():
             raise InputError(f"{folder} holds no trained drafter. Run the train config in a copy of the bundle.")
         self.encoder = encoder
         self.decoder, self.tokenizer = load_decoder(folder)
-        if self._sampling.max_tokens > (room := room_for_text(self.decoder)):
+        if self.sampling.max_tokens > (room := room_for_text(self.decoder)):
             raise InputError(f"max_tokens is {max_tokens}. For the decoder in {folder}, give at most {room}.")
         self.bridge = Bridge(encoder.width, self.decoder)
         try:
@@ -122,7 +122,7 @@ class ReportDrafter(torch.nn.Module):
                 "train config."
             ) from error
         # As a buffer, what shapes the text besides the weights counts in the fingerprint.
-        digest = hashlib.sha256(self._sampling.model_dump_json().encode())
+        digest = hashlib.sha256(self.sampling.model_dump_json().encode())
         for name in sorted(file.name for file in folder.iterdir() if file.suffix in (".json", ".txt", ".model")):
             digest.update((folder / name).read_bytes().replace(b"\r\n", b"\n"))
         self.register_buffer("settings", torch.tensor(list(digest.digest()), dtype=torch.uint8))
@@ -136,7 +136,7 @@ class ReportDrafter(torch.nn.Module):
         return {name: [row[name] for row in rows] for name in rows[0]}
 
     def _draft(self, image: torch.Tensor) -> dict[str, Any]:
-        pixels = hashlib.sha256(f"{self._sampling.seed} ".encode() + image.cpu().numpy().tobytes())
+        pixels = hashlib.sha256(f"{self.sampling.seed} ".encode() + image.cpu().numpy().tobytes())
         random = torch.Generator().manual_seed(int.from_bytes(pixels.digest()[:8]))
         rows, log_probabilities = self._decode(self.bridge(self.encoder(image[None])), random)
         end = self.tokenizer.eos_token_id
@@ -150,7 +150,7 @@ class ReportDrafter(torch.nn.Module):
 
         Not transformers' `generate`: it draws from the global generator, which other threads share.
         """
-        sampling = self._sampling
+        sampling = self.sampling
         given = {"inputs_embeds": prefix.expand(sampling.drafts, -1, -1)}
         ended = torch.zeros(sampling.drafts, dtype=torch.bool)
         steps, log_probabilities = [], []
@@ -168,7 +168,8 @@ class ReportDrafter(torch.nn.Module):
             ended |= tokens == self.tokenizer.eos_token_id
             if ended.all():
                 break
-            given = {"input_ids": tokens[:, None].to(prefix.device), "past_key_values": output.past_key_values}
+            cache = "cache" if "cache" in output else "past_key_values"  # transformers renamed it within version 5
+            given = {"input_ids": tokens[:, None].to(prefix.device), cache: output[cache]}
         return torch.stack(steps, dim=1).tolist(), log_probabilities
 
 

@@ -53,7 +53,9 @@ class BundleDrafter:
         names, kind = list(map(str, files)), self.input.kind
         if not names or (kind == "image" and len(names) > 1):
             raise InputError(f"{self.name} cannot draft from {len(names)} files. Give a drafter for this kind of case.")
-        refused = Draft("", "", drafter=self.fingerprint, confidence="non_diagnostic")
+        # It has the parts of any other draft, since a gate refuses one that comes with less.
+        samples = ("",) * (self.network.sampling.drafts - 1)
+        refused = Draft("", "", samples, likelihood=0.0, drafter=self.fingerprint, confidence="non_diagnostic")
         if any(self.selection.reason_to_skip(read_header(name)) for name in names if not is_picture(name)):
             return refused
         with self._lock:  # MONAI's transforms keep state between calls

@@ -1,0 +1,148 @@
+"""Save a run's drafts: as a table to calibrate a gate on, or released and withheld by a gate."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from ignite.engine import Engine, Events
+from monai.apps import get_logger
+from monai.utils import ensure_tuple
+
+from monai_conformal.alignment.applying import apply_gate
+from monai_conformal.alignment.draft_tables import write_drafts
+from monai_conformal.alignment.drafts import Draft
+from monai_conformal.alignment.fitted import Gate, as_gate
+from monai_conformal.errors import InputError, listed
+from monai_conformal.files import replacing
+from monai_conformal.handlers.draft_outputs import DraftKeys, case_drafts
+from monai_conformal.handlers.engines import iteration_data, sampler_of
+from monai_conformal.metrics.ranks import gather, is_distributed, is_first_rank
+from monai_conformal.transforms.outputs import ModelIdentity, fingerprint_of
+
+logger = get_logger(__name__)
+
+
+class _DraftHandler:
+    """Gathers the drafts of all ranks, each case once, for the first rank to write."""
+
+    def __init__(self, drafter: ModelIdentity | None, attributes: Sequence[str], keys: DraftKeys) -> None:
+        self.drafter = drafter
+        self._attributes = attributes
+        self._keys = keys
+        self._reset()
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_STARTED, self._reset)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._collect)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
+
+    def _reset(self) -> None:
+        self._drafts: list[Draft] = []
+
+    def _collect(self, engine: Engine) -> None:
+        for data in iteration_data(engine):
+            self._drafts += case_drafts(data, self._keys, self._attributes)
+
+    def _save(self, engine: Engine) -> None:
+        everything, kept = gather(self._drafts, [draft.id for draft in self._drafts], sampler_of(engine))
+        self._reset()
+        drafts = [everything[index] for index in kept]
+        # A copy would count twice in a batch's false discovery rate. Numbers would not find a sampler's copies.
+        if not all(draft.id for draft in drafts):
+            raise InputError("A draft has no id. Give every case the key 'id', or add ReadDemographicsd.")
+        if doubled := [case for case, count in Counter(draft.id for draft in drafts).items() if count > 1]:
+            raise InputError(f"Several cases have the id {listed(doubled)}. Give each case once, with its own id.")
+        if is_first_rank():
+            drafter = fingerprint_of(self.drafter) or ""
+            self._write([replace(draft, drafter=drafter) for draft in drafts])
+        if is_distributed():
+            torch.distributed.barrier()  # every rank may go on to read the files
+
+    def _write(self, drafts: list[Draft]) -> None:
+        raise NotImplementedError
+
+
+class DraftSaver(_DraftHandler):
+    """Write the draft table of each run of an evaluator, for `gate calibrate` and `gate evaluate`.
+
+    Args:
+        path: the table to write.
+        drafter: the network, a fingerprint, or a function that returns one. The gate then refuses any other.
+        attributes: what the gate's policy groups by.
+        pred_key: a string per case, or a dictionary with that under `draft`, and optionally `sample_<n>`,
+            `likelihood`, `score` and `feature_<name>`.
+        reference_key: the true report, if the data has it.
+        decision_key: `ConformalDecisiond`'s output, if the data has it.
+        demographics_key: `ReadDemographicsd`'s string. What that lacks is read from the key of the same name.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        drafter: ModelIdentity | None = None,
+        attributes: Sequence[str] | str = (),
+        pred_key: str = "pred",
+        reference_key: str = "reference",
+        decision_key: str = "decision",
+        demographics_key: str = "demographics",
+    ) -> None:
+        keys = DraftKeys(pred_key, decision_key, demographics_key, reference_key)
+        super().__init__(drafter, ensure_tuple(attributes), keys)
+        self.path = Path(path)
+
+    def _write(self, drafts: list[Draft]) -> None:
+        write_drafts(self.path, drafts)
+        logger.info("Drafts saved in %s: %d", self.path, len(drafts))
+
+
+class ReleaseSaver(_DraftHandler):
+    """Gate the drafts of each run together, and write `released.jsonl` and `withheld.jsonl`.
+
+    A line is that of `gate apply`, with `draft` and `reason`. References are never read.
+
+    Args:
+        output_dir: the folder to write to. Both files are replaced.
+        gate: a gate or its file.
+        drafter: as given to `DraftSaver`. A gate that names its drafter needs it.
+        pred_key: as for `DraftSaver`.
+        decision_key: `ConformalDecisiond`'s output, if the data has it.
+        demographics_key: `ReadDemographicsd`'s string. What that lacks is read from the key of the same name.
+    """
+
+    def __init__(
+        self,
+        output_dir: str | Path,
+        gate: Gate | str | Path,
+        drafter: ModelIdentity | None = None,
+        pred_key: str = "pred",
+        decision_key: str = "decision",
+        demographics_key: str = "demographics",
+    ) -> None:
+        if isinstance(gate, str | Path) and not Path(gate).exists():
+            raise InputError(f"There is no gate {gate}. Make one from a draft table with `gate calibrate`.")
+        self.gate = as_gate(gate)
+        if self.gate.inputs.drafter and drafter is None:
+            raise InputError(
+                f"This gate holds only for the drafter {self.gate.inputs.drafter}. Say which is run: give `drafter` "
+                "as it was given to DraftSaver."
+            )
+        super().__init__(drafter, self.gate.policy.attributes, DraftKeys(pred_key, decision_key, demographics_key))
+        self.output_dir = Path(output_dir)
+
+    def _write(self, drafts: list[Draft]) -> None:
+        policy = self.gate.policy
+        passed = f"It passed the gate in {policy.mode} mode, at a false discovery rate of {policy.fdr:g}."
+        lines: dict[bool, list[str]] = {True: [], False: []}
+        for draft, release in zip(drafts, apply_gate(self.gate, drafts), strict=True):
+            reason = passed if release.released else " ".join(release.notes)
+            lines[release.released].append(json.dumps(release.record() | {"draft": draft.text, "reason": reason}))
+        with (
+            replacing(self.output_dir / "released.jsonl") as released,
+            replacing(self.output_dir / "withheld.jsonl") as withheld,
+        ):
+            for file, own in ((released, lines[True]), (withheld, lines[False])):
+                file.write_text("".join(f"{line}\n" for line in own), encoding="utf-8")
+        logger.info("Drafts in %s: %d released, %d withheld", self.output_dir, len(lines[True]), len(lines[False]))
