@@ -64,8 +64,8 @@ FINDINGS: list[tuple[str | None, str]] = [
 
 _SEEN = r"(?:seen|identified|visuali[sz]ed|visible|present|evident|apparent|appreciated|demonstrated|detected|noted)"
 _CHANGE = (
-    r"(?:chang|increas|decreas|improv|worsen|progress|reduc|enlargement of|growth|differen|resol|clear[eia]|larger|smaller"
-    r"|bigger|better|worse|remov|evacuat|drained|re ?expan|doubt)\w*"
+    r"(?:chang|increas|decreas|improv|worsen|progress|reduc|enlargement of|growth|differen|resol|clear[eia]"
+    r"|larger|smaller|bigger|better|worse|remov|evacuat|drained|re ?expan|doubt)\w*"
 )
 _DEGREE = r"\w+ly|significant|substantial|appreciable|interval|relevant|definite|further|evidence|of|major|complete"
 _ADVERBS = r"(?:(?!previously|initially|formerly)(?:\w+ly|been|be|yet|now) ){0,3}"
@@ -77,7 +77,8 @@ CUES: list[tuple[str, str]] = [
     # Looks like a denial, but the finding is there.
     ("still", rf"(?:no|not|without) (?:(?:{_DEGREE}|been|yet|new|or) ){{0,4}}{_CHANGE}(?! (?:\w+ )?(?:opacit|evid))"),
     ("still", r"(?:partial\w*|partly|near|nearly|almost|incomplete\w*|largely|mostly|slight|some|ensure|document|for)"
-              r" (?:(?:complete\w*|interval|entirely|total\w*|full\w*) ){0,2}(?:resol|clear|remov)\w+|not only|not new"),
+              r" (?:(?:complete\w*|interval|entirely|total\w*|full\w*) ){0,2}(?:resol|clear|remov)\w+"),
+    ("still", r"not only|not new"),
     # Doubts what stands on either side.
     ("open", rf"(?:not|cannot|can t|difficult to|unable to) {_ADVERBS}(?:exclud\w+|rule out|ruled out)|versus|vs"),
     ("open", rf"not (?:well|clearly|definitely) {_SEEN}(?! (?:\w+ ){{0,3}}(?:prior|previous\w*|lateral)\b)"),
@@ -87,9 +88,9 @@ CUES: list[tuple[str, str]] = [
     ("gone", r"resolved|cleared|removed|absent|ruled out|excluded|discontinued|disappeared|taken out"),
     # Deny what follows.
     ("ended", r"(?:resolution|removal|clearing|clearance) of"),
-    ("no", r"no|without|neither|(?:negative|free|clear) (?:of|for)|absence of|nil|(?<=are )clear(?= air ?space)"),
+    ("no", r"no longer an?|no|without|neither|(?:negative|free|clear) (?:of|for)|absence of|nil"),
     ("no", r"not (?:see|show|identify|demonstrate|reveal)(?: an?)?|not(?= an? )"),
-    ("no", r"not (?:suggestive of|consistent with|typical of)|(?<=and )clear(?= air ?space)"),
+    ("no", r"not (?:suggestive of|consistent with|typical of)|(?:(?<=and )|(?<=are ))clear(?= air ?space)"),
     ("to_suggest", r"to (?:suggest|indicate)(?: an?| the presence of)?"),
     ("implies", r"suggest(?:s|ing|ive of)|indicative of|(?:consistent|compatible|in keeping) with|representing"),
     ("implies", r"(?:suspicious|concerning|worrisome) (?:for|of)"),
@@ -103,11 +104,12 @@ CUES: list[tuple[str, str]] = [
     ("stays", r"(?:has|have|is|are) (?:\w+ly )?(?:increased|decreased|enlarged|grown|worsened|progressed|expanded)"),
     ("summary", r"findings?|abnormalit\w+|disease|process|complications?|pathology"),
     ("verb", r"is|are|was|were|has|have|had|appears?"),
-    ("stop", r"but|however|although|though|yet|except|apart|aside|besides|other than|despite|whereas|while|which|there"),
-    ("stop", r"shows?|showing|demonstrates?|reveals?|only|just|because|not|otherwise|:|-"),
+    ("stop", r"but|however|although|though|yet|except|apart|aside|besides|other than|despite|whereas|while|which"),
+    ("stop", r"there|shows?|showing|demonstrates?|reveals?|only|just|because|not|otherwise|:|-"),
     ("link", r"with|after|following|since|post|due|from|by|causing|given|now|plus"),
     ("place", r"the|this|of|in|on|at|to|within|around|along|over|overlying|for|adjacent|near"),
-    ("stays", r"persists?|remains?|unchanged|stable|again|still|larger|smaller|worse|present|recurred|measur(?:es|ing)"),
+    ("stays", r"persists?|remains?|unchanged|stable|again|still|larger|smaller|worse|present|recurred"),
+    ("stays", r"measures|measuring"),
     ("stays", r"enlarging|increasing|decreasing|improv\w+|developed|reaccumulated|returned|redemonstrated"),
     ("size", r"small|tiny|trace|minimal|mild|moderate|massive|severe|slight|persistent|known|old|healed|an?|\d+\w*"),
     ("side", r"large|left|right|bilateral|bibasilar|apical|basal|basilar|new|tension|residual|recurrent|loculated"),
@@ -116,9 +118,14 @@ CUES: list[tuple[str, str]] = [
 ]  # fmt: skip
 
 # Words that may stand between a finding and "has resolved". Any other could be a new subject.
-BEFORE_GONE = frozenset(
-    "is are was were has have had been appears appear to now since then also in on at of the this a left right bilateral"
-    " sided apex apical base bases basal lung lobe upper lower middle mid zone chest previously previous prior earlier"
-    " seen noted described identified demonstrated study exam examination radiograph film interval completely fully"
-    " entirely essentially xxxx".split()
+BEFORE_GONE = (
+    r"is|are|was|were|has|have|had|been|appears?|to|now|since|then|also|in|on|at|of|the|this|a|left|right|bilateral"
+    r"|sided|apex|apical|bases?|basal|lung|lobe|upper|lower|middle|mid|zone|chest|previous(?:ly)?|prior|earlier|seen"
+    r"|noted|described|identified|demonstrated|study|exam|examination|radiograph|film|interval|completely|fully"
+    r"|entirely|essentially|xxxx"
+)
+# Words that may describe a pneumothorax late in a denied list. With any other, it is taken as asserted.
+IN_DENIED_LIST = (
+    rf"(?:{_SIGNS}) (?:of|for)(?: an?)?|large|definite|visible|appreciable|significant|obvious|evident|discernible"
+    r"|sizable|sizeable|gross|any|new|visuali[sz]ed|xxxx"
 )

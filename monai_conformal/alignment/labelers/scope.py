@@ -5,7 +5,7 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from monai_conformal.alignment.labelers.labels import NO_FINDING, Labels
-from monai_conformal.alignment.labelers.phrases import BEFORE_GONE, CUES, FINDINGS
+from monai_conformal.alignment.labelers.phrases import BEFORE_GONE, CUES, FINDINGS, IN_DENIED_LIST
 
 _WORD = re.compile(r"[^\W_]{1,40}|[,:/?]|(?<= )-(?= )")
 _MEANINGS = [*(("finding", label) for label, _ in FINDINGS), *((kind, None) for kind, _ in CUES), ("noun", None)]
@@ -73,6 +73,8 @@ def _denied_before(finding: _Phrase, before: list[_Phrase], after: list[_Phrase]
         between = [kind for kind in between if kind not in ("place", "size", "side") or "finding" in between]
         if "finding" in between and "," in (phrase.words for phrase in before[start:]):
             return False
+    if finding.label == "Pneumothorax" and _described_anew(before[start:]):
+        return False
     implied = _after_last(between, "to_suggest", "implies")
     if implied:
         # "No opacity to suggest pneumonia" denies it. "No lung markings, consistent with pneumothorax" does not.
@@ -82,6 +84,14 @@ def _denied_before(finding: _Phrase, before: list[_Phrase], after: list[_Phrase]
             return False
         between = between[implied:]
     return _in_denied_list(between, _kinds(after))
+
+
+def _described_anew(between: list[_Phrase]) -> bool:
+    """Whether a later item has an adjective that a denial would not use: "no effusion, subtle pneumothorax"."""
+    start = _after_last(_kinds(between), "and", "or", "finding", "summary", "to_suggest")
+    if not start or between[start - 1].kind in ("or", "to_suggest"):
+        return False
+    return not all(re.fullmatch(IN_DENIED_LIST, phrase.words) for phrase in between[start:])
 
 
 def _in_denied_list(between: list[str], ahead: list[str]) -> bool:
@@ -138,17 +148,21 @@ def _denied_after(before: list[_Phrase], after: list[_Phrase]) -> bool:
         words = words[words.index(verbs[0]) :]
         if "finding" not in _kinds(between) or between[0].kind in ("stays", "verb", "link", "plain"):
             return False
-    return BEFORE_GONE.issuperset(words)
+    return all(re.fullmatch(BEFORE_GONE, word) for word in words)
 
 
 def _taken_back(after: list[_Phrase]) -> bool:
     """Whether a clause without a finding of its own follows: "none on the right, but a small one on the left"."""
+    if after and after[0].words in ("enlarged", "increased", "worsened", "grew"):
+        return True
     kinds = _kinds(after)
     turn = next((at for at, kind in enumerate(kinds) if kind in ("stop", "and")), len(kinds))
     clause = after[turn:]
     if {"finding", "no", "gone"} & set(kinds[turn:]):
         return False
     words = {phrase.words for phrase in clause}
+    if "now" in words and "stays" in kinds[turn:]:
+        return True
     return bool(words & {"one", "recurred", "reaccumulated", "returned", "except", "apart", "other than"}) or (
         bool(words & {"left", "right"}) and bool({"size", "stays"} & set(kinds[turn:])) and "noun" not in kinds[turn:]
     )

@@ -1,0 +1,154 @@
+import hashlib
+import itertools
+import random
+import runpy
+from pathlib import Path
+
+import pytest
+
+from monai_conformal.alignment.labelers import rules
+from monai_conformal.alignment.labelers.labels import LABELS, NO_FINDING
+from monai_conformal.alignment.labelers.rules import RuleLabeler
+from tests import needs
+
+NORMAL, AIR, FLUID, TUBE = NO_FINDING, "Pneumothorax", "Pleural Effusion", "Support Devices"
+
+# The labels, with "?" after an uncertain one, and texts that must get exactly those.
+CASES = {
+    (): ["", " \n. ", "xxxx .", "Neumotórax derecho.", "Indication: pneumothorax", "Free air under the diaphragm.",
+         "No pneumothorax. Pneumomediastinum.", "No effusion, small pericardial effusion."],
+    (NORMAL,): [
+        "No finding.", "NO PNEUMOTHORAX", "No effusion, oedema, large pneumothorax or rib fracture.",
+        "no consolidation large effusion or pneumothorax . heart normal .", "The heart is not enlarged.",
+        "The left pneumothorax has resolved.", "Resolved left pneumothorax.", "Pneumothorax: none",
+        "Pneumothorax:\nNone.", "Interval resolution of the small left effusion.", "Pneumothorax is no longer seen.",
+        "The chest drain and the central line have been removed.", "No sign of\npneumothorax or pleural\neffusion.",
+        "No opacity at the left base to suggest pneumonia.", "No opacity concerning for pneumonia.",
+        "INDICATION: Rule out pneumothorax. Known effusion.\nFINDINGS: Lungs are clear.",
+        "history : pneumonia . findings : lungs are clear .", "Clinical details\n?pneumothorax\nFindings\nNormal.",
+        "No moderate to large pneumothorax.", "No suspicious nodule.", "I do not see a pneumothorax.",
+        "Neither effusion nor pneumothorax is present.", "No cardiac enlargement.", "No right-sided pneumothorax.",
+        "There is no longer a pneumothorax.", "No acute, displaced fracture.",
+        "No effusion, pneumothorax.", "No clear evidence of pneumothorax.", "No convincing pneumothorax.",
+    ],
+    (AIR,): [
+        "Pneumothorax.", "No effusion, small left pneumothorax", "no effusion small left pneumothorax .",
+        "no change in the pneumothorax", "No significant interval change in left pneumothorax.",
+        "No effusion, pneumothorax is unchanged.", "No effusion, pneumothorax noted.", "No effusion\nPneumothorax",
+        "no effusion\npneumothorax", "1. No effusion 2. Pneumothorax", "- no effusion - pneumothorax",
+        "Pneumothorax has not resolved.", "The pneumothorax has almost completely resolved.",
+        "Near-complete resolution of the pneumothorax.", "Pneumothorax, not seen on the prior film.",
+        "Pneumothorax not previously seen.", "Pneumothorax after chest tube removal.",
+        "Chest drain removed, pneumothorax persists.", "Removal of the drain and new pneumothorax.",
+        "The effusion has resolved and there is a pneumothorax.", "large pneumothorax lung markings absent",
+        "No lung markings at the apex, consistent with pneumothorax.", "No shift from the pneumothorax.",
+        "No tension component to the pneumothorax.", "no acute findings pneumothorax .", "no shift large pneumothorax",
+        "History: fall. Right pneumothorax.", "History: fall\nRight pneumothorax\nImpression: as above",
+        "Follow up to ensure resolution of the pneumothorax.", "Pneumothorax without effusion.", "Left PTX",
+        "Trachea not deviated, pneumothorax.", "No effusion but pneumothorax.", "Pneumo\u00adthorax", "pnuemothorax",
+        "No effusion. 2.5 cm hydropneumothorax.", "No effusion or consolidation and a pneumothorax on the left.",
+        "Resolution of effusion, pneumothorax.", "No enlargement of the pneumothorax.",
+        "No effusion, subtle pneumothorax.", "no effusion extensive pneumothorax",
+        "No effusion or consolidation, pneumothorax.", "No effusion, left pneumothorax, no mass or nodule.",
+        "No new effusion or change in pneumothorax.", "No evidence of tension in the known pneumothorax.",
+    ],
+    (AIR + "?",): [
+        "Possible pneumothorax.", "A pneumothorax cannot be excluded.", "Cannot rule out pneumothorax.",
+        "Pneumothorax is not entirely excluded.", "?pneumothorax", "Pneumothorax?", "Rule out pneumothorax.",
+        "No pneumothorax yesterday, but it is now present.", "No effusion, apical pneumothorax or bulla.",
+        "No pneumothorax on the right, but a small one on the left.",
+        "The pneumothorax has resolved on the left but persists on the right.",
+    ],
+    (FLUID,): ["Pleural effusion.", "Left haemothorax.", "Effusions are unchanged, no pneumothorax."],
+    ("Lung Opacity",): ["Airspace opacity.", "Patchy shadowing in the left lower zone."],
+    ("Lung Opacity", "Atelectasis?", "Pneumonia?"): ["Basal opacity may be atelectasis or pneumonia."],
+    ("Cardiomegaly",): ["Cardiomegaly.", "no effusion heart is enlarged .", "Enlargement of the cardiac silhouette."],
+    ("Enlarged Cardiomediastinum",): ["Widened mediastinum.", "Mediastinal widening.", "Enlarged cardiomediastinum."],
+    (TUBE, NORMAL): ["ETT ends 4 cm above the carina. No pneumothorax.", "Right IJ line in the SVC."],
+    (TUBE, "Edema", FLUID): ["Swan-Ganz catheter in place, worsening pulmonary oedema and layering effusions."],
+    ("Lung Lesion",): ["Nodule.", "Mass.", "Spiculated tumour."],
+    ("Pleural Other",): ["Pleural thickening."],
+    ("Fracture",): ["No pneumothorax, healed rib fractures."],
+    ("Consolidation", "Atelectasis"): ["Left lower lobe collapse and consolidation."],
+}  # fmt: skip
+DENIALS = ["no effusion", "no consolidation or oedema", "without mediastinal shift", "the effusion has resolved",
+           "no acute bony abnormality", "drain removed", "negative for fracture", "heart not enlarged",
+           "removal of the drain", "lungs are free of infiltrate"]  # fmt: skip
+ASSERTIONS = ["small left pneumothorax", "there is a pneumothorax", "pneumothorax persists", "large pneumothorax",
+              "no change in the pneumothorax", "pneumothorax on the right", "new pneumothorax", "stable pneumothorax",
+              "pneumothorax is present", "pneumothorax has increased", "2 cm pneumothorax"]  # fmt: skip
+JOINTS = [", ", " ", ". ", " . ", "; ", "\n", "\r\n", " and ", " but ", " - ", ", with "]
+
+
+def label(text):
+    return RuleLabeler()([text])[0]
+
+
+def written(text):
+    labels = label(text)
+    return sorted([*labels.positive, *(name + "?" for name in labels.uncertain)])
+
+
+def mixtures():
+    for denial, joint, assertion in itertools.product(DENIALS, JOINTS, ASSERTIONS):
+        yield denial + joint + assertion
+        yield assertion + joint + denial
+
+
+@pytest.mark.parametrize(("text", "expected"), [(text, names) for names, texts in CASES.items() for text in texts])
+def test_constructed_sentences(text, expected):
+    assert written(text) == written(text.upper()) == sorted(expected)
+
+
+def test_a_denial_of_something_else_never_hides_a_pneumothorax():
+    assert [text for text in mixtures() if AIR not in label(text).positive] == []
+
+
+def test_the_fingerprint_names_these_outputs():
+    """If this fails, gates calibrated with the old rules are void: raise the fingerprint's number, then the digest."""
+    texts = [*itertools.chain(*CASES.values()), *mixtures(), *word_salad(500)]
+    digest = hashlib.sha256(repr([written(text) for text in texts]).encode()).hexdigest()[:16]
+    assert (RuleLabeler().fingerprint, digest) == ("rules-1", "4106ce8efbce7ab0")
+
+
+def word_salad(count):
+    words = " ".join(itertools.chain(*CASES.values())).split(" ")
+    rng = random.Random(0)
+    return [" ".join(rng.choices(words, k=rng.randrange(25))) for _ in range(count)]
+
+
+def test_any_text_gets_consistent_labels():
+    for positive, uncertain in RuleLabeler()(word_salad(1000)):
+        assert positive | uncertain <= set(LABELS)
+        assert not positive & uncertain
+        assert NO_FINDING not in positive or positive | uncertain <= {NO_FINDING, TUBE}
+
+
+@pytest.mark.parametrize("unit", ["a", "no ", " ", "\n", "heart is ", "no effusion, ", "findings:", "ly", "\0", "?"])
+def test_a_long_text_is_read_to_its_end(unit):
+    assert AIR in label(unit * (20_000 // len(unit)) + ". Small pneumothorax.").positive
+
+
+def test_long_sentences_stay_out_of_the_cache():
+    rules._cached.cache_clear()
+    label("effusion " * 100 + ". No mass. No mass.")
+    assert rules._cached.cache_info()[:2] == (1, 1)
+
+
+@pytest.fixture(scope="module")
+def held_out_f1():
+    script = runpy.run_path(str(Path(__file__).resolve().parents[3] / "scripts/measure_labeler.py"))
+    table = needs.shared("data/iu_reports/chexbert_labels.csv")
+    seen, unseen = (script["read_part"](table, part) for part in ("development", "held-out"))
+    assert not {row["report"] for row in seen} & {row["report"] for row in unseen}
+    ours, theirs = script["positives"](unseen)
+    return script["f1"](ours[:, :13], theirs[:, :13])
+
+
+def test_agreement_with_chexbert_is_as_documented(held_out_f1):
+    assert held_out_f1 >= 0.845
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the rules fall short of it: see docs/labelers.md")
+def test_agreement_with_chexbert_reaches_the_target(held_out_f1):
+    assert held_out_f1 >= 0.90
