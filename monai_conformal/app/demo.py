@@ -13,7 +13,9 @@ from typing import Any
 from PIL import Image
 from pydicom import dcmread
 
+from monai_conformal.alignment.fitted import Gate
 from monai_conformal.app.demo_studies import Found, Study, find_studies, sample_studies
+from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.dicom.header import read_file, read_header
 from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
@@ -27,6 +29,8 @@ from monai_conformal.node.scoring import open_scorers
 from monai_conformal.node.sending import RefusedError, UnavailableError, connected
 from monai_conformal.node.service import Node, running_node
 from monai_conformal.node.spool import Spool
+from monai_conformal.pipeline import top_class
+from monai_conformal.pipeline.bundle import bundle_gate, find_bundle, read_metadata
 from monai_conformal.pipeline.cases import Progress
 from monai_conformal.reports.reading import read_sr
 
@@ -55,7 +59,7 @@ def run_demo(
     with TemporaryDirectory(prefix="monai-conformal-demo-") as name:
         scratch = Path(name)
         found = find_studies(folder) if folder else sample_studies(scratch / "samples")
-        models = (ModelEntry(bundle=bundle),)
+        models = (_entry(bundle),)
         say(f"Loading the model {bundle}...")
         scorers = open_scorers(models)
         received: dict[str, Path] = {}
@@ -82,6 +86,15 @@ def run_demo(
                 for number, result in enumerate(results, 1):
                     _collect(result, node, Spool(config.storage), received, out / f"study-{number}")
     return found, results
+
+
+def _entry(bundle: str) -> ModelEntry:
+    """With the plain drafter, if the bundle ships a gate that was made with its present calibration."""
+    root = find_bundle(bundle)
+    gate, calibration = bundle_gate(root), read_metadata(root).conformal.calibration
+    if gate and calibration and Gate.load(gate).inputs.calibration == Calibration.load(root / calibration).id:
+        return ModelEntry(bundle=bundle, drafter=top_class.NAME, gate=str(gate))
+    return ModelEntry(bundle=bundle)
 
 
 def _send(study: Study, node: Destination) -> Result:

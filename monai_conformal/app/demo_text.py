@@ -7,6 +7,7 @@ from textwrap import fill
 from monai_conformal.app.demo import Result
 from monai_conformal.app.demo_studies import Found
 from monai_conformal.calibration.promises import group_name
+from monai_conformal.reports.draft import WITHHELD
 
 _KEY = """\
 How to read this
@@ -24,9 +25,18 @@ def describe(found: Found, results: list[Result], out: Path) -> str:
     reported = sum(result.sr is not None for result in results)
     ending = f"{reported} of {len(results)} {'study' if len(results) == 1 else 'studies'} came back with a report."
     if reported:
-        blocks += [_KEY, *{fill(result.notice, 100) for result in results}]
+        blocks += [_KEY + _draft_key(results), *{fill(result.notice, 100) for result in results}]
         ending += f" The structured reports, pictures and JSON are in {out}/."
     return "\n\n".join(filter(None, [*blocks, ending]))
+
+
+def _draft_key(results: list[Result]) -> str:
+    drafts = [result.sr["draft"] for result in results if result.sr and result.sr["draft"]]
+    if not drafts:
+        return ""
+    key = "Machine-written and unverified. A gate withholds it unless it is reliable enough."
+    text = " ".join([key, *{draft["promise"] for draft in drafts if draft["released"]}])
+    return "\n" + fill(text, 110, initial_indent=_row("Draft", ""), subsequent_indent=" " * 17)
 
 
 def _study_lines(number: int, result: Result) -> Iterator[str]:
@@ -37,6 +47,9 @@ def _study_lines(number: int, result: Result) -> Iterator[str]:
         for sentence in result.sr["summary"]:
             heading, _, text = sentence.partition(": ")
             yield _row(heading, text.removesuffix("."))
+        if draft := result.sr["draft"]:
+            withheld = draft["status"].replace(WITHHELD, "Withheld.")
+            yield _row("Draft", f'Released: "{draft["text"]}"' if draft["released"] else withheld)
         yield _row("Picture", str(result.picture))
     for remark in result.remarks:
         yield _row("Note" if result.sr else "No report", remark)

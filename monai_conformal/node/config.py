@@ -38,6 +38,14 @@ class ModelEntry(Settings):
     name: Annotated[str, Field(min_length=1)] | None = None
     calibration: Path | None = None
     select: Selection | None = None
+    drafter: Annotated[str, Field(min_length=1)] | None = None
+    gate: Annotated[str, Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _check_pair(self) -> Self:
+        if (self.drafter is None) != (self.gate is None):
+            raise ValueError("a drafter and its gate go together. Give both or neither")
+        return self
 
 
 class NodeConfig(Doors):
@@ -70,10 +78,13 @@ def read_config(path: Path | None) -> NodeConfig:
     def beside(name: Path | str) -> Path:
         return path.absolute().parent / Path(name).expanduser()
 
+    def bundle(name: str) -> str:
+        """A bare name that is nothing here may be a shipped bundle's."""
+        return str(beside(name)) if beside(name).exists() or "/" in name or "." in name else name
+
     def located(entry: ModelEntry) -> ModelEntry:
-        is_folder = beside(entry.bundle).is_dir() or "/" in entry.bundle
-        bundle = str(beside(entry.bundle)) if is_folder else entry.bundle
-        calibration = entry.calibration and beside(entry.calibration)
-        return entry.model_copy(update={"bundle": bundle, "calibration": calibration})
+        drafter = entry.drafter if entry.drafter in (None, "top_class") else bundle(entry.drafter or "")
+        paths = {"bundle": bundle(entry.bundle), "calibration": entry.calibration and beside(entry.calibration)}
+        return entry.model_copy(update=paths | {"drafter": drafter, "gate": entry.gate and bundle(entry.gate)})
 
     return config.model_copy(update={"storage": beside(config.storage), "models": tuple(map(located, config.models))})

@@ -41,6 +41,7 @@ class KeptReport:
     digest: str
     record: dict[str, Any]
     files: dict[str, str]
+    draft: dict[str, Any] | None = None
 
 
 class Ledger:
@@ -158,7 +159,9 @@ class Ledger:
         query = select(reports).where(reports.c.study == study, reports.c.model == model)
         with self.engine.connect() as connection:
             row = connection.execute(query.order_by(reports.c.revision.desc()).limit(1)).first()
-        return KeptReport(row.fingerprint, row.calibration, row.digest, row.record, row.files) if row else None
+        return (
+            KeptReport(row.fingerprint, row.calibration, row.digest, row.record, row.files, row.draft) if row else None
+        )
 
     def latest_runs(self, study_uid: str) -> list[Run]:
         """What each model made of the study as it stands."""

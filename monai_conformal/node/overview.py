@@ -68,7 +68,7 @@ def _report(connection: Connection, report: Record, is_current: bool) -> Record:
     sent = select(*deliveries.c["destination", "kind", "state", "attempts", "reason", "sent"])
     record = report["record"]
     return {
-        **{key: report[key] for key in ("revision", "model", "fingerprint", "calibration", "time", "files")},
+        **{key: report[key] for key in ("revision", "model", "fingerprint", "calibration", "time", "files", "draft")},
         "current": is_current,
         **{key: record.get(key) for key in ("findings", "set", "confidence", "instances")},
         "notes": record.get("text", {}).get("notes", []),

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from textwrap import wrap
 
 from monai_conformal.node.overview import MOST_LISTED, Record
 
@@ -59,10 +60,19 @@ def _report_lines(report: Record) -> Iterator[str]:
         yield f"  {finding}: {state.replace('_', ' ')}"
     yield f"  Set: {', '.join(report['set'] or ['empty'])}"
     yield from (f"  Note: {note}" for note in report["notes"])
+    yield from _draft_lines(report["draft"]) if report["draft"] else ()
     for one in report["deliveries"]:
         sent = f" {_moment(one['sent'])}" if one["sent"] else ""
         state = "sent" if one["state"] == "expired" else one["state"]
         yield f"  {one['kind']} to {one['destination']}: {state}{sent}{_because(one)}"
+
+
+def _draft_lines(kept: Record) -> Iterator[str]:
+    release = kept["release"]
+    state = "released" if release["released"] else "WITHHELD"
+    yield " ".join([f"  Draft, machine-written and unverified: {state} by gate {kept['gate']}.", *release["notes"]])
+    for line in kept["draft"]["text"].splitlines():
+        yield from (f"    | {part}" for part in wrap(line, 100))
 
 
 def _because(record: Record) -> str:

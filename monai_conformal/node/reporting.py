@@ -34,6 +34,7 @@ class NewReport:
     digest: str  # equal for two reports that say the same about the same patient and images
     record: dict[str, Any]
     write: Callable[[Path], dict[str, Path]]  # into a folder; returns the files by kind
+    draft: dict[str, Any] | None = None  # for the ledger alone, since it may be withheld
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,7 @@ class Reporter:
         except Exception:
             shutil.rmtree(folder)
             raise
-        kept = KeptReport(report.fingerprint, report.calibration, report.digest, report.record, files)
+        kept = KeptReport(report.fingerprint, report.calibration, report.digest, report.record, files, report.draft)
         if not self.ledger.add_report(revision, model, kept, reason, sends, state):
             shutil.rmtree(folder)
             return

@@ -84,6 +84,7 @@ reports = Table(
     Column("digest", Text, nullable=False),  # equal for two reports that say the same
     Column("record", JSON, nullable=False),
     Column("files", JSON, nullable=False),  # by kind
+    Column("draft", JSON(none_as_null=True)),  # the gate's id, the whole draft and its release; never sent
     Column("time", Double, nullable=False),
     UniqueConstraint("study", "model", "revision", name="one_report_per_revision"),
 )

@@ -14,6 +14,7 @@ from monai_conformal.errors import InputError
 from monai_conformal.node.config import ModelEntry
 from monai_conformal.node.reporting import NewReport, Scored, Scorer
 from monai_conformal.pipeline.model import Model
+from monai_conformal.pipeline.releasing import GatedDrafter, open_drafter, open_gate
 from monai_conformal.pipeline.studies import open_model, report_study
 from monai_conformal.pipeline.withdrawal import withdrawal
 from monai_conformal.reports.content import ModelInfo, Report
@@ -34,11 +35,18 @@ def open_scorers(entries: Iterable[ModelEntry]) -> dict[str, Scorer]:
     """By the name that the ledger knows them by. It must not depend on their order: a report replaces its namesake."""
     scorers: dict[str, Scorer] = {}
     for entry in entries:
+        gate = open_gate(entry.drafter, entry.gate)
+        if gate and gate.policy.mode != "stream":
+            raise InputError(
+                f"{entry.gate} is in batch mode, whose bound fails for one study at a time. Calibrate the gate with "
+                "mode: stream."
+            )
         model, calibration = open_model(entry.bundle, entry.calibration)
         model.selection = entry.select or model.selection
         if (name := entry.name or model.name) in scorers:
             raise InputError(f"Two entries under models are both called {name!r}. Give each a name of its own.")
-        scorers[name] = _ModelScorer(model, calibration)
+        drafter = open_drafter(entry.drafter, gate, model, calibration) if entry.drafter and gate else None
+        scorers[name] = _ModelScorer(model, calibration, drafter)
     return scorers
 
 
@@ -46,6 +54,7 @@ def open_scorers(entries: Iterable[ModelEntry]) -> dict[str, Scorer]:
 class _ModelScorer:
     model: Model
     calibration: Calibration
+    drafter: GatedDrafter | None = None
 
     def __call__(self, files: list[Path], replaces: dict[str, Any] | None) -> Scored:
         outcome = report_study(self.model, self.calibration, files, replaces)
@@ -53,23 +62,30 @@ class _ModelScorer:
         reason = "; ".join([*map(str, outcome.unreadable), *skips])
         if not (outcome.report and outcome.has_result):
             return Scored(None, reason, failed=bool(outcome.unreadable))
-        return Scored(_new(outcome.report), reason)
+        if not self.drafter:
+            return Scored(_new(outcome.report), reason)
+        gated = self.drafter(outcome.report)
+        reason = "; ".join(filter(None, [reason, gated.drafted.error]))
+        return Scored(_new(gated.onto(outcome.report), gated.record()), reason)
 
     def withdraw(self, record: dict[str, Any], sr: Path, why: str) -> NewReport:
         info = ModelInfo(self.model.name, self.model.version, self.model.fingerprint, self.model.notice)
         return _new(withdrawal(self.calibration, info, record, sr, why))
 
 
-def _new(report: Report) -> NewReport:
+def _new(report: Report, draft: dict[str, Any] | None = None) -> NewReport:
     write = partial(write_report, report)
-    return NewReport(report.model.fingerprint, report.calibration.id, _digest(report), report.record(), write)
+    digest = _digest(report, draft)
+    return NewReport(report.model.fingerprint, report.calibration.id, digest, report.record(), write, draft)
 
 
-def _digest(report: Report) -> str:
+def _digest(report: Report, draft: dict[str, Any] | None) -> str:
     """Leaves out our UIDs, times and probabilities, so that an image sent again gives a report only if it matters."""
     images = [
         [image.decision.record(), *(text_of(header, key) for header in image.headers for key in _IDENTITY)]
         for image in report.images
     ]
-    said = [report.model.fingerprint, report.calibration.id, images]
+    said: list[Any] = [report.model.fingerprint, report.calibration.id, images]
+    if report.draft and draft:  # with a withheld text too, so that the ledger's is that of the current images
+        said += [report.draft.record(), draft["draft"]["text"]]
     return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()

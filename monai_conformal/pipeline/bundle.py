@@ -71,6 +71,15 @@ def find_bundle(name_or_folder: str | Path) -> Path:
     return shipped[str(name_or_folder)]
 
 
+def bundle_gate(name_or_folder: str | Path) -> Path | None:
+    """The gate that a bundle ships for the plain drafter, if this is a bundle and it has one."""
+    try:
+        file = find_bundle(name_or_folder) / "models/gate.json"
+    except InputError:
+        return None
+    return file if file.is_file() else None
+
+
 def selected_images(folder: str | Path, bundle_root: str | Path) -> list[dict[str, str | list[str]]]:
     """The cases under a folder that pass a bundle's selection, as the data of a MONAI dataset."""
     tally = Tally()

@@ -65,6 +65,7 @@ class Tally:
     unreadable: list[InputError] = field(default_factory=list)
     refused: int = 0
     nouns: tuple[str, str] = NOUNS["image"]
+    drafts: Counter[str] = field(default_factory=Counter)  # released and withheld
 
     @property
     def has_result(self) -> bool:

@@ -33,7 +33,7 @@ def infer_folder(
     table = Labels(labels) if labels else None
     carried = list(table.columns) if table else []
     extra = _header_attributes(policy, carried) if policy else []
-    _check_out(out)
+    check_table_out(out)
     files = find_files(folder)
     model = Model(bundle, device)
     tally = Tally()
@@ -87,11 +87,11 @@ def _distinct(names: Iterable[str]) -> list[str]:
     return list(spellings.values())
 
 
-def _check_out(out: Path) -> None:
+def check_table_out(out: Path) -> None:
     """Better now than after hours of scoring."""
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give the name of a file to write, such as scores.csv.")
     if out.is_file() and sop_class(peek_header(out)):
-        raise InputError(f"{out} is a DICOM file and would be overwritten. Give another name for the scores.")
+        raise InputError(f"{out} is a DICOM file and would be overwritten. Give another name for the table.")
     if not os.access(next(parent for parent in out.absolute().parents if parent.exists()), os.W_OK):
         raise InputError(f"{out} can't be written. Give a folder that you may write to.")

@@ -17,7 +17,7 @@ _WRITTEN_BY_INFER = re.compile(r"file|study_uid|model|(logit|prob)_.*")
 class Labels:
     """A table with an `id` column. `columns` are those to carry along; `label` is in lower case."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, truths: Sequence[str] = ("label",)) -> None:
         self.table = read_table(path)
         self.ids = self.table.column("id")
         if not self.ids:
@@ -31,6 +31,7 @@ class Labels:
             for name in names
             if name not in ours
         }
+        self.is_labelled = any(header_key(name) in truths for name in self.columns)
 
     def attach(self, cases: Sequence[Case], folder: Path) -> list[Case]:
         """Add each row to its cases' attributes, and return the cases to score.
@@ -41,9 +42,9 @@ class Labels:
         for name, cells in self.columns.items():
             self._carry(name, [(case, cells[rows[case.id]]) for case in cases if case.id in rows])
         if without := [case.files[0] for case in cases if case.id not in rows]:
-            fate = "are left out" if "label" in self.columns else "get empty cells"
+            fate = "are left out" if self.is_labelled else "get empty cells"
             self._warn(f"has no row for {len(without)} of the images, which {fate}: {listed(without)}.")
-        return [case for case in cases if case.id in rows or "label" not in self.columns]
+        return [case for case in cases if case.id in rows or not self.is_labelled]
 
     def _rows_of_cases(self, cases: Sequence[Case], folder: Path) -> dict[str, int]:
         index: dict[str, dict[str, dict[str, Case]]] = defaultdict(lambda: defaultdict(dict))

@@ -1,23 +1,28 @@
 """Report every study under a folder, and put the reports in the place of an earlier run's."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from pydicom import Dataset
 
 from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.dicom.equipment import is_ours
 from monai_conformal.dicom.header import find_files, peek_header
-from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
-from monai_conformal.pipeline.cases import Progress, Tally, quietly
-from monai_conformal.pipeline.grouping import gather_cases
-from monai_conformal.pipeline.studies import open_model, report_study
+from monai_conformal.pipeline.cases import Tally
+from monai_conformal.pipeline.releasing import Gated, GatedDrafter, open_drafter, open_gate
+from monai_conformal.pipeline.studies import open_model
+from monai_conformal.pipeline.study_folder import StudyFolder
+from monai_conformal.progress import Progress, quietly
+from monai_conformal.reports.content import Report, ReportedImage, Source
 from monai_conformal.reports.writing import write_report
 
 _REPORT_KEYS = {"study_uid", "model", "set", "findings", "confidence", "decisions"}
+_NO_HEADER = Dataset()
 
 
 def report_folder(
@@ -27,34 +32,62 @@ def report_folder(
     calibration: Calibration | Path | None = None,
     device: str | None = None,
     progress: Progress = quietly,
+    drafter: str | None = None,
+    gate: Path | str | None = None,
 ) -> Tally:
-    """Write the reports into `out`. Only file names are held for the whole folder, and one study at a time."""
+    """Write the reports into `out`. The headers and pixels of one study at a time are held."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give a folder for the reports.")
+    fitted_gate = open_gate(drafter, gate)
     files = find_files(folder)
     model, fitted = open_model(bundle, calibration, device)
-    studies = defaultdict(list)
-    for file in progress(files, "Reading headers", len(files)):
-        studies[text_of(peek_header(file), "StudyInstanceUID")].append(file)
-    tally = Tally()
-    # To count or name them: none can be a case.
-    _, strays = gather_cases(studies.pop("", []), model.selection, model.input, (), tally)
-    tally.check_found_dicom(folder, len(studies))
+    gated = open_drafter(drafter, fitted_gate, model, fitted, device) if drafter and fitted_gate else None
+    studies = StudyFolder(folder, files, model, progress)
+    reports, tally = studies.reports(fitted), studies.tally
     with _staging(out) as staged:
-        for study in progress(studies.values(), "Reporting studies", len(studies)):
-            # A file that has lost its study UID may be the last slice of a series beside it, or a second view.
-            folders = {file.parent for file in study} if model.input.kind != "image" else set()
-            outcome = report_study(model, fitted, [*study, *(file for file in strays if file.parent in folders)])
-            named = set(map(str, tally.unreadable)) if strays else set()
-            tally.refused += outcome.refused
-            tally.scored += outcome.scored
-            tally.skipped += outcome.skipped
-            tally.unreadable += [error for error in outcome.unreadable if str(error) not in named]
-            if outcome.report and outcome.has_result:
-                write_report(outcome.report, staged)
+        for report in _with_drafts(reports, gated, tally, progress) if gated else reports:
+            write_report(report, staged)
         if not tally.failed_wholly:
             _replace_reports(staged, out)
     return tally
+
+
+def _with_drafts(reports: Iterable[Report], gated: GatedDrafter, tally: Tally, progress: Progress) -> Iterator[Report]:
+    streams = gated.gate.policy.mode == "stream"
+    for report, one in ((each, gated(each)) for each in reports) if streams else _as_batch(reports, gated, progress):
+        if one.drafted.error:
+            tally.fail(InputError(f"{report.images[0].file}: {one.drafted.error}"))
+        tally.drafts["released" if one.release.released else "withheld"] += 1
+        yield one.onto(report)
+
+
+def _as_batch(reports: Iterable[Report], gated: GatedDrafter, progress: Progress) -> Iterator[tuple[Report, Gated]]:
+    """The reports wait without their headers, and in memory, so that no withheld text touches the disk."""
+    waiting, batch = [], []
+    for report in reports:
+        batch.append(gated.draft(report))
+        stamps = [_stamp(source.file) for image in report.images for source in image.sources]
+        waiting.append((_with_headers(report, lambda _: _NO_HEADER), stamps))
+    for (report, stamps), one in progress(zip(waiting, gated.release(batch), strict=True), "Writing", len(batch)):
+        files = (source.file for image in report.images for source in image.sources)
+        if changed := [file for file, stamp in zip(files, stamps, strict=True) if _stamp(file) != stamp]:
+            raise InputError(f"{changed[0]} changed after it was scored. Run again when the folder is complete.")
+        yield _with_headers(report, peek_header), one
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _with_headers(report: Report, header_of: Callable[[Path], Dataset]) -> Report:
+    images = (
+        ReportedImage.of(
+            [Source(header_of(one.file), one.file, one.view) for one in case.sources], case.decision, case.kind
+        )
+        for case in report.images
+    )
+    return replace(report, images=tuple(images))
 
 
 @contextmanager

@@ -42,6 +42,9 @@ GROUP_ATTRIBUTE = Code("GROUP_ATTRIBUTE", CONCEPT_SCHEME, "Grouped by")
 GROUP_VALUE = Code("GROUP_VALUE", CONCEPT_SCHEME, "Group")
 PROMISE = Code("PROMISE", CONCEPT_SCHEME, "Promise")
 NOTICE = Code("NOTICE", CONCEPT_SCHEME, "Notice")
+DRAFT = Code("DRAFT", CONCEPT_SCHEME, "Draft report, machine-written and unverified")
+DRAFT_STATUS = Code("DRAFT_STATUS", CONCEPT_SCHEME, "About the draft")
+DRAFT_PROMISE = Code("DRAFT_PROMISE", CONCEPT_SCHEME, "Promise for the draft")
 
 STATES = {
     "ruled_in": Code("52101004", "SCT", "Present"),

@@ -15,6 +15,7 @@ from monai_conformal.dicom.inputs import NOUNS, Kind
 from monai_conformal.dicom.slices import is_unplaced
 from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
+from monai_conformal.reports.draft import ReportedDraft
 from monai_conformal.reports.identity import identity, source_warnings
 from monai_conformal.reports.items import Instance
 from monai_conformal.reports.wording import Wording, word
@@ -91,6 +92,7 @@ class Report:
     created: datetime
     instances: Mapping[str, Instance]
     replaces: Predecessor | None
+    draft: ReportedDraft | None = None
 
     @property
     def uids(self) -> dict[str, str]:
@@ -115,6 +117,7 @@ class Report:
             "decisions": [decision.record() for decision in decisions],
             "probabilities": {decision.id: decision.probabilities for decision in decisions},
             "text": self.wording.record(),
+            "draft": self.draft and self.draft.record(),
             **_version_record(self.revision, self.created, self.instances),
             "replaces": (old := self.replaces) and _version_record(old.revision, old.created, old.instances),
         }

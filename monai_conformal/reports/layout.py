@@ -10,8 +10,10 @@ from PIL import Image, ImageDraw
 
 from monai_conformal.errors import InputError
 from monai_conformal.reports.content import Report, ReportedImage, Source
+from monai_conformal.reports.draft import ReportedDraft
 from monai_conformal.reports.lettering import line_height, paragraph
 from monai_conformal.reports.previews import captioned, preview
+from monai_conformal.reports.valid import text_lines
 from monai_conformal.reports.wording import CONFIDENCE_WORDS, STATES, STATUS, Wording
 
 MOST_IMAGES = 9
@@ -20,6 +22,7 @@ _WIDTH, _MARGIN, _IMAGES = 1280, 28, 600
 _FULL = _WIDTH - 2 * _MARGIN
 _SIDE = _FULL - _IMAGES - _MARGIN
 _MOST_LINES = 6  # a longer list is run together
+_MOST_DRAFT_LINES = 60
 
 _PAGE, _WHITE, _GREY, _AMBER = "#14171c", "#f5f6f8", "#b4bbc6", "#ffcf5c"
 # Fill and ink. Each state also has its word and its sign, and they differ in brightness on a grey monitor.
@@ -38,7 +41,8 @@ def draw_report(report: Report) -> Image.Image:
     body.paste(right, (_FULL - _SIDE, 0))
     head = [_text(f"AI report: {report.model.name}", 28, _FULL), _text(STATUS, 18, _FULL, _GREY)]
     head += [_text(line, 18, _FULL, _AMBER) for line in (wording.notice, wording.replacement) if line]
-    return _stacked([_stacked(head, 2), body, _stacked(list(_small_print(report)), 6)], 18, _MARGIN)
+    draft = [_draft(report.draft)] if report.draft else []
+    return _stacked([_stacked(head, 2), body, *draft, _stacked(list(_small_print(report)), 6)], 18, _MARGIN)
 
 
 def _result(wording: Wording) -> Iterator[Image.Image]:
@@ -52,6 +56,18 @@ def _result(wording: Wording) -> Iterator[Image.Image]:
         yield _section("Notes", [_stacked([_text(note, 18, _SIDE, _AMBER) for note in wording.notes], 8)])
 
 
+def _draft(draft: ReportedDraft) -> Image.Image:
+    if draft.text is None:
+        return _text(draft.status, 18, _FULL, _AMBER)
+    padding, fill = 16, "#232831"
+    width = _FULL - 2 * padding
+    written = [line for line in text_lines(draft.text) if line.strip()]
+    written = written if len(written) <= _MOST_DRAFT_LINES else [" ".join(written)]
+    text = _stacked([_text(line, 22, width, fill=fill) for line in written], fill=fill)
+    parts = [_text(draft.status, 18, width, _AMBER, fill), text, _text(draft.promise, 16, width, _GREY, fill)]
+    return _stacked(parts, 10, padding, fill)
+
+
 def _small_print(report: Report) -> Iterator[Image.Image]:
     wording = report.wording
     yield Image.new("RGB", (_FULL, 1), "#3d444f")
@@ -61,6 +77,8 @@ def _small_print(report: Report) -> Iterator[Image.Image]:
     if wording.condition:
         yield _text(wording.condition, 16, _FULL, _GREY)
     yield _text(wording.provenance, 14, _FULL, _GREY)
+    if report.draft:
+        yield _text(report.draft.provenance, 14, _FULL, _GREY)
     if report.replaces:
         yield _text(f"The replaced SR is {report.replaces.instances['sr'].sop_instance_uid}.", 14, _FULL, _GREY)
 

@@ -15,6 +15,7 @@ def read_sr(dataset: Dataset) -> dict[str, Any]:
 
     `groups` has the group of each image in `images` (SOP Instance UIDs); `group` is the one that all share, or None.
     `summary` is the text for readers, and `replaces` the SOP Instance UID of the SR that this one replaces, or None.
+    `draft` has `released`, `text`, `status` and `promise` as in the JSON, or is None if the model has no drafter.
     """
     try:
         [evaluations], [measurements] = _children(dataset, codes.EVALUATIONS), _children(dataset, codes.MEASUREMENTS)
@@ -35,6 +36,7 @@ def read_sr(dataset: Dataset) -> dict[str, Any]:
             "groups": groups,
             "images": images,
             "summary": _texts(evaluations, codes.IMPRESSION),
+            "draft": _draft(evaluations),
             "replaces": _replaced(dataset),
         }
     except (AttributeError, LookupError, ValueError):
@@ -65,6 +67,15 @@ def _decoded(content: Dataset, meanings: Mapping[str, Code]) -> str:
 
 def _class_name(member: Dataset) -> str:
     return next(iter(_texts(member, codes.NAME)), _key(member.ConceptCodeSequence)[0])
+
+
+def _draft(evaluations: Dataset) -> dict[str, Any] | None:
+    status, text, promise = (
+        next(iter(_texts(evaluations, name)), None) for name in (codes.DRAFT_STATUS, codes.DRAFT, codes.DRAFT_PROMISE)
+    )
+    if status is None:
+        return None
+    return {"released": bool(text), "text": text and text.replace("\r\n", "\n"), "status": status, "promise": promise}
 
 
 def _replaced(dataset: Dataset) -> str | None:

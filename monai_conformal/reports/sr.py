@@ -13,6 +13,7 @@ from monai_conformal.calibration import policy
 from monai_conformal.dicom.inputs import NOUNS
 from monai_conformal.reports import codes, valid
 from monai_conformal.reports.content import Report
+from monai_conformal.reports.draft import ReportedDraft
 from monai_conformal.reports.instance import new_instance
 from monai_conformal.reports.items import Instance, coded, item, reference, source_instance
 from monai_conformal.reports.wording import STATUS
@@ -80,6 +81,7 @@ def _evaluations(report: Report) -> Iterator[Dataset]:
     """The text for readers, then the set and the confidence as codes."""
     wording, calibration = report.wording, report.calibration
     yield from (_text(codes.IMPRESSION, line) for line in wording.summary)
+    yield from _draft(report.draft) if report.draft else ()
     yield from (_text(codes.COMMENT, note) for note in (wording.replacement, *wording.notes) if note)
     yield from (_text(codes.PROMISE, line) for line in (*map(str, wording.promises), wording.condition) if line)
     yield from (_text(codes.NOTICE, line) for line in (STATUS, wording.notice, wording.provenance) if line)
@@ -88,6 +90,14 @@ def _evaluations(report: Report) -> Iterator[Dataset]:
         member = _code(codes.SET_MEMBER, concept)
         yield member if concept.value == name else _with(member, _text(codes.NAME, name, _MODIFIER))
     yield _code(codes.CONFIDENCE, codes.CONFIDENCES[report.decision.confidence])
+
+
+def _draft(draft: ReportedDraft) -> Iterator[Dataset]:
+    yield _text(codes.DRAFT_STATUS, draft.status)
+    if draft.text is not None:
+        yield _item("TEXT", codes.DRAFT, TextValue="\r\n".join(valid.text_lines(draft.text)))
+        yield _text(codes.DRAFT_PROMISE, draft.promise)
+    yield _text(codes.NOTICE, draft.provenance)
 
 
 def _concept(name: str, title: str, code: policy.Code | None) -> Code:

@@ -37,6 +37,11 @@ def printable(value: str) -> str:
     return "".join(" " if unicodedata.category(char) in ("Cc", "Cs") else char for char in value).strip(" ")
 
 
+def text_lines(value: str) -> list[str]:
+    """The lines of a text, with their indents. An SR's text may hold no other control character."""
+    return [re.sub("[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", line) for line in re.split("\r\n|\r|\n", value)]
+
+
 def shortened(value: str, limit: int = LONG) -> str:
     """Wording cut to fit. Many programs count the limit in bytes, so we do too."""
     encoded = printable(value).replace("\\", "/").encode()

@@ -60,6 +60,7 @@ def upgrade() -> None:
         Column("digest", Text, nullable=False),
         Column("record", JSON, nullable=False),
         Column("files", JSON, nullable=False),
+        Column("draft", JSON),
         Column("time", Double, nullable=False),
         UniqueConstraint("study", "model", "revision", name="one_report_per_revision"),
     )
