@@ -17,6 +17,7 @@ import yaml
 from monai.bundle import ComponentLocator, ConfigComponent
 from monai.utils.module import locate
 
+from monai_conformal.alignment.policy import as_gate_policy
 from monai_conformal.calibration.policy import Policy, as_policy
 from tests import docs_files
 
@@ -53,6 +54,8 @@ def check_yaml(code):
     content = yaml.safe_load(code)
     if "_target_" in code:
         check_components(content)
+    elif isinstance(content, dict) and "fdr" in content:
+        as_gate_policy(content)
     elif isinstance(content, dict) and ("alpha" in content or content.keys() <= Policy.model_fields.keys()):
         file = Path(".policy.yaml")
         file.write_text(code if "alpha" in content else f"alpha: 0.1\n{code}", encoding="utf-8")

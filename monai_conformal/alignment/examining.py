@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -32,7 +33,7 @@ class Examined:
     group_index: NDArray[np.int64]
     groups: list[Group]
 
-    @property
+    @cached_property
     def eligible(self) -> NDArray[np.bool_]:
         return np.array([not fault for fault in self.faults], dtype=bool)
 

@@ -21,8 +21,10 @@ def features_of(
     drafts: Sequence[Draft], labels: Sequence[Sequence[Labels]] | None, meanings: Meanings, entail: Entail | None
 ) -> dict[str, Floats]:
     """By name, for drafts with the same inputs. `labels` are each case's: the draft's, then its samples'."""
-    columns: dict[str, ArrayLike] = {"length": np.log1p([len(words(draft.text)) for draft in drafts])}
+    lengths = np.log1p([[len(words(text)) for text in (draft.text, *draft.samples)] for draft in drafts])
+    columns: dict[str, ArrayLike] = {"length": lengths[:, 0]}
     if drafts[0].samples:
+        columns["samples_length"] = lengths[:, 1:].mean(axis=1).round(9)
         columns |= _of_samples(drafts, labels, entail)
     if labels:
         columns |= _of_labels(labels)

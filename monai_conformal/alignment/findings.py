@@ -22,7 +22,7 @@ def finding_labels(policy: GatePolicy, names: Sequence[str]) -> dict[str, tuple[
     known = namesakes | given
     if unknown := [name for name in names if name not in known]:
         raise InputError(
-            f"The gate can't tell whether a draft contradicts {listed(unknown)}. In the policy, list each one's labels, "
+            f"The gate can't tell whether a draft contradicts {listed(unknown)}. List the labels in the policy, "
             f"like `findings: {{{unknown[0]}: [Pneumothorax, Pleural Effusion]}}`, or [] if drafts never speak of it."
         )
     return {name: known[name] for name in names}

@@ -13,4 +13,4 @@ def open_labeler(choice: LabelerChoice) -> Labeler | None:
         from monai_conformal.alignment.labelers.chexbert import CheXbert  # transformers is slow to import
 
         return CheXbert(choice.checkpoint, choice.tokenizer)
-    return RuleLabeler() if choice.name == "rules" else None
+    return None if choice.name == "none" else RuleLabeler(strict=choice.name == "strict_rules")

@@ -28,7 +28,7 @@ _Labels = Annotated[tuple[Annotated[str, AfterValidator(_known_label)], ...], On
 
 
 class LabelerChoice(Settings):
-    name: Annotated[Literal["rules", "chexbert", "none"], AnyCase]
+    name: Annotated[Literal["rules", "strict_rules", "chexbert", "none"], AnyCase]
     checkpoint: LocatedPath | None = None
     tokenizer: str = "google-bert/bert-base-uncased"
 

@@ -75,7 +75,7 @@ def _logistic(features: Floats, aligned: NDArray[np.bool_]) -> Predictor:
     from sklearn.preprocessing import StandardScaler
 
     scaler = StandardScaler().fit(features)
-    model = LogisticRegression(C=0.1, max_iter=1000).fit(scaler.transform(features), aligned)
+    model = LogisticRegression(C=0.03, max_iter=1000).fit(scaler.transform(features), aligned)
     weights = model.coef_[0] / scaler.scale_
     return Predictor(weights=weights.tolist(), bias=model.intercept_[0] - weights @ scaler.mean_)
 

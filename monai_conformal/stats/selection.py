@@ -23,7 +23,7 @@ def benjamini_hochberg(numerators: Tensor, denominator: int, fdr: float) -> Tens
 def stream_threshold(
     fitting: tuple[Tensor, Tensor], calibrating: tuple[Tensor, Tensor], fdr: float, confidence: float
 ) -> float | None:
-    """The loosest score from which the share of bad cases is at most `fdr`, with that confidence. None if there is none.
+    """The loosest score from which the share of bad cases is at most `fdr`, with that confidence; or None.
 
     Each part is (scores, is bad). The fitting part alone fixes the order of the tests, and the first failure ends
     them, so they need no correction for their number.

@@ -2,6 +2,7 @@
 
 # An abnormality outside the 13 labels only takes away No Finding. Signs of age, such as osteophytes, do not.
 OTHER = "Other"
+CHRONIC = "Chronic"  # or nonspecific. It does so only under the strict rules
 
 _HEART = r"heart|cardiac(?: silhouette| shadow| contours?| size| outline)?|cardiothoracic ratio"
 _MEDIASTINUM = r"mediastinum|(?:cardio ?)?mediastinal (?:silhouettes?|contours?|shadow|width)|cardiomediastinum"
@@ -42,7 +43,8 @@ FINDINGS: list[tuple[str | None, str]] = [
     ("Consolidation", r"consolidat\w+"),
     ("Pneumonia", r"(?:broncho)?pneumonias?|pna|(?<!granulomatous )(?<!histoplasmosis )infections?|infectious"),
     ("Atelectasis", r"atelecta\w+|(?<!vertebral )collapsed?"),
-    (OTHER, r"calcified (?:(?:right|left|hilar) ){0,2}nodules?|rounded (?:\w+ )?(?:calcified|axillary|radiopaque) \w+"),
+    (CHRONIC, r"calcified (?:(?:right|left|hilar) ){0,2}nodules?"),
+    (CHRONIC, r"rounded (?:\w+ )?(?:calcified|axillary|radiopaque) \w+"),
     (
         "Lung Lesion",
         rf"{_ROUND} (?:opacit|densit)\w+|nodul(?:es?|arity)|mass(?:es)?|tumou?rs?|neoplasms?|carcinoma|metasta\w+",
@@ -55,11 +57,13 @@ FINDINGS: list[tuple[str | None, str]] = [
     ("Support Devices", r"tubes?|catheters?|picc|ett|ngt|cvc|cvl|lines?|pacemaker|pacer|a?icd|defibrillator|drains?"),
     ("Support Devices", r"port|portacath|mediport|tracheostomy|swan ganz|pump|iabp|lvad|ecmo|cannulas?|intubated"),
     ("Support Devices", r"(?:support|assist|cardiac) devices?|pacing (?:wires?|leads?)|(?<!scapular )tip|dobb?hoff"),
-    (OTHER, r"pneumo(?:mediastinum|peritoneum|pericardium|nitis|nectomy)|free (?:\w+ )?(?:air|gas)|emphysema\w*|copd"),
-    (OTHER, r"\w*adenopathy|hernia|aneurysm\w*|dissection|bronchiecta\w+|bull(?:a|ae|ous)|tuberculosis|tb|sarcoid\w*"),
+    (OTHER, r"pneumo(?:mediastinum|peritoneum|pericardium|nitis|nectomy)|free (?:\w+ )?(?:air|gas)"),
+    (OTHER, r"\w*adenopathy|aneurysm\w*|dissection|tuberculosis|tb|sarcoid\w*|(?:subcutaneous|soft tissue) emphysema"),
     (OTHER, r"abscess|cavit(?:ation|ary)|aspiration|contusions?|ha?emorrhage|ha?ematoma|embol\w+|foreign bod\w+"),
-    (OTHER, r"(?:mediastinal|tracheal) (?:shift|deviation)|dislocat\w+|lesions?|blunt(?:ed|ing)|deformit\w+|fibrotic"),
-    (OTHER, r"(?<!bone )densit(?:y|ies)|lucenc\w+|interstitial prominence|hyperinflat\w+|obstruction|perforation"),
+    (OTHER, r"(?:mediastinal|tracheal) (?:shift|deviation)|dislocat\w+|lesions?|obstruction|perforation"),
+    (OTHER, r"interstitial prominence"),
+    (CHRONIC, r"emphysema\w*|copd|hyperinflat\w+|hernia|bronchiecta\w+|bull(?:a|ae|ous)|fibrotic"),
+    (CHRONIC, r"blunt(?:ed|ing)|deformit\w+|(?<!bone )densit(?:y|ies)|lucenc\w+"),
 ]
 
 _SEEN = r"(?:seen|identified|visuali[sz]ed|visible|present|evident|apparent|appreciated|demonstrated|detected|noted)"
