@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -125,6 +125,13 @@ def _look_like_probabilities(scores: Tensor) -> bool:
     return len(scores) > 1 and bool((scores >= 0).all()) and bool(((scores.sum(dim=1) - 1).abs() < 0.01).all())
 
 
+def label_parts(label: str, classes: Container[str]) -> list[str]:
+    """The labels of a multi-label case. Public sets write none as "No Finding". `classes` are in comparable form."""
+    if comparable(label).replace("_", "") == "nofinding" and comparable(label) not in classes:
+        return []
+    return [part for part in label.split("|") if part.strip()]
+
+
 def labels_by_name(
     labels: Sequence[str], names: Sequence[str], classes: Sequence[str], policy: Policy, where: Where
 ) -> Tensor:
@@ -135,9 +142,7 @@ def labels_by_name(
         scored = positions[comparable(names[0])]
         yes = 1 - scored if comparable(names[0]) in _NO else scored  # the column may be prob_0 or prob_negative
         positions = dict.fromkeys(_YES, yes) | dict.fromkeys(_NO, 1 - yes) | positions
-    parts = {
-        label: [part for part in label.split("|") if part.strip()] if multilabel else [label] for label in set(labels)
-    }
+    parts = {label: label_parts(label, positions) if multilabel else [label] for label in set(labels)}
     found = {label: [positions.get(comparable(part), -1) for part in split] for label, split in parts.items()}
     if unknown := sorted(label for label, indices in found.items() if -1 in indices):
         rows = rows_named(torch.tensor([-1 in found[label] for label in labels]), where)

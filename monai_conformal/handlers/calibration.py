@@ -40,6 +40,7 @@ class CalibrationSaver:
         scores: as for `ConformalDecision`.
         pred_key: the network's output.
         label_key: the true class, as an index, a name or one-hot.
+            Several labels are 0 or 1 each, or names joined by |.
         demographics_key: `ReadDemographicsd`'s string. What that lacks is read from the key of the same name.
     """
 
@@ -80,7 +81,7 @@ class CalibrationSaver:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
 
     def _reset(self) -> None:
-        self._rows: list[tuple[Case, torch.Tensor, int]] = []
+        self._rows: list[tuple[Case, torch.Tensor, list[str]]] = []
         self._raw: torch.Tensor | None = None
 
     def _keep_raw_output(self, engine: Engine) -> None:
@@ -98,7 +99,7 @@ class CalibrationSaver:
         for data, output in zip(items, outputs, strict=True):
             scores, count = self._read_scores(output)
             cases = read_cases(data, count, self.demographics_key, self.policy.attributes)
-            labels = read_labels(data, count, self.label_key, self.classes)
+            labels = read_labels(data, count, self.label_key, self.classes, self.policy.task)
             self._rows += zip(cases, (row.clone() for row in scores.cpu()), labels, strict=True)
 
     def _save(self, engine: Engine) -> None:
@@ -111,7 +112,7 @@ class CalibrationSaver:
         if is_distributed():
             torch.distributed.barrier()  # every rank may go on to read the file
 
-    def _calibrate(self, rows: list[tuple[Case, torch.Tensor, int]]) -> Calibration:
+    def _calibrate(self, rows: list[tuple[Case, torch.Tensor, list[str]]]) -> Calibration:
         reasons = Counter(case.skipped or "blank" for case, _, _ in rows if case.skipped or case.blank)
         left_out = "; ".join(f"{reason} ({count})" for reason, count in reasons.items())
         usable = [row for row in rows if not (row[0].skipped or row[0].blank)]
@@ -132,7 +133,7 @@ class CalibrationSaver:
                 self.policy,
                 logits=stacked if self._read_scores.kind == "logits" else None,
                 probabilities=stacked if self._read_scores.kind == "probabilities" else None,
-                labels=[self.classes[label] for label in labels],
+                labels=["|".join(label) for label in labels],
                 classes=self.classes,
                 attributes=[case.attributes for case in cases],
                 ids=[case.id for case in cases] if all(case.id for case in cases) else None,

@@ -81,9 +81,8 @@ class GroupMetric(Metric):
         records, count = read_decisions(data, self.decision_key)
         cases = read_cases(data, count, self.demographics_key, [group.attribute for group in self.groupings or ()])
         if self.measure == "coverage":
-            classes = records[0]["classes"]
-            labels = read_labels(data, count, self.label_key, classes)
-            values = [float(classes[label] in record["set"]) for label, record in zip(labels, records, strict=True)]
+            labels = read_labels(data, count, self.label_key, records[0]["classes"], records[0]["task"])
+            values = [float(set(label) <= set(record["set"])) for label, record in zip(labels, records, strict=True)]
         else:
             values = [float(len(record["set"])) for record in records]
         for case, value, record in zip(cases, values, records, strict=True):
@@ -132,7 +131,7 @@ class _MeanMetric(GroupMetric):
 
 
 class GroupCoverageMetric(_MeanMetric):
-    """The share of cases whose set holds the true class.
+    """The share of cases whose set holds the true class, or all true labels, for which nothing is promised.
 
     Args:
         reduction: "mean" over all cases, or "min" or "max" over the groups.

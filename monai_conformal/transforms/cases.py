@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_conformal.calibration.cases import label_parts
 from monai_conformal.calibration.names import as_text, comparable
 from monai_conformal.dicom.inputs import Kind
 from monai_conformal.errors import InputError, listed
@@ -51,10 +52,24 @@ def read_cases(data: Data, count: int | None, demographics_key: Hashable, attrib
     ]
 
 
-def read_labels(data: Data, count: int | None, key: Hashable, classes: Sequence[str]) -> list[int]:
-    """Each case's true class, from an index, a name or a one-hot row."""
+def read_labels(data: Data, count: int | None, key: Hashable, classes: Sequence[str], task: str) -> list[list[str]]:
+    """Each case's true classes: one, from an index, a name or a one-hot row; or in a multi-label task any number."""
     labels = split(required(data, key, "Give every case its true class, or set label_key."), count, key)
-    return [_class_index(label, classes) for label in labels]
+    if task == "multilabel":
+        return [_several(label, classes) for label in labels]
+    return [[classes[_class_index(label, classes)]] for label in labels]
+
+
+def _several(label: Any, classes: Sequence[str]) -> list[str]:
+    spellings = {comparable(name): name for name in classes}
+    if isinstance(label, str):
+        if (keys := set(map(comparable, label_parts(label, spellings)))) <= spellings.keys():
+            return [name for key, name in spellings.items() if key in keys]
+    elif len(row := np.ravel(label).tolist()) == len(classes) and set(row) <= {0, 1}:
+        return [name for name, has in zip(classes, row, strict=True) if has]
+    raise InputError(
+        f"The label {label!r:.80} does not fit {listed(classes, 20)}. Give 0 or 1 for each, or names joined by |."
+    )
 
 
 def _class_index(label: Any, classes: Sequence[str]) -> int:

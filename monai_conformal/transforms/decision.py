@@ -162,7 +162,9 @@ def as_decision(record: Mapping[str, Any]) -> Decision:
 
 
 def _packed(decision: Decision, decider: ConformalDecision) -> str:
-    return json.dumps(vars(decision) | {"classes": decider.classes, "calibration": decider.calibration.id})
+    calibration = decider.calibration
+    about = {"classes": decider.classes, "task": calibration.policy.task, "calibration": calibration.id}
+    return json.dumps(vars(decision) | about)
 
 
 def _spelled_as(classes: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
