@@ -31,7 +31,7 @@ from monai_conformal.node.service import Node, running_node
 from monai_conformal.node.spool import Spool
 from monai_conformal.pipeline import top_class
 from monai_conformal.pipeline.bundle import bundle_gate, find_bundle, read_metadata
-from monai_conformal.pipeline.cases import Progress
+from monai_conformal.progress import Progress
 from monai_conformal.reports.reading import read_sr
 
 _OUTPUT_NAME = re.compile(r"study-\d+\.(sr\.dcm|picture\.dcm|png|json)")

@@ -18,12 +18,13 @@ def load_decoder(name_or_folder: str | Path) -> tuple[Any, Any]:
     source = Path(name_or_folder).expanduser() if Path(name_or_folder).expanduser().is_dir() else name_or_folder
     try:
         with without_progress_bars():
-            decoder, loading = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 source, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
             )
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # the hub's client, its HTTP library and each file's parser raise their own
         raise InputError(f"The decoder {name_or_folder} could not be read or downloaded. {_CURE}") from error
+    decoder, loading = loaded
     if missing := loading["missing_keys"]:  # transformers has filled them with random numbers
         raise InputError(f"The decoder {name_or_folder} lacks {listed(sorted(missing))}. {_CURE}")
     # Without its files, transformers makes a tokenizer of special tokens alone.

@@ -2,10 +2,9 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from pydicom import Dataset
 
@@ -24,13 +23,6 @@ NOT_DICOM = "not DICOM"
 COPY = "a copy of another file"
 
 _SINGLE_IMAGES = Input()
-
-# Wraps a long loop, given its description and length, to show how far it has come.
-Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
-
-
-def quietly(items: Iterable[object], description: str, total: int) -> Iterable[object]:
-    return items
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Draft the studies under a folder into a table for `gate calibrate`."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -86,7 +85,7 @@ def _rows_by_study(table: Labels, studies: StudyFolder, folder: Path) -> dict[st
     files = [file for own in studies.studies.values() for file in own]
     matching = studies.progress(files, "Matching labels", len(files))
     cases, _ = gather_cases(matching, studies.model.selection, studies.model.input, (), Tally())
-    rows: dict[str, dict[str, str]] = defaultdict(dict)
+    rows: dict[str, dict[str, str]] = {}
     for case in table.attach(cases, folder):
         rows[case.attributes["study_uid"]] = {header_key(name): cell for name, cell in case.attributes.items()}
     return rows

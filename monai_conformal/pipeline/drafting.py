@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from monai_conformal.alignment.drafts import Draft
 from monai_conformal.alignment.inputs import Inputs
@@ -12,9 +13,11 @@ from monai_conformal.dicom.attributes import is_header_attribute, read_attribute
 from monai_conformal.dicom.inputs import NOUNS, shared_attributes
 from monai_conformal.errors import InputError, listed
 from monai_conformal.pipeline import top_class
-from monai_conformal.pipeline.drafter import BundleDrafter
 from monai_conformal.pipeline.model import Model
 from monai_conformal.reports.content import Report
+
+if TYPE_CHECKING:
+    from monai_conformal.pipeline.drafter import BundleDrafter
 
 _FAILED = "The drafter failed on this study."
 
@@ -58,7 +61,9 @@ class StudyDrafter:
         if drafter == top_class.NAME:
             self.writer = top_class.TopClass(model.fingerprint, calibration)
         else:
-            self.writer = BundleDrafter(drafter, device)
+            from monai_conformal.pipeline import drafter as bundled  # transformers is slow to import
+
+            self.writer = bundled.BundleDrafter(drafter, device)
             if (self.writer.input.kind, self.writer.input.views) != (model.input.kind, model.input.views):
                 raise InputError(
                     f"The drafter {drafter} and the model {model.name} read different cases. Give a drafter with the "

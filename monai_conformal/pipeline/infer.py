@@ -12,10 +12,11 @@ from monai_conformal.calibration.tables import header_key, write_table
 from monai_conformal.dicom.attributes import read_attribute, read_attributes
 from monai_conformal.dicom.header import find_files, peek_header, sop_class
 from monai_conformal.errors import InputError, listed
-from monai_conformal.pipeline.cases import Progress, Tally, quietly
+from monai_conformal.pipeline.cases import Tally
 from monai_conformal.pipeline.grouping import gather_cases
 from monai_conformal.pipeline.labels import Labels
 from monai_conformal.pipeline.model import Model
+from monai_conformal.progress import Progress, quietly
 
 NO_LABEL = "not in the table of labels"
 

@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from monai_conformal.dicom.pixels import load_pixels, stretched
-from monai_conformal.dicom.slices import stack_slices
+from monai_conformal.dicom.slices import frame_count, stack_slices
 from monai_conformal.dicom.values import text_of
 from monai_conformal.dicom.volumes import real_values
+from monai_conformal.errors import InputError
 from monai_conformal.reports.content import ReportedImage, Source
 
 
@@ -19,10 +20,18 @@ def captioned(images: Sequence[ReportedImage]) -> Iterator[tuple[str, ReportedIm
         if image.kind == "views":
             yield from ((source.view, image, source) for source in image.sources)
         elif image.kind == "volume":
-            caption = f"Series {number}, middle slice" if len(images) > 1 else "Middle slice of the series"
-            yield caption, image, image.sources[0]
+            slices = f"middle of {_slice_count(image)}"
+            yield f"Series {number}, {slices}" if len(images) > 1 else slices.capitalize(), image, image.sources[0]
         else:
             yield f"Image {number}" if len(images) > 1 else "", image, image.sources[0]
+
+
+def _slice_count(image: ReportedImage) -> str:
+    """A series that is cut short at an end looks whole, so the reader needs the count."""
+    try:
+        return f"{sum(map(frame_count, image.headers))} slices"
+    except (InputError, ValueError):
+        return "the slices"
 
 
 def preview(image: ReportedImage, source: Source, side: int) -> Image.Image:

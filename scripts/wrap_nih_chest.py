@@ -1,0 +1,42 @@
+#!/usr/bin/env python3
+"""Write the images of a table from prepare_nih_chest.py as DICOM radiographs, each a study of its own."""
+
+import argparse
+import csv
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from pydicom import Dataset, FileMetaDataset, uid
+
+
+def radiograph(image: Path, case: dict[str, str]) -> Dataset:
+    dataset = Dataset()
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    for level in ("Study", "Series", "SOP"):  # fixed, since a study's UID decides which of a patient's calibrates
+        setattr(dataset, f"{level}InstanceUID", uid.generate_uid(entropy_srcs=[case["id"], level]))
+    dataset.SOPClassUID, dataset.Modality = uid.ComputedRadiographyImageStorage, "CR"
+    dataset.BodyPartExamined, dataset.ViewPosition = "CHEST", "FRONTAL"
+    dataset.PatientID, dataset.PatientSex = case["patient_id"], case["sex"]
+    dataset.PatientAge = f"{int(case['age']):03d}Y" if case["age"] else ""
+    with Image.open(image) as picture:
+        pixels = np.rint(np.asarray(picture) * (4095 / 255)).astype(np.uint16)
+    dataset.set_pixel_data(pixels, "MONOCHROME2", 12, generate_instance_uid=False)
+    return dataset
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", type=Path, metavar="TABLE")
+    parser.add_argument("out", type=Path, metavar="OUT")
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    with args.table.open(newline="", encoding="utf-8") as file:
+        for case in csv.DictReader(file):
+            dataset = radiograph(args.table.parent / case["image"], case)
+            dataset.save_as(args.out / f"{case['id']}.dcm", enforce_file_format=True)
+
+
+if __name__ == "__main__":
+    main()
