@@ -14,6 +14,7 @@ from monai_conformal.alignment.fitted import Gate, as_gate, scores_of
 from monai_conformal.alignment.inputs import Inputs
 from monai_conformal.alignment.promises import why_withheld
 from monai_conformal.calibration.groups import group_key, group_name
+from monai_conformal.calibration.names import as_text
 from monai_conformal.calibration.tables import naming
 from monai_conformal.errors import InputError, listed
 
@@ -64,7 +65,19 @@ def apply_gate(gate: Gate | Path | str, drafts: Sequence[Draft] | Path | str) ->
             "more than the target share of released drafts is bad. Gather more, or use mode stream.",
             stacklevel=2,
         )
+    if batches:
+        _check_patients([as_text(given[row].patient_id) for row in np.flatnonzero(eligible)])
     return [
         Release(str(draft.id), is_released, p if batches else None, (note,) if note else ())
         for draft, is_released, p, note in zip(given, released.tolist(), p_values.tolist(), notes, strict=True)
     ]
+
+
+def _check_patients(patient_ids: Sequence[str]) -> None:
+    known = [patient for patient in patient_ids if patient]
+    if repeated := len(known) - len(set(known)):
+        warnings.warn(
+            f"{repeated:,} drafts repeat a patient_id of this batch. The bound is for different patients, so it is "
+            "only approximate here. Give one draft per patient.",
+            stacklevel=3,
+        )

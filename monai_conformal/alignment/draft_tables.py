@@ -37,8 +37,6 @@ def read_drafts(path: Path | str, referenced: bool = False) -> list[Draft]:
         plain = ("drafter", "calibration", "patient_id", "confidence", *(["reference"] if referenced else []))
         fields: dict[str, list[Any]] = {key: table.column(key) for key in plain if key in keys}
         fields |= {key: numbers(table, key).tolist() for key in ("score", "likelihood") if key in keys}
-        if "confidence" in fields:
-            fields["confidence"] = [header_key(word.replace("-", " ")) for word in fields["confidence"]]
         if referenced and "aligned" in keys:
             fields["aligned"] = _verdicts(table)
         return [

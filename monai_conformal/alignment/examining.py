@@ -12,11 +12,13 @@ from monai_conformal.alignment.drafts import Draft
 from monai_conformal.alignment.features import Entail, features_of
 from monai_conformal.alignment.findings import Meanings, contradictions, finding_labels
 from monai_conformal.alignment.inputs import Inputs
+from monai_conformal.alignment.judging import is_empty
 from monai_conformal.alignment.labeler_choice import open_labeler
 from monai_conformal.alignment.labelers.labels import Labeler, Labels
 from monai_conformal.alignment.policy import GatePolicy, LabelerChoice
 from monai_conformal.alignment.similarity import Floats, words
 from monai_conformal.calibration.groups import Group, as_columns, assign_groups
+from monai_conformal.calibration.names import as_text
 from monai_conformal.calibration.tables import header_key
 from monai_conformal.errors import InputError
 
@@ -91,9 +93,9 @@ class Examiner:
         return [labels[start : start + count] for start in range(0, len(labels), count)]
 
     def _fault(self, draft: Draft, labels: Labels | None, has_score: bool) -> str:
-        if draft.confidence == "non_diagnostic":
+        if "".join(words(as_text(draft.confidence))) == "nondiagnostic":
             return "The study is non-diagnostic."
-        if not words(draft.text):
+        if is_empty(self.policy, draft.text):
             return "The draft is empty."
         if labels and (clashes := "; and ".join(contradictions(labels, draft.findings, self.meanings))):
             return f"The draft contradicts the finding {clashes}."

@@ -20,6 +20,7 @@ from monai_conformal.alignment.policy import GatePolicy, as_gate_policy
 from monai_conformal.alignment.predictors import Predictor, fit_predictor
 from monai_conformal.alignment.similarity import Floats
 from monai_conformal.calibration.fitting import check_group_count
+from monai_conformal.calibration.names import as_text
 from monai_conformal.calibration.patients import one_row_each, patients_of
 from monai_conformal.calibration.tables import naming
 from monai_conformal.errors import InputError
@@ -49,7 +50,7 @@ class Referenced:
         ids = [str(draft.id) for draft in drafts]
         if len(set(ids)) < len(ids):
             raise InputError("Two drafts have the same id. Remove repeated ones, or give each its own id.")
-        patients = patients_of(ids, [draft.patient_id for draft in drafts])
+        patients = patients_of(ids, [as_text(draft.patient_id) for draft in drafts])
         # Before the ineligible are removed, so that a patient's draft is any of theirs and not their best.
         rows = np.array(one_row_each(ids, patients) if policy.one_per_patient else range(len(ids)))
         examiner = Examiner.of(policy, Inputs.of(drafts))

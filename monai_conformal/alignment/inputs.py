@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from monai_conformal.alignment.drafts import MAX_CHARACTERS, MAX_SAMPLES, Draft
+from monai_conformal.calibration.names import as_text
 from monai_conformal.calibration.tables import header_key
 from monai_conformal.errors import InputError, listed
 from monai_conformal.stored import Stored
@@ -20,23 +21,26 @@ class Inputs(Stored):
     samples: int
     likelihood: bool
     features: tuple[str, ...]
+    confidence: bool = False  # whether every draft tells if its study is diagnostic
 
     @classmethod
     def of(cls, drafts: Sequence[Draft]) -> Self:
         """What all of these drafts come with."""
         kinds = {_kind(draft): draft for draft in drafts}
-        first, *others = (cls(**dict(zip(cls.model_fields, kind, strict=True))) for kind in kinds)
+        first, *others = (cls(**dict(zip(cls.model_fields, (*kind, False), strict=True))) for kind in kinds)
         for other, draft in zip(others, list(kinds.values())[1:], strict=True):
             ours, theirs = first._difference(other)
             raise InputError(f"Draft {draft.id!r} has {theirs}, and others have {ours}. Gate them apart.")
         if first.findings and not first.calibration:
             raise InputError("The drafts have findings, but no calibration. Add the id of the one that decided them.")
-        return first
+        return first.model_copy(update={"confidence": all(as_text(draft.confidence) for draft in drafts)})
 
     def check(self, new: Self) -> None:
         if new.drafter and not self.drafter:
             warnings.warn("The gate names no drafter, so nothing shows that it fits this one.", stacklevel=2)
             new = new.model_copy(update={"drafter": ""})
+        if not self.confidence:  # withholding a non-diagnostic study's draft is always right
+            new = new.model_copy(update={"confidence": False})
         if new != self:
             ours, theirs = self._difference(new)
             raise InputError(
@@ -56,6 +60,7 @@ class Inputs(Stored):
             f"{self.samples} samples",
             "a likelihood" if self.likelihood else "no likelihood",
             f"the features {listed(self.features, 10_000)}" if self.features else "no further features",
+            "a confidence for every study" if self.confidence else "a study without a confidence",
         ]
 
 

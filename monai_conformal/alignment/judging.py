@@ -3,26 +3,37 @@
 import math
 import pkgutil
 from collections.abc import Callable, Sequence
+from numbers import Real
+
+import numpy as np
 
 from monai_conformal.alignment.drafts import MAX_CHARACTERS, Draft
-from monai_conformal.alignment.labelers.labels import LABELS, Labeler
+from monai_conformal.alignment.labelers.labels import LABELS, Labeler, Labels
 from monai_conformal.alignment.policy import AlignmentFunction, GatePolicy
 from monai_conformal.alignment.similarity import word_overlap, words
 from monai_conformal.errors import InputError, listed
 
 # A labeler would read these as a report without findings.
 _PLACEHOLDERS = ([], ["na"], ["n", "a"], ["nan"], ["null"], ["none"])
+_MOST_UNREAD = 10  # or half of the references. A finding outside the 14 labels leaves no label either
+
+
+def is_empty(policy: GatePolicy, text: str) -> bool:
+    """Where the user's function judges, "none" may be an answer."""
+    return words(text) in (([],) if policy.alignment else _PLACEHOLDERS)
 
 
 def judge(policy: GatePolicy, labeler: Labeler | None, drafts: Sequence[Draft]) -> list[bool]:
     """Each draft's own `aligned`, or else the policy's verdict."""
     unjudged = [draft for draft in drafts if draft.aligned is None]
+    _check_verdicts(drafts)
     _check_references(policy, unjudged)
     pairs = [(draft.text, draft.reference or "") for draft in unjudged]
     if policy.alignment:
         verdicts = iter(_by_function(policy.alignment, unjudged) if pairs else ())
     elif labeler:
         labels = labeler([text for pair in pairs for text in pair])
+        _check_read(labels[1::2])
         differences = (one.positive ^ other.positive for one, other in zip(labels[::2], labels[1::2], strict=True))
         allowed = len(LABELS) - policy.min_matches
         verdicts = (len(wrong) <= allowed and wrong.isdisjoint(policy.must_match) for wrong in differences)
@@ -31,16 +42,36 @@ def judge(policy: GatePolicy, labeler: Labeler | None, drafts: Sequence[Draft]) 
     return [next(verdicts) if draft.aligned is None else bool(draft.aligned) for draft in drafts]
 
 
-def _check_references(policy: GatePolicy, drafts: Sequence[Draft]) -> None:
-    if long := [draft.id for draft in drafts if len(draft.reference or "") > MAX_CHARACTERS]:
+def _check_verdicts(drafts: Sequence[Draft]) -> None:
+    """NaN and "0" would count as true."""
+    for draft in drafts:
+        if draft.aligned is not None and not (isinstance(draft.aligned, Real | np.bool_) and draft.aligned in (0, 1)):
+            raise InputError(f"Draft {draft.id!r}: aligned is {draft.aligned!r:.40}. Give True, False or None.")
+
+
+def _check_read(references: Sequence[Labels]) -> None:
+    """Texts that the labeler can't read are equal in all 14 labels, whatever they say."""
+    unread = sum(not any(labels) for labels in references)
+    if unread > max(_MOST_UNREAD, len(references) / 2):
         raise InputError(
-            f"The reference of {listed(map(repr, long))} is past the limit of {MAX_CHARACTERS:,} characters."
+            f"The labeler finds no label in {unread:,} of {len(references):,} references, so it can't tell good drafts "
+            "from bad ones. It reads English chest reports. For other texts, set alignment in the policy, or give "
+            "aligned."
         )
-    placeholders = ([],) if policy.alignment else _PLACEHOLDERS
-    if missing := [draft.id for draft in drafts if words(draft.reference or "") in placeholders]:
+
+
+def _check_references(policy: GatePolicy, drafts: Sequence[Draft]) -> None:
+    missing = [
+        draft.id for draft in drafts if not isinstance(draft.reference, str) or is_empty(policy, draft.reference)
+    ]
+    if missing:
         raise InputError(
             f"There is no reference for {listed(map(repr, missing))}. Give each draft its reference, or 0 or 1 under "
             "aligned, or leave it out."
+        )
+    if long := [draft.id for draft in drafts if len(draft.reference or "") > MAX_CHARACTERS]:
+        raise InputError(
+            f"The reference of {listed(map(repr, long))} is past the limit of {MAX_CHARACTERS:,} characters."
         )
 
 

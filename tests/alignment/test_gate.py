@@ -40,6 +40,8 @@ def test_the_same_answer_alone_in_any_order_and_after_saving(tmp_path, predictor
     ("change", "reason"),
     [
         ({"text": " . "}, "empty"),
+        ({"text": "N/A"}, "empty"),
+        ({"confidence": "Nondiagnostic"}, "non-diagnostic"),
         ({"features": {"size": float("nan")}}, "no score"),
         ({"confidence": "non_diagnostic"}, "non-diagnostic"),
         ({"findings": {"pneumothorax": "ruled_in"}}, "pneumothorax, which is ruled in"),
@@ -88,6 +90,11 @@ def test_another_labeler_is_refused(gate, good):
     [
         ({}, {"reference": "N/A"}, "no reference for '0-0'"),
         ({}, {"reference": None}, "no reference"),
+        ({}, {"reference": float("nan")}, "no reference"),
+        ({}, {"text": "Lima", "reference": "Oslo"}, "no label in 30 of 30 references"),
+        ({}, {"aligned": float("nan")}, "aligned is nan"),
+        ({}, {"aligned": "0"}, "aligned is '0'"),
+        ({}, {"patient_id": 0}, "same patient_id"),
         ({}, {"findings": {"urgent": "ruled_in"}, "calibration": "c"}, "contradicts urgent"),
         ({}, {"findings": {"edema": "ruled_in"}}, "no calibration"),
         ({}, {"patient_id": "ANON"}, "same patient_id"),
@@ -133,6 +140,19 @@ def test_too_few_drafts_release_nothing_and_say_so():
 def test_a_small_batch_warns():
     with pytest.warns(UserWarning, match="fewer than 100"):
         apply_gate(calibrate_gate(BATCH, scored(50)), scored(99))
+
+
+def test_a_batch_that_repeats_patients_warns():
+    batch = [replace(draft, patient_id=f"p{number % 90}") for number, draft in enumerate(scored(100))]
+    with pytest.warns(UserWarning, match="10 drafts repeat a patient_id"):
+        apply_gate(calibrate_gate(BATCH, scored(50)), batch)
+
+
+def test_a_gate_that_left_out_non_diagnostic_studies_must_be_told_of_them():
+    gate = calibrate_gate(BATCH, scored(50, confidence="cautionary"))
+    assert len(apply_gate(gate, scored(5, confidence="uncertain"))) == 5
+    with pytest.raises(InputError, match="a study without a confidence"):
+        apply_gate(gate, scored(5))
 
 
 def test_questions_are_gated_by_word_overlap():
