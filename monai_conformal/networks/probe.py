@@ -71,10 +71,15 @@ class HeadCheckpointLoader:
         engine.add_event_handler(Events.STARTED, self)
 
     def __call__(self, engine: Engine) -> None:
+        if not Path(self.load_path).exists():
+            raise InputError(
+                f"{self.load_path} is missing, so the bundle has no weights. Train it in a copy of its folder, as its "
+                "docs/README.md tells: python -m monai.bundle run --config_file configs/train.yaml --dataset_dir DATA"
+            )
         try:
             self.network.head.load_state_dict(load_file(self.load_path))
         except (OSError, SafetensorError, RuntimeError) as error:
             raise InputError(
-                f"{self.load_path} is missing, damaged or made for another encoder. Copy it again, or run the "
-                "bundle's train config."
+                f"{self.load_path} is damaged or made for another encoder. Copy it again, or run the bundle's "
+                "train config."
             ) from error

@@ -16,7 +16,11 @@ from monai_conformal.networks.probe import LinearProbe
 
 
 def train_head(
-    network: LinearProbe, data_loader: Iterable[Mapping[str, torch.Tensor]], penalty: float, save_path: str | Path
+    network: LinearProbe,
+    data_loader: Iterable[Mapping[str, torch.Tensor]],
+    penalty: float,
+    save_path: str | Path,
+    bfloat16: bool = False,
 ) -> None:
     """Encode each image once, fit the head by logistic regression, and save it as safetensors.
 
@@ -25,13 +29,14 @@ def train_head(
         data_loader: batches with `image` and `label`, a class index.
         penalty: the weight of the L2 penalty.
         save_path: the file for `HeadCheckpointLoader`.
+        bfloat16: encode in that precision, which is faster where the processor has it. The head is fitted in float32.
     """
     device = network.head.weight.device
     features, labels = [], []
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
         network.eval()
         for batch in track(data_loader, "Encoding", console=Console(stderr=True)):
-            features.append(network.features(batch[CommonKeys.IMAGE].to(device)))
+            features.append(network.features(batch[CommonKeys.IMAGE].to(device)).float())
             labels.append(batch[CommonKeys.LABEL].to(device))
     head = fit_logistic(torch.cat(features), torch.cat(labels), network.head.out_features, penalty)
     network.head.load_state_dict(head)

@@ -38,7 +38,8 @@ def test_an_unusable_head_is_named(encoder, tmp_path, fault):
         file.write_text("version https://git-lfs.github.com/spec/v1")
     if fault == "other shape":
         save_file({"weight": torch.zeros(2, 3), "bias": torch.zeros(2)}, file)
-    with pytest.raises(InputError, match=r"head\.safetensors is missing, damaged"):
+    message = "missing.*configs/train.yaml" if fault == "missing" else "damaged or made for another"
+    with pytest.raises(InputError, match=rf"head\.safetensors is {message}"):
         HeadCheckpointLoader(file, LinearProbe(encoder, 2))(None)
 
 
