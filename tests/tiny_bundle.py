@@ -40,8 +40,11 @@ INFERENCE = {
 }
 
 
-def make_bundle(folder, seed=0):
-    """Another seed gives another model. On `radiograph(seed=n)` each finding takes all three states as n varies."""
+def make_bundle(folder, seed=0, healthy=False):
+    """Another seed gives another model. On `radiograph(seed=n)` each finding takes all three states as n varies.
+
+    A `healthy` one rules every finding out.
+    """
     folder = Path(folder)
     for part in ("configs", "models"):
         (folder / part).mkdir(parents=True, exist_ok=True)
@@ -56,6 +59,7 @@ def make_bundle(folder, seed=0):
     weight *= 2 / (pixels @ weight.T).std(axis=0)[:, None]
     prior = np.array([0, 0, 0, 0, 1.5])
     state = {"output.weight": weight, "output.bias": prior - weight @ pixels.mean(axis=0)}
+    state["output.bias"][-1] += 100 * healthy
     torch.save({name: torch.tensor(value).float() for name, value in state.items()}, folder / "models/model.pt")
 
     # Simulated cases with the spread of the network's logits, each labelled by a draw from its own softmax.

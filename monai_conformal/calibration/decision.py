@@ -15,7 +15,8 @@ from monai_conformal.stats.findings import consistent
 State = Literal["ruled_in", "ruled_out", "undetermined"]
 Confidence = Literal["highly_confident", "cautionary", "uncertain", "non_diagnostic"]
 
-_UNSCORED = "The model gave no valid scores for this case. Every class is kept and no finding is decided."
+_UNDECIDED = "Every class is kept and no finding is decided."
+_UNSCORED = f"The model gave no valid scores for this case. {_UNDECIDED}"
 _ROWS_AT_ONCE = 4096
 
 
@@ -46,8 +47,9 @@ class Decision:
             "notes": list(self.notes),
         }
 
-    def with_note(self, note: str) -> Self:
-        return replace(self, notes=(*self.notes, note))
+    def unscored_because(self, reason: str) -> Self:
+        """For a case that was kept from the model, which is then not to blame."""
+        return replace(self, notes=(f"{reason} {_UNDECIDED}",))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

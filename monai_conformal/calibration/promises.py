@@ -28,8 +28,8 @@ def percent(rate: float, complement: bool = False) -> str:
     return f"{((1 - share if complement else share) * 100).normalize():f}%"
 
 
-def promises(calibration: Calibration, decision: Decision) -> list[str]:
-    """Sentences for a report. The decision's notes tell why anything is left out."""
+def promises(calibration: Calibration, decision: Decision, noun: str = "image") -> list[str]:
+    """Sentences for a report. `noun` is what a case is. The decision's notes tell why anything is left out."""
     if decision.basis != "group":
         return ["No error rate is promised for this case."]
     policy, own = calibration.policy, calibration.by_group[group_key(decision.group)]
@@ -47,14 +47,14 @@ def promises(calibration: Calibration, decision: Decision) -> list[str]:
             clauses.append(f"ruled in for at most {percent(finding.false_alarm_rate)} of {unit(policy)} without it")
         if clauses:
             sentences.append(f"{calibration.finding_title(name)}: {', and '.join(clauses)}.")
-    return [*sentences, f"Calibrated on {own.cases:,} {unit(policy)} of this group. {_reach(policy)}"]
+    return [*sentences, f"Calibrated on {own.cases:,} {unit(policy)} of this group. {_reach(policy, noun)}"]
 
 
-def _reach(policy: Policy) -> str:
+def _reach(policy: Policy, noun: str = "image") -> str:
     if not policy.one_per_patient:
-        return "Rates are per image and approximate, since images of one patient are not independent."
+        return f"Rates are per {noun} and approximate, since images of one patient are not independent."
     sure = f"each with {percent(policy.confidence)} confidence" if policy.confidence else "on average over calibrations"
-    return f"Rates are for one image of a new patient, not for repeat imaging, and hold {sure}."
+    return f"Rates are for one {noun} of a new patient, not for repeat imaging, and hold {sure}."
 
 
 def summary(calibration: Calibration) -> str:

@@ -93,7 +93,9 @@ def report_study(
     )
     unread = f"{'The' if wanted.kind == 'image' else 'A'} file of this {noun} could not be read."
     images = [
-        ReportedImage.of(parts, decision if key in logits else decision.with_note(notes.get(key, unread)), wanted.kind)
+        ReportedImage.of(
+            parts, decision if key in logits else decision.unscored_because(notes.get(key, unread)), wanted.kind
+        )
         for (key, parts), decision in zip(sources.items(), decisions, strict=True)
     ]
     info = ModelInfo(model.name, model.version, model.fingerprint, model.notice)

@@ -145,7 +145,7 @@ def decide_cases(
     # Without ids, predict numbers the cases, and a decision would depend on its place in the batch.
     decisions = [replace(decision, id=case.id) for decision, case in zip(decided, cases, strict=True)]
     return [
-        decision.with_note(f"The image is not for this model: {case.skipped}.") if case.skipped else decision
+        decision.unscored_because(f"The image is not for this model: {case.skipped}.") if case.skipped else decision
         for decision, case in zip(decisions, cases, strict=True)
     ]
 

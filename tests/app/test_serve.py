@@ -17,9 +17,10 @@ from tests.node.peers import eventually, free_port, received, store, storescp
 
 
 @contextmanager
-def serving(folder, bundle, quiet_seconds, pacs):
+def serving(folder, bundle, quiet_seconds, pacs, **entry):
+    model = json.dumps({"bundle": str(bundle)} | entry)
     (folder / "node.yaml").write_text(
-        f"listen: {{port: 0}}\nquiet_seconds: {quiet_seconds}\nmodels:\n  - bundle: {bundle}\n"
+        f"listen: {{port: 0}}\nquiet_seconds: {quiet_seconds}\nmodels: [{model}]\n"
         f"destinations:\n  - {{ae_title: PACS, host: 127.0.0.1, port: {pacs}}}\n"
     )
     log = folder / "log"

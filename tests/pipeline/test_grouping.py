@@ -54,6 +54,7 @@ def reported(bundle, folder):
 def assert_undetermined(record, reason):
     assert set(record["findings"].values()) == {"undetermined"}
     assert reason in " ".join(record["text"]["notes"])
+    assert "no valid scores" not in " ".join(record["text"]["notes"])
 
 
 @pytest.mark.parametrize(("kind", "case_id"), [("volume", "1.2.3.1"), ("views", "1.2.3")])
@@ -72,6 +73,7 @@ def test_a_case_is_one_decision_that_cites_all_its_images(bundles, tmp_path, kin
     assert (outcome.scored, outcome.unreadable) == (1, [])
     assert [decision["id"] for decision in record["decisions"]] == [case_id]
     assert set(record["findings"].values()) == {"ruled_out"}
+    assert f"for one {'series' if kind == 'volume' else 'study'} of a new patient" in record["text"]["promises"][0]
     paths = write_report(outcome.report, tmp_path / "out")
     assert_valid(paths)
     assert read_sr(dcmread(paths["sr"]))["images"] == [image.SOPInstanceUID for image in images]
