@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -48,7 +49,7 @@ def _of_samples(
     drafts: Sequence[Draft], labels: Sequence[Sequence[Labels]] | None, entail: Entail | None
 ) -> dict[str, Floats]:
     """The twelve of Gui et al., or six without entailment, and how far the draft itself is from its samples."""
-    graphs = defaultdict(list)
+    graphs: dict[str, list[NDArray[Any]]] = defaultdict(list)
     for case, draft in enumerate(drafts):
         texts = (draft.text, *draft.samples)
         jaccard, overlap = lexical_graphs(texts)

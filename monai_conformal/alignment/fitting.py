@@ -1,6 +1,7 @@
 """From referenced drafts to a gate."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +58,12 @@ class Referenced:
         aligned = np.array(judge(policy, examiner.labeler, drafts))
         examined = examiner(drafts)
         check_group_count(examined.groups)
+        if (faults := Counter(filter(None, examined.faults))).total() > len(drafts) / 2:
+            warnings.warn(
+                f"{faults.total():,} of {len(drafts):,} drafts are ineligible, most often for this reason: "
+                f"{faults.most_common(1)[0][0]}",
+                stacklevel=3,
+            )
         return cls(examiner, examined, aligned, rows, patients)
 
     def fitting_share(self, policy: GatePolicy) -> float:

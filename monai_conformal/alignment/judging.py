@@ -14,7 +14,7 @@ from monai_conformal.alignment.similarity import word_overlap, words
 from monai_conformal.errors import InputError, listed
 
 # A labeler would read these as a report without findings.
-_PLACEHOLDERS = ([], ["na"], ["n", "a"], ["nan"], ["null"], ["none"])
+_PLACEHOLDERS: tuple[list[str], ...] = ([], ["na"], ["n", "a"], ["nan"], ["null"], ["none"])
 _MOST_UNREAD = 10  # or half of the references. A finding outside the 14 labels leaves no label either
 
 

@@ -40,7 +40,7 @@ def why_withheld(policy: GatePolicy, own: GroupGate | None, group: Group) -> str
     if not (own and own.cases):
         return f"The gate has no calibration drafts for this group ({group_name(group)})."
     if shortfall := _shortfall(policy, own):
-        return f"The gate releases nothing for {group_name(own.group)}: {shortfall}."
+        return f"The gate releases nothing{f' for {group_name(group)}' if group else ''}: {shortfall}."
     return f"The draft is not reliable enough to keep wrong drafts within {percent(policy.fdr)} of those released."
 
 

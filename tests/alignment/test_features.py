@@ -6,6 +6,7 @@ from sklearn.ensemble import RandomForestClassifier
 from transformers import BertConfig, BertForSequenceClassification, BertTokenizer
 
 from monai_conformal import Draft, InputError, apply_gate, calibrate_gate
+from monai_conformal.alignment.entailment import Entailment
 from monai_conformal.alignment.features import features_of
 from monai_conformal.alignment.predictors import fit_predictor
 from monai_conformal.alignment.similarity import word_overlap
@@ -76,3 +77,12 @@ def test_an_entailment_model_is_part_of_the_gate(tmp_path):
         apply_gate(gate.model_copy(update={"policy": swapped}), worded(1))
     with pytest.raises(InputError, match="NLI model"):
         calibrate_gate({"fdr": 0.3, "entailment_model": nli_model(tmp_path / "c", ["good", "bad"], 0)}, worded(20))
+
+
+@pytest.mark.parametrize("classes", [["contradiction", "entailment", "neutral"], ["ENTAILMENT", "n", "CONTRADICTION"]])
+def test_entailment_and_contradiction_are_found_by_name(tmp_path, classes):
+    model = BertForSequenceClassification.from_pretrained(nli_model(tmp_path / "random", classes, 0))
+    model.classifier.bias.data = torch.tensor([20.0 * (name.lower() == "contradiction") for name in classes])
+    model.save_pretrained(nli_model(tmp_path / "contrary", classes, 0))
+    follows, clashes = Entailment(str(tmp_path / "contrary"))(["clear", "pneumothorax", "clear"])
+    assert follows.tolist() == (1 - clashes).tolist() == [[1, 0, 1], [0, 1, 0], [1, 0, 1]]

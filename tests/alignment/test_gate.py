@@ -72,7 +72,7 @@ def test_a_withheld_draft_has_its_reason(gate, good, change, reason):
         ({"text": "x" * 20_001}, "limit"),
         ({"text": None}, "as a string"),
         ({"findings": {"pneumothorax": "absent"}}, "ruled_out"),
-        ({"attributes": {}}, "groups by sex"),
+        ({"attributes": {}}, "by sex"),
     ],
 )
 def test_other_inputs_are_refused(gate, good, change, cause):
@@ -132,9 +132,15 @@ def test_too_few_drafts_release_nothing_and_say_so():
     gate = calibrate_gate({"fdr": 0.05}, [replace(draft, aligned=True) for draft in scored(50)])
     [release] = apply_gate(gate, [Draft("a", NORMAL, score=1)])
     assert not release.released
-    assert "35 calibration drafts, and at least 45 are needed" in release.notes[0]
+    assert "releases nothing: it has 35 calibration drafts, and at least 45 are needed" in release.notes[0]
     assert "NOTHING" in summary(gate)
     assert promise(gate).startswith("With 90% confidence, at most 5% of released drafts are wrong, as its calibration")
+
+
+def test_mostly_ineligible_drafts_are_explained():
+    with pytest.warns(UserWarning, match="50 of 50 drafts are ineligible.*no score"):
+        gate = calibrate_gate(BATCH, [replace(draft, score=float("nan")) for draft in scored(50)])
+    assert not any(release.released for release in apply_gate(gate, scored(100)))
 
 
 def test_a_small_batch_warns():
