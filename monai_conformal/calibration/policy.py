@@ -69,6 +69,21 @@ class Finding(Settings):
         return self
 
 
+class ModelSettings(Settings):
+    """How to run a bundle. In a policy they overrule its metadata, and travel on in the calibration.
+
+    `selection` and `input` speak of DICOM, so they are checked when the bundle is opened.
+    """
+
+    loader: Annotated[Literal["own", "grey", "rgb"], AnyCase] | None = None
+    outputs: Annotated[Literal["logits", "softmax", "sigmoid"], AnyCase] | None = None
+    selection: dict[str, Any] | None = None
+    input: dict[str, Any] | str | None = None
+    combine_views: Annotated[Literal["channels", "mean"], AnyCase] | None = None
+    other_files: dict[str, _Name] | None = None
+    notice: str | None = None
+
+
 class Policy(Settings):
     task: Annotated[Literal["multiclass", "ordinal", "multilabel"], AnyCase] = "multiclass"
     method: Annotated[Literal["lac", "naive", "aps", "raps", "gaps"], AnyCase] = "aps"
@@ -84,6 +99,7 @@ class Policy(Settings):
     raps_lambda: Annotated[Annotated[float, Field(ge=0)] | Literal["auto"], _or_auto("a number from 0 up")] = 0.01
     raps_k_reg: Annotated[Annotated[int, Field(ge=0)] | Literal["auto"], _or_auto("a whole number from 0 up")] = 1
     tuning_share: Rate = 0.2
+    model: ModelSettings | None = None
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
@@ -97,6 +113,8 @@ class Policy(Settings):
             raise ValueError("raps_lambda and raps_k_reg belong to method raps. Remove them, or use that method")
         if self.task == "multilabel" and (self.temperature != 1 or self.method == "raps"):
             raise ValueError("temperature and raps change nothing in a multilabel task. Remove them")
+        if self.task == "multilabel" and self.model and self.model.outputs == "softmax":
+            raise ValueError("a softmax lets labels exclude each other. Use task multiclass, or correct model.outputs")
         _check_distinct("groups", (grouping.kind for grouping in self.groups))
         _check_distinct("classes", self.class_names)
         _check_distinct("findings", self.findings)

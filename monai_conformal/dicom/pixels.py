@@ -15,6 +15,7 @@ from monai_conformal.errors import InputError
 
 # Part of every model's fingerprint: change it whenever a file would load differently.
 TREATMENT = "v1: LUTs and sigmoid applied, linear window ignored, padding black, grey stretched 0.5-99.5%, bilinear"
+EXPORT_TREATMENT = "v1: 8 bits kept, deeper grey stretched and rounded to 8 bits"
 
 _CLIPPED_SHARE = 0.005
 _LUMA = np.array([299, 587, 114])
@@ -51,6 +52,24 @@ def load_pixels(
         planes = [sums / (count * white) for sums, count in blocks]
     pixels = np.stack([_resized(plane.astype(np.float32), shape) for plane in planes]).clip(0, 1)
     return pixels if len(pixels) == channels else pixels.repeat(channels, axis=0)
+
+
+def load_as_exported(source: Path | str, channels: int) -> NDArray[np.uint8]:
+    """An image as an 8-bit PNG would hold it: (rows, columns), or (rows, columns, 3).
+
+    What is stored in 8 bits keeps its values. Deeper grey is stretched as by `load_pixels`.
+    """
+    values, inverted, white = _read(source)
+    if values.ndim == 3:
+        colour = values / (white / 255)
+        exported = colour if channels == 3 else colour @ _LUMA / 1000
+    elif values.dtype == np.uint8 and white == 255:
+        exported = 255 - values if inverted else values
+    else:
+        wide, _ = _block_sums(values, None)
+        exported = 255 * stretched(-wide if inverted else wide)
+    picture: NDArray[np.uint8] = np.rint(exported).astype(np.uint8)
+    return picture[..., None].repeat(3, axis=2) if picture.ndim < channels else picture
 
 
 def is_blank(pixels: NDArray[Any]) -> bool:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,9 @@ from monai_conformal.settings import validated
 
 # These say where a model runs, not what it computes.
 _LOCAL_IDS = {"bundle_root", "device"}
+
+# Bundles name their parts as they like, but the evaluator shows what is used. These ids are ours, for its choice.
+USED_NETWORK, USED_INFERER = "conformal_used_network", "conformal_used_inferer"
 
 
 class BundleFingerprint:
@@ -55,15 +60,45 @@ def read_inference_config(bundle_root: str | Path) -> ConfigParser:
     config.read_config(file)
     config.read_meta(json.loads((configs / "metadata.json").read_bytes()))  # MONAI refuses a byte order mark
     config["bundle_root"] = str(bundle_root)
+    config.resolve_macro_and_relative_ids()
+    config[USED_NETWORK] = _first(config, "evaluator::network", "network", "network_def")
+    config[USED_INFERER] = _first(config, "evaluator::inferer", "inferer")
+    if "preprocessing" not in config and (used := _first(config, "dataset::transform")):
+        config["preprocessing"] = used
     return config
 
 
-def fingerprint(network: torch.nn.Module, config: ConfigParser) -> str:
-    """A short hash of the network's weights, the config's preprocessing and the loader's treatment of pixels."""
+def _first(config: ConfigParser, *names: str) -> Any:
+    """The first of these that the config has, in a form that does not need the component around it to be built."""
+    name = next((name for name in names if config.get(name)), None)
+    return name and (config[name] if "::" in name else f"@{name}")
+
+
+def fingerprint(network: torch.nn.Module, config: ConfigParser, changes: Mapping[str, Any] | None = None) -> str:
+    """A short hash of what makes the logits: weights, preprocessing, treatment of pixels, network and inferer.
+
+    Args:
+        changes: what is done otherwise than the config says.
+    """
     config.resolve_macro_and_relative_ids()
-    weights = sorted(_weight_digest(name, tensor) for name, tensor in network.state_dict().items())
-    description = json.dumps([weights, spelled_out(config["preprocessing"], config), _loading(config)], sort_keys=True)
-    return hashlib.sha256(description.encode()).hexdigest()[:16]
+    preprocessing = spelled_out(config["preprocessing"], config)
+    further = _definitions(config) | dict(changes or {})
+    # Once installed, itk takes over DICOM from MONAI's default reader, with another polarity and shape.
+    if "loader" not in further and "LoadImage" in json.dumps(preprocessing) and find_spec("itk"):
+        further["itk"] = True
+    description = [weight_digests(network), preprocessing, _loading(config), *([further] if further else [])]
+    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def weight_digests(network: torch.nn.Module) -> list[str]:
+    return sorted(_weight_digest(name, tensor) for name, tensor in network.state_dict().items())
+
+
+def _definitions(config: ConfigParser) -> dict[str, Any]:
+    """An activation or a window size changes logits and no weight. Our own networks' arguments name only files."""
+    written = {name: spelled_out(config.get(name), config) for name in (USED_NETWORK, USED_INFERER)}
+    plain = ("monai_conformal.networks.", "SimpleInferer")
+    return {name: item for name, item in written.items() if item and not any(one in str(item) for one in plain)}
 
 
 def _loading(config: ConfigParser) -> Any:

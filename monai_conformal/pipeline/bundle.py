@@ -2,29 +2,31 @@
 
 import json
 import warnings
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, field_validator
 
+from monai_conformal.calibration.policy import ModelSettings
 from monai_conformal.dicom.header import find_files
 from monai_conformal.dicom.inputs import Input
 from monai_conformal.dicom.selection import Selection
 from monai_conformal.errors import InputError, listed
 from monai_conformal.pipeline.cases import Tally
 from monai_conformal.pipeline.grouping import gather_cases
-from monai_conformal.settings import Settings, validated
+from monai_conformal.settings import validated
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _METADATA = "configs/metadata.json"
 
 
-class ConformalSettings(Settings):
+class ConformalSettings(ModelSettings):
     """The `conformal` key of a bundle's metadata."""
 
-    classes: Annotated[tuple[str, ...], Field(min_length=1)]
-    selection: Selection = Selection()
-    input: Input = Input()
+    classes: tuple[str, ...] = ()
+    selection: Selection = Selection()  # type: ignore[assignment]
+    input: Input = Input()  # type: ignore[assignment]
     notice: str = ""
     calibration: Path | None = None
 
@@ -42,8 +44,17 @@ class Metadata(BaseModel):
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
 
     name: str = ""
-    version: str
-    conformal: ConformalSettings
+    version: str = "unknown"
+    conformal: ConformalSettings = ConformalSettings()
+    data_type: Any = None
+    network_data_format: Any = None
+
+    def described(self, side: Literal["inputs", "outputs"], key: str) -> Any:
+        """What it says of the network's first input or output, or None. Authors fill these in loosely."""
+        with suppress(LookupError, StopIteration, TypeError, AttributeError):
+            entries = self.network_data_format[side]
+            return (entries.get("pred") or entries.get("image") or next(iter(entries.values())))[key]
+        return None
 
 
 def read_metadata(bundle_root: Path) -> Metadata:
@@ -55,14 +66,21 @@ def read_metadata(bundle_root: Path) -> Metadata:
     return validated(content, Metadata, file)
 
 
+def shipped_folder(name: Literal["bundles", "configs"]) -> Path:
+    """The wheel carries these inside the package; a checkout has them beside it."""
+    return _PACKAGE / name if (_PACKAGE / name).is_dir() else _PACKAGE.parent / name
+
+
 def find_bundle(name_or_folder: str | Path) -> Path:
     """The folder of a bundle, given that folder or the name of a shipped bundle."""
     folder = Path(name_or_folder).expanduser()
     if (folder / _METADATA).is_file():
         return folder.resolve()
-    # The wheel carries the bundles inside the package; a checkout has them beside it.
-    home = _PACKAGE / "bundles" if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent / "bundles"
+    home = shipped_folder("bundles")
     shipped = {metadata.parents[1].name: metadata.parents[1] for metadata in sorted(home.glob(f"*/{_METADATA}"))}
+    if str(name_or_folder) in {policy.parent.name for policy in home.glob("*/policy.yaml")} - shipped.keys():
+        guide = home / name_or_folder / "docs/README.md"
+        raise InputError(f"{name_or_folder} is a policy for a bundle that you download. Follow {guide}.")
     if str(name_or_folder) not in shipped:
         raise InputError(
             f"{name_or_folder} is not a bundle. Give a folder that holds {_METADATA}, "

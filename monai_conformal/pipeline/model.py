@@ -6,16 +6,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ignite.engine import Engine
 from monai.bundle import ConfigParser
-from monai.utils import CommonKeys, convert_to_tensor
+from monai.inferers import SimpleInferer
+from monai.utils import convert_to_tensor
 
-from monai_conformal.dicom.volumes import is_blank_case
+from monai_conformal.calibration.names import comparable
+from monai_conformal.calibration.policy import Policy, as_policy
+from monai_conformal.dicom.pixels import EXPORT_TREATMENT
 from monai_conformal.errors import InputError
-from monai_conformal.handlers.fingerprint import fingerprint, read_inference_config, spelled_out
+from monai_conformal.handlers.fingerprint import USED_INFERER, USED_NETWORK, fingerprint, read_inference_config
 from monai_conformal.pipeline.bundle import find_bundle, read_metadata
+from monai_conformal.pipeline.bundle_settings import classes_of, own_classes, settings_of
 from monai_conformal.pipeline.cases import Case
+from monai_conformal.pipeline.logits import LogitReader
+from monai_conformal.pipeline.preparing import Preparation
+from monai_conformal.pipeline.weights import Weights, own_code
 from monai_conformal.transforms.cases import BLANK_KEY
+
+_PICTURE_CURE = "If the bundle was written for PNG or JPEG, set model.loader in the policy to grey or rgb"
 
 
 class Model:
@@ -24,60 +32,113 @@ class Model:
     Args:
         bundle: a bundle's folder, or the name of a shipped bundle.
         device: where to run, such as "cpu" or "cuda:1". By default a GPU when there is one.
+        policy: its `model` settings overrule the bundle's, and its `classes` name outputs that the bundle does not.
+        classes: such names in the network's order, in place of the policy's.
     """
 
-    def __init__(self, bundle: str | Path, device: str | torch.device | None = None) -> None:
-        root = find_bundle(bundle)
+    def __init__(
+        self,
+        bundle: str | Path,
+        device: str | torch.device | None = None,
+        policy: Policy | str | Path | None = None,
+        classes: Sequence[str] = (),
+    ) -> None:
+        self.root = root = find_bundle(bundle)
         metadata = read_metadata(root)
+        policy = as_policy(policy) if policy else None
+        self.settings = settings = settings_of(metadata, policy)
         self.name = metadata.name or root.name
         self.version = metadata.version
-        self.classes = metadata.conformal.classes
-        self.selection = metadata.conformal.selection
-        self.input = metadata.conformal.input
-        self.notice = metadata.conformal.notice
-        self.calibration_file = root / metadata.conformal.calibration if metadata.conformal.calibration else None
+        self.classes = classes_of(metadata, classes or (policy.class_names if policy else ()))
+        self.selection, self.input, self.notice = settings.selection, settings.input, settings.notice
+        self.calibration_file = root / settings.calibration if settings.calibration else None
         self.device = _usable_device(device)
         try:
-            config = read_inference_config(root)
-            config["device"] = self.device
-            self.preprocessing, network, self.inferer = (
-                _required(config, name) for name in ("preprocessing", "network", "inferer")
-            )
-            _load_weights(config)
+            with own_code(root):
+                config = self._build(read_inference_config(root))
         except Exception as error:  # a config can name any code
-            raise _as_input_error(error, f"The bundle {root} could not be loaded", "Repair or copy it again") from error
-        self.network: torch.nn.Module = network.to(self.device).eval()
-        self.fingerprint = fingerprint(self.network, config)
+            cure = "Check that it is whole, and that the libraries that it needs are installed"
+            raise _as_input_error(error, f"The bundle {root} could not be loaded", cure) from error
+        self.preparation = Preparation(self.preprocessing, settings, metadata)
+        self.changes = self._changes(own_classes(metadata))
+        config["_meta_::conformal::input"] = self.input.model_dump(exclude_defaults=True)
+        self.fingerprint = fingerprint(self.network, config, self.changes)
+        self._read_logits = LogitReader(settings.outputs, len(self.classes), self.name)
         self._lock = threading.Lock()
+
+    def _build(self, config: ConfigParser) -> ConfigParser:
+        config["device"] = self.device
+        if config.get("evaluator::prepare_batch") and "PrepareBatchDefault" not in str(config["evaluator"]):
+            raise InputError(f"The evaluator of {self.root} has a prepare_batch. Only the image can be the input.")
+        weights = Weights(config)
+        self.preprocessing, network = _required(config, "preprocessing"), config.get_parsed_content(USED_NETWORK)
+        self.inferer = config.get_parsed_content(USED_INFERER) or SimpleInferer()
+        if network is None:
+            raise ValueError("its inference config has no 'network'")
+        weights.load(network)
+        self.network: torch.nn.Module = network.to(self.device).eval()
+        return config
+
+    def _changes(self, own_names: Sequence[str]) -> dict[str, Any]:
+        """What the settings change in the logits, or in the class that each stands for."""
+        loader, settings = self.preparation.loader, self.settings
+        changes = {
+            "loader": loader in ("grey", "rgb") and [loader, EXPORT_TREATMENT],
+            "outputs": settings.outputs != "logits" and settings.outputs,
+            "mean of views": settings.combine_views == "mean",
+            "classes": self.classes != own_names and list(map(comparable, self.classes)),
+        }
+        return {key: value for key, value in changes.items() if value}
 
     def score(self, files: Iterable[str | Path]) -> list[torch.Tensor | InputError]:
         """Per file: its logits on the CPU, all NaN for a blank image, or the error that kept it from being read."""
-        return [self._score([str(file)]) for file in files]
+        return [self._score([file]) for file in files]
 
     def score_case(self, case: Case) -> torch.Tensor | InputError:
         """As `score`, for whatever the model takes as one case."""
-        return case.refusal or self._score(list(map(str, case.files)))
+        return case.refusal or self._score(case.files)
 
-    def _score(self, files: Sequence[str]) -> torch.Tensor | InputError:
-        file, kind = files[0], self.input.kind
-        # One image at a time: in a batch, its logits would differ in their last digits with its neighbours' number.
-        with self._lock, torch.no_grad():  # MONAI's transforms keep state between calls
+    def _score(self, files: Sequence[str | Path]) -> torch.Tensor | InputError:
+        try:
+            prepared = self.prepare(files)
+        except InputError as error:
+            return error
+        return self.logits(prepared)
+
+    def prepare(self, files: Sequence[str | Path]) -> torch.Tensor | None:
+        """The network's input for one case's files, without a batch dimension, or None if it is blank."""
+        try:
+            data = self.preparation({self.preparation.key: files})
+            image: torch.Tensor = convert_to_tensor(data[self.preparation.key], track_meta=False)
+        except Exception as error:
+            cure = _PICTURE_CURE if self.preparation.loader == "own" else "Check that it suits this model"
+            if isinstance(_innermost(error), KeyError):
+                cure = "The preprocessing needs that key too. Name its file under model.other_files in the policy"
+            raise _as_input_error(error, f"{files[0]} could not be preprocessed", cure) from error
+        return None if data[BLANK_KEY] else image
+
+    def logits(self, prepared: torch.Tensor | None, inferer: Any = None) -> torch.Tensor:
+        """One logit per class, on the CPU, for what `prepare` gave; all NaN for a blank case."""
+        if prepared is None:
+            return torch.full((len(self.classes),), torch.nan)
+        # One case at a time: in a batch, its logits would differ in their last digits with its neighbours' number.
+        with self._lock, torch.no_grad():
             try:
-                data = self.preprocessing({CommonKeys.IMAGE: file if kind == "image" else files})
-                # Only our own loader looks for blank images.
-                blank = data[BLANK_KEY] if BLANK_KEY in data else is_blank_case(files, kind)
-            except Exception as error:
-                return _as_input_error(error, f"{file} could not be preprocessed", "Check that it suits this model")
-            if blank:
-                return torch.full((len(self.classes),), torch.nan)
-            image = convert_to_tensor(data[CommonKeys.IMAGE], track_meta=False)
-            logits: torch.Tensor = self.inferer(image[None].to(self.device), self.network)[0]
-        if logits.shape != (len(self.classes),):
-            raise InputError(
-                f"The network of {self.name} gives outputs of shape {list(logits.shape)} for {len(self.classes)} "
-                "classes. List one class per output under conformal.classes in its metadata.json."
-            )
-        return logits.float().cpu()
+                return self.run(prepared[None].to(self.device), inferer or self.inferer, self.network)[1][0]
+            except (RuntimeError, ValueError) as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                cure = _PICTURE_CURE if self.preparation.loader else "Check that the images suit this model"
+                what = f"The network of {self.name} failed on an input of shape {list(prepared.shape)}"
+                raise _as_input_error(error, what, cure) from error
+
+    def run(self, batch: torch.Tensor, inferer: Any, network: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """The network's own outputs for a batch of prepared cases, and the logits."""
+        if self.settings.combine_views != "mean":
+            outputs = inferer(batch, network)
+            return outputs, self._read_logits(outputs)
+        views = [inferer(view, network) for view in batch.unbind(1)]
+        return torch.stack(views).mean(dim=0), torch.stack([*map(self._read_logits, views)]).mean(dim=0)
 
 
 def _usable_device(name: str | torch.device | None) -> torch.device:
@@ -93,23 +154,13 @@ def _required(config: ConfigParser, name: str) -> Any:
     return config.get_parsed_content(name)
 
 
-def _load_weights(config: ConfigParser) -> None:
-    """Run the checkpoint loaders, as an evaluator does when it starts. No other handler is even built."""
-    handlers = spelled_out(config.get("handlers", []), config)
-    ids = [f"handlers::{index}" for index, handler in enumerate(handlers) if _is_loader(handler)]
-    loaders = [loader for loader in map(config.get_parsed_content, ids) if loader is not None]  # None: disabled
-    if not loaders:
-        raise ValueError("no CheckpointLoader is enabled in the handlers of its inference config, so it has no weights")
-    for loader in loaders:
-        loader(Engine(lambda engine, batch: None))
-
-
-def _is_loader(handler: Any) -> bool:
-    return isinstance(handler, dict) and str(handler.get("_target_")).endswith("CheckpointLoader")
-
-
-def _as_input_error(error: BaseException, what: str, cure: str) -> InputError:
+def _innermost(error: BaseException) -> BaseException:
     """MONAI wraps errors in its own, layer on layer. Ours already tell the cause; of others the innermost does."""
     while not isinstance(error, InputError) and error.__cause__:
         error = error.__cause__
+    return error
+
+
+def _as_input_error(error: BaseException, what: str, cure: str) -> InputError:
+    error = _innermost(error)
     return error if isinstance(error, InputError) else InputError(f"{what}: {str(error).rstrip('.')}. {cure}.")

@@ -9,12 +9,14 @@ import torch
 
 from monai_conformal.calibration.arrays import predict
 from monai_conformal.calibration.fitted import Calibration, as_calibration
+from monai_conformal.calibration.names import comparable
 from monai_conformal.dicom.attributes import is_header_attribute, read_attributes
 from monai_conformal.dicom.header import peek_header
 from monai_conformal.dicom.inputs import NOUNS, Input, shared_attributes
 from monai_conformal.dicom.selection import NOT_AN_IMAGE, OUR_OWN
 from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError, listed
+from monai_conformal.pipeline.bundle import find_bundle, read_metadata
 from monai_conformal.pipeline.cases import COPY, NOT_DICOM, Tally
 from monai_conformal.pipeline.grouping import gather_cases
 from monai_conformal.pipeline.model import Model
@@ -35,13 +37,19 @@ def open_model(
     bundle: str | Path, calibration: Calibration | str | Path | None = None, device: str | None = None
 ) -> tuple[Model, Calibration]:
     """A model and a calibration that belong together; by default the bundle's own."""
-    model = Model(bundle, device)
-    source = model.calibration_file if calibration is None else calibration
-    if source is None:
+    root = find_bundle(bundle)
+    own = read_metadata(root).conformal.calibration
+    if not (source := calibration or (own and root / own)):
         raise InputError(f"The bundle {bundle} has no calibration. Make one with infer and calibrate, and name it.")
     fitted = as_calibration(source)
-    fitted.check_model(model.fingerprint)
-    if set(fitted.classes) != set(model.classes):
+    columns = fitted.columns or fitted.classes
+    model = Model(bundle, device, fitted.policy, columns)
+    try:
+        fitted.check_model(model.fingerprint)
+    except InputError as error:
+        same = " Give infer and calibrate the same policy." if model.changes or fitted.policy.model else ""
+        raise InputError(f"{error}{same}") from None
+    if set(map(comparable, model.classes)) not in (set(map(comparable, names)) for names in (columns, fitted.classes)):
         raise InputError(
             f"The calibration is for the classes {listed(fitted.classes)}, but {bundle} gives "
             f"{listed(model.classes)}. Calibrate on this model's scores."

@@ -32,7 +32,7 @@ def test_metadata_is_read_as_editors_save_it(tmp_path, encoding):
     ("text", "message"),
     [
         ('{"version": "1",}', "not valid JSON.*line 1"),
-        ('{"version": "1"}', "conformal"),
+        ('{"version": "1", "conformal": {"loader": "png"}}', "conformal.loader"),
         (json.dumps({"version": "1", "conformal": {"classes": ["a", "a"]}}), "listed twice"),
         (json.dumps({"version": "1", "conformal": {"classes": ["a"], "selecton": {}}}), "selecton"),
     ],

@@ -1,0 +1,59 @@
+"""How a bundle is run: what the policy says, else its `conformal` metadata, else what its other metadata shows."""
+
+from collections.abc import Sequence
+
+from monai_conformal.calibration.names import as_text, comparable
+from monai_conformal.calibration.policy import Policy
+from monai_conformal.errors import InputError, listed
+from monai_conformal.pipeline.bundle import ConformalSettings, Metadata
+from monai_conformal.settings import validated
+
+
+def settings_of(metadata: Metadata, policy: Policy | None) -> ConformalSettings:
+    shape = metadata.described("inputs", "spatial_shape")
+    shown = {"input": "volume"} if isinstance(shape, list) and len(shape) == 3 and min(map(_size, shape)) > 4 else {}
+    told = policy.model.model_dump(exclude_none=True) if policy and policy.model else {}
+    own = {key: getattr(metadata.conformal, key) for key in metadata.conformal.model_fields_set}
+    settings = validated(shown | own | told, ConformalSettings, "The policy, under model")
+    if settings.combine_views and settings.input.kind != "views":
+        raise InputError("model.combine_views is for an input of the kind 'views'. List the views, or remove it.")
+    return settings
+
+
+def _size(side: object) -> float:
+    """A side may be written as "*" or "16*n". One of up to 4 is a count of channels in the wrong place."""
+    return side if isinstance(side, int) else float("inf")
+
+
+def own_classes(metadata: Metadata) -> tuple[str, ...]:
+    """The names that a bundle gives its outputs, in their order; none if it does not name each."""
+    if metadata.conformal.classes:
+        return metadata.conformal.classes
+    channels = metadata.described("outputs", "channel_def")
+    if not isinstance(channels, dict) or channels.keys() != set(map(str, range(len(channels)))):
+        return ()
+    names = tuple(as_text(channels[str(index)]) for index in range(len(channels)))
+    count = metadata.described("outputs", "num_channels")
+    is_whole = not isinstance(count, int) or count <= len(names)
+    return names if is_whole and all(names) and len(set(map(comparable, names))) == len(names) else ()
+
+
+def classes_of(metadata: Metadata, told: Sequence[str]) -> tuple[str, ...]:
+    """The bundle's own names fix the order. Names that are all new, or where it has none, are taken in theirs."""
+    own = own_classes(metadata)
+    keys, told_keys = [*map(comparable, own)], [*map(comparable, told)]
+    if own and (not told or metadata.conformal.classes or sorted(keys) == sorted(told_keys)):
+        return own
+    if len(own) == 1 and len(told) == 2 and keys[0] in told_keys:  # the one score of a binary task
+        return own
+    if not told:
+        raise InputError(
+            "The bundle's metadata does not name each output under channel_def. Give a --policy that lists them "
+            "under classes, in the network's order; `init` writes one."
+        )
+    if moved := [own[place] for place, key in enumerate(keys) if key in told_keys and told_keys.index(key) != place]:
+        raise InputError(
+            f"The bundle's outputs are {listed(own, 20)}, but the policy's classes have {listed(moved)} in another "
+            "place and differ in other names. Use the bundle's names, or list yours in its order."
+        )
+    return tuple(told)

@@ -1,0 +1,113 @@
+"""From a case's files to the network's input, through the bundle's own preprocessing."""
+
+import re
+import threading
+import warnings
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.data import PILReader
+from monai.transforms import LoadImaged, MapTransform, RepeatChanneld
+from monai.utils import CommonKeys, ensure_tuple
+
+from monai_conformal.dicom.decoding import is_picture
+from monai_conformal.dicom.volumes import is_blank_case
+from monai_conformal.errors import InputError
+from monai_conformal.pipeline.bundle import ConformalSettings, Metadata
+from monai_conformal.transforms.cases import BLANK_KEY
+from monai_conformal.transforms.readers import (
+    AsNifti,
+    AsPicture,
+    is_dicom,
+    named_reader,
+    picture_reader,
+    read_dicom_with,
+    steps_of,
+)
+
+_UNDECLARED = (
+    "This bundle reads DICOM with MONAI's default reader, which gives stored values and leaves MONOCHROME1 inverted. "
+    "If it was written for PNG or JPEG, set model.loader to grey or rgb in the policy; if for DICOM, to own."
+)
+
+
+class Preparation:
+    """The preprocessing as the settings change it. It always adds `is_blank`.
+
+    `loader` is the setting in force, or None for a bundle without MONAI's `LoadImaged` or one that reads volumes.
+    """
+
+    def __init__(self, preprocessing: Any, settings: ConformalSettings, metadata: Metadata) -> None:
+        self.preprocessing, self.settings = preprocessing, settings
+        steps = list(steps_of(preprocessing))
+        keyed = [step for step in steps if isinstance(step, MapTransform)]
+        keys = [key for step in keyed for key in step.keys]
+        self.key = keys[0] if keys and CommonKeys.IMAGE not in keys else CommonKeys.IMAGE
+        if CommonKeys.LABEL not in (settings.other_files or {}):  # bundles load it for their metrics
+            for step in keyed:
+                step.allow_missing_keys |= CommonKeys.LABEL in step.keys
+        self.loader: str | None = None
+        self.is_undeclared = False
+        loading = next((step for step in keyed if isinstance(step, LoadImaged) and self.key in step.keys), None)
+        if loading and settings.input.kind != "volume":
+            self._swap_loader(loading, steps, metadata)
+        elif settings.loader not in (None, "own"):
+            raise InputError("model.loader is for a bundle that reads 2D images with LoadImaged. Remove it.")
+        elif loading:
+            read_dicom_with(AsNifti(), loading)
+        self._lock = threading.Lock()
+
+    def _swap_loader(self, loading: LoadImaged, steps: list[Any], metadata: Metadata) -> None:
+        reader = named_reader(loading)
+        says_so = isinstance(reader, PILReader) or re.search("png|jpe?g|rgb", str(metadata.data_type), re.I)
+        is_for_pictures = says_so and isinstance(reader, PILReader | None)
+        repeats = any(isinstance(step, RepeatChanneld) for step in steps)
+        is_stack = self.settings.input.kind == "views" and self.settings.combine_views != "mean"
+        is_colour = metadata.described("inputs", "num_channels") in (3, 4) and not (repeats or is_stack)
+        self.loader = self.settings.loader or ("own" if not is_for_pictures else "rgb" if is_colour else "grey")
+        self.is_undeclared = not (self.settings.loader or is_for_pictures or reader)
+        if self.loader == "own":
+            return
+        if not isinstance(reader, PILReader | None):
+            raise InputError(f"model.loader stands in for PILReader, but this bundle names {type(reader).__name__}.")
+        read_dicom_with(AsPicture(picture_reader(loading), 3 if self.loader == "rgb" else 1), loading)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a data loader's workers."""
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        files = list(map(str, ensure_tuple(data[self.key])))
+        if self.settings.combine_views != "mean":
+            return self._prepare(data, files)
+        views = [self._prepare(data, [file]) for file in files]
+        stacked = torch.stack([view[self.key] for view in views])
+        return views[0] | {self.key: stacked, BLANK_KEY: any(view[BLANK_KEY] for view in views)}
+
+    def _prepare(self, data: Mapping[Hashable, Any], files: list[str]) -> dict[Hashable, Any]:
+        if self.is_undeclared and is_dicom(files[0]):
+            self.is_undeclared = False
+            warnings.warn(_UNDECLARED, stacklevel=1)
+        others = {key: _beside(files[0], pattern) for key, pattern in (self.settings.other_files or {}).items()}
+        with self._lock:  # MONAI's transforms keep state between calls
+            result = self.preprocessing({**others, **data, self.key: files[0] if len(files) == 1 else files})
+        if not isinstance(result, Mapping):
+            raise InputError("The bundle's preprocessing cuts a case into several samples. Give one that does not.")
+        # Only our own loader looks for blank images.
+        return {**result, BLANK_KEY: result[BLANK_KEY] if BLANK_KEY in result else self._is_blank(files, result)}
+
+    def _is_blank(self, files: list[str], result: Mapping[Hashable, Any]) -> bool:
+        if is_picture(files[0]) or is_dicom(files[0]):
+            return is_blank_case(files, self.settings.input.kind)
+        image = torch.as_tensor(result[self.key])
+        return not bool(image.min() < image.max())
+
+
+def _beside(file: str, pattern: str) -> str:
+    path = Path(file)
+    return str(path.parent / pattern.replace("{name}", path.name).replace("{stem}", path.stem))
