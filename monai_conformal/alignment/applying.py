@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ def apply_gate(gate: Gate | Path | str, drafts: Sequence[Draft] | Path | str) ->
             stacklevel=2,
         )
     if batches:
-        _check_patients([as_text(given[row].patient_id) for row in np.flatnonzero(eligible)])
+        _check_patients([as_text(draft.patient_id) for draft in compress(given, eligible)])
     return [
         Release(str(draft.id), is_released, p if batches else None, (note,) if note else ())
         for draft, is_released, p, note in zip(given, released.tolist(), p_values.tolist(), notes, strict=True)
