@@ -60,7 +60,9 @@ def with_labels(cases, form):
 
 def evaluator(cases, network=None, preprocessing=None, batch_size=16, sampler=None, dtype=None, **options):
     """With `dtype` the outputs are of that type, as under AMP."""
-    loader = DataLoader(Dataset(cases, preprocessing), batch_size=batch_size, sampler=sampler)
+    batches = options.pop("batch_sampler", None)
+    batching = {"batch_sampler": batches} if batches else {"batch_size": batch_size, "sampler": sampler}
+    loader = DataLoader(Dataset(cases, preprocessing), **batching)
     if dtype:
         options["inferer"] = lambda images, network: network(images).to(dtype)
     if isinstance(cases[0].get("label"), list):

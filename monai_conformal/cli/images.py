@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from monai_conformal.cli.console import check_out, progress, say
+from monai_conformal.errors import InputError
 
 if TYPE_CHECKING:
     from monai_conformal.pipeline.cases import Tally
@@ -14,6 +15,7 @@ Folder = Annotated[Path, typer.Argument(metavar="DICOM_DIR", help="A folder of D
 Bundle = Annotated[str, typer.Option(help="A bundle's folder, or the name of a shipped one, such as chest_xray.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU when there is one.")]
 
+_HASH_IDS = "Replace identifiers and file names with hashes. The key is in --key-file or MONAI_CONFORMAL_HASH_KEY."
 _DRAFTER = "A drafter's bundle, or top_class to word the model's most likely class."
 
 
@@ -22,16 +24,44 @@ def infer(
     bundle: Bundle,
     out: Annotated[Path, typer.Option(help="The score table to write: CSV, TSV or xlsx.")],
     labels: Annotated[
-        Path | None, typer.Option(help="A table to join. Its id is a file name, a UID or an accession number.")
+        Path | None, typer.Option(help="Labels or attributes to join. Its id is a file name, UID or accession number.")
     ] = None,
     policy: Annotated[Path | None, typer.Option(help="Also write the DICOM attributes that it groups by.")] = None,
     device: Device = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the interrupted run for this --out.")] = False,
+    hash_ids: Annotated[bool, typer.Option("--hash-ids", help=_HASH_IDS)] = False,
+    key_file: Annotated[Path | None, typer.Option(help="A file with the key. Implies --hash-ids.")] = None,
+    keep_column: Annotated[
+        list[str] | None, typer.Option(help="A further column of --labels to share as it is. Implies --hash-ids.")
+    ] = None,
+    lookup: Annotated[
+        Path | None, typer.Option(help="A private table to write, from hash to original. Implies --hash-ids.")
+    ] = None,
+    dropout_passes: Annotated[
+        int | None, typer.Option(help="Add uncertainty columns from this many Monte Carlo dropout passes, such as 30.")
+    ] = None,
+    dropout_rate: Annotated[
+        float | None, typer.Option(help="Every dropout layer's rate in those passes. By default its own.")
+    ] = None,
 ) -> None:
-    """Score DICOM images into a table for calibrate and predict."""
-    from monai_conformal.pipeline.infer import infer_folder
+    """Score DICOM images, or the PNG, JPEG and NIfTI files named in --labels, into a table for calibrate and predict.
 
-    check_out(out, *filter(None, (labels, policy)))
-    _finish(infer_folder(folder, bundle, out, labels, policy, device, progress), out)
+    Under torchrun, the processes share the scoring.
+    """
+    from monai_conformal.pipeline.infer import infer_folder
+    from monai_conformal.pipeline.pseudonyms import Sharing
+    from monai_conformal.pipeline.scorer import Dropout
+
+    inputs = list(filter(None, (labels, policy, key_file)))
+    check_out(out, *inputs)
+    if lookup and lookup.resolve() in [path.resolve() for path in (out, *inputs)]:
+        raise InputError(f"--lookup would replace {lookup}, which another option names. Give another name.")
+    sharing = Sharing(key_file, keep_column or (), lookup) if hash_ids or key_file or keep_column or lookup else None
+    dropout = Dropout(dropout_passes, dropout_rate)
+    if tally := infer_folder(
+        folder, bundle, out, labels, policy, device, progress, resume=resume, sharing=sharing, dropout=dropout
+    ):
+        _finish(tally, out)
 
 
 def report(
@@ -84,6 +114,8 @@ def _finish(tally: "Tally", out: Path) -> None:
         say(f"Error: {error}")
     for reason, count in tally.skipped.most_common():
         say(f"Skipped {_counted(count, 'file')}: {reason}.")
+    if tally.resumed:
+        say(f"Kept the scores of {tally.resumed} {tally.nouns[tally.resumed != 1]} from the interrupted run.")
     if tally.drafts:
         say(f"Released {_counted(tally.drafts['released'], 'draft')} and withheld {tally.drafts['withheld']}.")
     result = "Nothing was written." if tally.failed_wholly else f"Wrote {out}."

@@ -17,6 +17,7 @@ from monai_conformal.dicom.decoding import decode_dicom, decoding
 from monai_conformal.dicom.greyscale import looked_up
 from monai_conformal.dicom.header import UnreadableError, read_file, read_header
 from monai_conformal.dicom.inputs import Kind
+from monai_conformal.dicom.nifti import is_nifti, load_nifti
 from monai_conformal.dicom.pixels import is_blank, load_pixels, stretched
 from monai_conformal.dicom.slices import Slice, stack_slices
 from monai_conformal.dicom.values import text_of
@@ -30,9 +31,11 @@ _BLANK_CHECK_SIZE = 224
 
 
 def load_volume(files: Iterable[Path | str]) -> SimpleITK.Image:
-    """The images of one series, in any order, as a volume indexed by column, row and slice."""
+    """The images of one series, in any order, or a NIfTI file, as a volume indexed by column, row and slice."""
     if not (paths := list(map(Path, files))):
         raise InputError("A volume needs files. Give those of one series.")
+    if len(paths) == 1 and is_nifti(paths[0]):
+        return load_nifti(paths[0])
     stack = stack_slices((path, read_header(path)) for path in paths)
     header = stack.slices[0].header
     volume = SimpleITK.Image([header.Columns, header.Rows, len(stack.slices)], SimpleITK.sitkFloat32)

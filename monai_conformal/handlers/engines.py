@@ -27,4 +27,6 @@ def _merged(batch: Any, output: Data) -> Data:
 
 
 def sampler_of(engine: Engine) -> object:
-    return getattr(engine.state.dataloader, "sampler", None)
+    """A loader that was given a batch sampler has a default `sampler`, which it does not use."""
+    loader = engine.state.dataloader
+    return getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)

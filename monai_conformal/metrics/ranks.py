@@ -1,5 +1,6 @@
 """Bring together the cases of all ranks."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -33,6 +34,12 @@ def gather(rows: Sequence[T], ids: Sequence[str], sampler: object = None) -> tup
     # With more rows than samples, each sample gave several cases, and places tell nothing.
     if isinstance(sampler, DistributedSampler) and len(dealt) <= sampler.total_size:
         return everything, order[: len(sampler.dataset)]  # type: ignore[arg-type]
+    if not all(name for *_, name in dealt):
+        warnings.warn(
+            "Some cases have no id, so any that were repeated to even out the ranks count twice. Give each an `id`, "
+            "or share them out with a DistributedSampler.",
+            stacklevel=1,
+        )
     first_rank: dict[str, int] = {}
     kept = []
     for index in order:

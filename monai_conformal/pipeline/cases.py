@@ -30,6 +30,7 @@ class Case:
     """What a model scores as one. It keeps no header, so that an archive's cases fit in memory.
 
     A series or a set of views has its images in `members`, and a `refusal` if they make no case for the model.
+    A PNG, JPEG or NIfTI file has no header; `names` are the ids by which a table may mean it.
     """
 
     files: tuple[Path, ...]
@@ -39,6 +40,7 @@ class Case:
     copies: tuple[Path, ...] = ()
     members: tuple["Case", ...] = ()
     refusal: RefusedError | None = None
+    names: tuple[str, ...] = ()
 
     @property
     def id(self) -> str:
@@ -58,6 +60,8 @@ class Tally:
     refused: int = 0
     nouns: tuple[str, str] = NOUNS["image"]
     drafts: Counter[str] = field(default_factory=Counter)  # released and withheld
+    resumed: int = 0  # of those scored, by an earlier run
+    not_dicom: list[Path] = field(default_factory=list)
 
     @property
     def has_result(self) -> bool:
@@ -72,8 +76,11 @@ class Tally:
         """Such a run has no result, and leaves an earlier one in place."""
         return bool(self.unreadable) and not self.has_result
 
+    def found_dicom(self, readable: int) -> bool:
+        return bool(readable or self.unreadable or set(self.skipped) - {NOT_DICOM})
+
     def check_found_dicom(self, folder: Path, readable: int) -> None:
-        if not readable and not self.unreadable and set(self.skipped) <= {NOT_DICOM}:
+        if not self.found_dicom(readable):
             raise InputError(f"{folder}: holds no DICOM file. Give the folder with the images, unpacked.")
 
 
@@ -89,6 +96,7 @@ def find_cases(
             header = read_header(file)
         except NotDicomError:
             tally.skipped[NOT_DICOM] += 1
+            tally.not_dicom.append(file)
             continue
         except InputError as error:
             tally.fail(error)

@@ -2,23 +2,34 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import cache, partial
+from math import isnan
 from pathlib import Path
 
-from pydicom import Dataset
-
 from monai_conformal.calibration.policy import as_policy
-from monai_conformal.calibration.tables import header_key, write_table
-from monai_conformal.dicom.attributes import read_attribute, read_attributes
+from monai_conformal.calibration.tables import write_table
+from monai_conformal.dicom.decoding import is_picture
 from monai_conformal.dicom.header import find_files, peek_header, sop_class
+from monai_conformal.dicom.nifti import is_nifti
 from monai_conformal.errors import InputError, listed
-from monai_conformal.pipeline.cases import Tally
+from monai_conformal.metrics.ranks import is_first_rank
+from monai_conformal.pipeline import processes
+from monai_conformal.pipeline.cases import Case, Tally
 from monai_conformal.pipeline.grouping import gather_cases
+from monai_conformal.pipeline.headerless import headerless_cases, selected
+from monai_conformal.pipeline.journal import START_OVER, Journal, Scored, content_digest, names_digest, open_journal
 from monai_conformal.pipeline.labels import Labels
 from monai_conformal.pipeline.model import Model
+from monai_conformal.pipeline.pseudonyms import Pseudonyms, Sharing
+from monai_conformal.pipeline.score_table import attribute_cells, attribute_columns, header_attributes, shareable
+from monai_conformal.pipeline.scorer import Dropout, Scorer
 from monai_conformal.progress import Progress, quietly
 
 NO_LABEL = "not in the table of labels"
+
+_Task = tuple[Mapping[str, object], Sequence[Path]]
 
 
 def infer_folder(
@@ -29,63 +40,133 @@ def infer_folder(
     policy: Path | None = None,
     device: str | None = None,
     progress: Progress = quietly,
-) -> Tally:
-    """Write a row per case. The labels and the policy are checked before anything is scored."""
-    table = Labels(labels) if labels else None
-    carried = list(table.columns) if table else []
-    extra = _header_attributes(policy, carried) if policy else []
-    check_table_out(out)
-    files = find_files(folder)
-    model = Model(bundle, device)
-    tally = Tally()
-    found, _ = gather_cases(progress(files, "Reading headers", len(files)), model.selection, model.input, extra, tally)
-    tally.check_found_dicom(folder, len(found))
-    cases = table.attach(found, folder) if table else found
-    if len(cases) < len(found):
-        tally.skipped[NO_LABEL] = sum(len(case.files) for case in found) - sum(len(case.files) for case in cases)
+    *,
+    resume: bool = False,
+    sharing: Sharing | None = None,
+    dropout: Dropout | None = None,
+) -> Tally | None:
+    """Write a row per case. Under `torchrun` the first process does all but the scoring, and the others return None."""
 
-    columns = _distinct(["id", "file", *read_attributes(Dataset(), extra), *carried, "model"])
-    rows, blank = [], []
-    for case in progress(cases, "Scoring", len(cases)):
-        logits = model.score_case(case)
-        if isinstance(logits, InputError):
-            tally.fail(logits)
-            continue
-        if logits.isnan().any():
-            blank.append(case.files[0])
-        file = os.fsencode(case.files[0]).decode(errors="backslashreplace")
-        cells = case.attributes | {"file": file, "model": model.fingerprint}
-        rows.append([*(cells.get(name, "") for name in columns), *logits.tolist()])
-    tally.scored = len(rows)
-    if blank:
-        warnings.warn(
-            f"Blank {tally.nouns[1]} have empty scores, which calibrate refuses: {listed(blank)}.", stacklevel=2
+    @cache
+    def scorer() -> Scorer:
+        rules = as_policy(policy) if policy else None
+        return Scorer(Model(bundle, processes.own_device(device), rules), rules, dropout or Dropout())
+
+    with processes.joined():
+        if not is_first_rank():
+            with warnings.catch_warnings(action="ignore"):  # the first gives the same ones
+                processes.follow(lambda task: _score(scorer(), task))
+            return None
+        with processes.leading():
+            pseudonyms = Pseudonyms(sharing) if sharing else None
+            with pseudonyms.scrubbing() if pseudonyms else nullcontext():
+                # Messages are searched for paths, and a relative one may be as short as "1".
+                run = _Run(folder.absolute() if sharing else folder, out, labels, policy, pseudonyms, progress)
+                return run.infer(scorer(), resume)
+
+
+def _score(scorer: Scorer, task: _Task) -> Scored | InputError:
+    settings, files = task
+    if differing := [name for name, value in settings.items() if scorer.settings[name] != value]:
+        raise InputError(f"It has another {listed(differing)} than the first. Give all the same bundle and options.")
+    return scorer(files)
+
+
+class _Run:
+    """The labels, the policy and the files to write are checked before a model is loaded."""
+
+    def __init__(
+        self,
+        folder: Path,
+        out: Path,
+        labels: Path | None,
+        policy: Path | None,
+        pseudonyms: Pseudonyms | None,
+        progress: Progress,
+    ) -> None:
+        self.folder, self.out, self.pseudonyms, self.progress = folder, out, pseudonyms, progress
+        sharing = pseudonyms.sharing if pseudonyms else None
+        self.table = Labels(labels) if labels else None
+        rules = as_policy(policy) if policy else None
+        carried = list(self.table.columns) if self.table else []
+        self.from_headers = header_attributes(rules, policy, carried) if rules else []
+        self.columns = attribute_columns(
+            self.from_headers, shareable(carried, rules, sharing.kept_columns) if sharing else carried
         )
-    if not tally.failed_wholly:
-        write_table(out, [*columns, *(f"logit_{name}" for name in model.classes)], rows)
-    return tally
+        for path in filter(None, (out, sharing.lookup if sharing else None)):
+            check_table_out(path)
+        self.files = find_files(folder)
+        if pseudonyms:
+            pseudonyms.hide(folder, self.files, self.table.ids if self.table else ())
+        self.settings = {
+            "table of labels": labels and content_digest([labels]),
+            "policy": rules and rules.model_dump_json(),
+            "key for the hashes": pseudonyms and pseudonyms.key_id,
+        }
+        self.tally = Tally()
 
+    def infer(self, scorer: Scorer, resume: bool) -> Tally:
+        tally = self.tally
+        with open_journal(self.out, scorer.settings | self.settings, resume) as journal:
+            cases = {names_digest(case.files, self.folder): case for case in self._cases(scorer.model)}
+            self._check_unchanged(cases, journal)
+            self._score_rest(cases, journal, scorer)
+            scored = [(case, journal.scored[name].values) for name, case in cases.items() if name in journal.scored]
+            tally.scored = len(scored)
+            if blank := [case.files[0] for case, values in scored if any(map(isnan, values))]:
+                warnings.warn(
+                    f"Blank {tally.nouns[1]} have empty scores, which calibrate refuses: {listed(blank)}.", stacklevel=2
+                )
+            self._write(scored, scorer)
+        return tally
 
-def _header_attributes(policy: Path, carried: list[str]) -> list[str]:
-    """What the policy reads from headers, beyond the columns that every table gets."""
-    built_in = list(read_attributes(Dataset()))
-    names = []
-    for name in _distinct([*built_in, *as_policy(policy).attributes])[len(built_in) :]:
-        try:
-            read_attribute(Dataset(), name)
-            names.append(name)
-        except InputError as error:
-            if header_key(name) not in map(header_key, carried):
-                raise InputError(f"{policy}: {error} Or give it as a column of --labels.") from None
-    return names
+    def _cases(self, model: Model) -> list[Case]:
+        tally, table, wanted = self.tally, self.table, model.input
+        headers = self.progress(self.files, "Reading headers", len(self.files))
+        found, _ = gather_cases(headers, model.selection, wanted, self.from_headers, tally)
+        found += headerless_cases(self.folder, table, wanted, self.from_headers, tally, tally.found_dicom(len(found)))
+        tally.check_found_dicom(self.folder, len(found))
+        cases = table.attach(found, self.folder) if table else found
+        if len(cases) < len(found):
+            tally.skipped[NO_LABEL] = sum(len(case.files) for case in found) - sum(len(case.files) for case in cases)
+        for case in cases:
+            if case.refusal:
+                tally.fail(case.refusal)
+        return list(selected([case for case in cases if not case.refusal], model.selection, wanted, tally))
 
+    def _check_unchanged(self, cases: Mapping[str, Case], journal: Journal) -> None:
+        """Files that have no scores yet are free to change."""
+        if not journal.scored:
+            return
+        if gone := len(journal.scored.keys() - cases.keys()):
+            raise InputError(
+                f"{self.folder}: {gone} of the cases scored earlier have been moved, removed or changed. Restore them, "
+                f"{START_OVER}."
+            )
+        earlier = self.progress(journal.scored.items(), "Checking files scored earlier", len(journal.scored))
+        files = [cases[name].files[0] for name, one in earlier if content_digest(cases[name].files) != one.content]
+        if files:
+            raise InputError(f"Changed since they were scored: {listed(files)}. Restore them, {START_OVER}.")
+        self.tally.resumed = len(journal.scored)
 
-def _distinct(names: Iterable[str]) -> list[str]:
-    """Tables find their columns in any letter case, so the first spelling stands for all."""
-    spellings: dict[str, str] = {}
-    for name in names:
-        spellings.setdefault(header_key(name), name)
-    return list(spellings.values())
+    def _score_rest(self, cases: Mapping[str, Case], journal: Journal, scorer: Scorer) -> None:
+        rest = [name for name in cases if name not in journal.scored]
+        results = processes.shared_map(partial(_score, scorer), ((scorer.settings, cases[name].files) for name in rest))
+        for name, result in zip(self.progress(rest, "Scoring", len(rest)), results, strict=True):
+            if isinstance(result, InputError):
+                self.tally.fail(result)
+            else:
+                journal.add(name, result)
+
+    def _write(self, scored: Sequence[tuple[Case, list[float]]], scorer: Scorer) -> None:
+        tally, pseudonyms, model = self.tally, self.pseudonyms, scorer.model.fingerprint
+        rows = [[*attribute_cells(case, self.columns, self.folder, pseudonyms), model, *row] for case, row in scored]
+        if pseudonyms:
+            rows.sort(key=lambda row: str(row[0]))  # the order of the files would tell of their names
+            tally.unreadable = [InputError(pseudonyms.scrubbed(error)) for error in tally.unreadable]
+            pseudonyms.write_lookup()
+        if not tally.failed_wholly:
+            write_table(self.out, [*self.columns, "model", *scorer.columns], rows)
 
 
 def check_table_out(out: Path) -> None:
@@ -94,5 +175,7 @@ def check_table_out(out: Path) -> None:
         raise InputError(f"{out} is a folder. Give the name of a file to write, such as scores.csv.")
     if out.is_file() and sop_class(peek_header(out)):
         raise InputError(f"{out} is a DICOM file and would be overwritten. Give another name for the table.")
+    if out.is_file() and (is_picture(out) or is_nifti(out)):
+        raise InputError(f"{out} is an image and would be overwritten. Give another name for the table.")
     if not os.access(next(parent for parent in out.absolute().parents if parent.exists()), os.W_OK):
         raise InputError(f"{out} can't be written. Give a folder that you may write to.")

@@ -11,7 +11,7 @@ from monai_conformal.dicom.attributes import sex_code
 from monai_conformal.errors import InputError, listed
 from monai_conformal.pipeline.cases import Case
 
-_WRITTEN_BY_INFER = re.compile(r"file|study_uid|model|(logit|prob)_.*")
+_WRITTEN_BY_INFER = re.compile(r"file|study_uid|model|(logit|prob)_.*|uncertainty_(max_probability|variance|entropy)")
 
 
 class Labels:
@@ -36,15 +36,20 @@ class Labels:
     def attach(self, cases: Sequence[Case], folder: Path) -> list[Case]:
         """Add each row to its cases' attributes, and return the cases to score.
 
-        A case without a row is left out of a labelled table, where an empty label would read as "no finding".
+        A case without a row is left out of a labelled table, where an empty label would read as "no finding". So is
+        one without a header, of which nothing is known; with a row, it takes that row's id.
         """
         rows = self._rows_of_cases(cases, folder)
         for name, cells in self.columns.items():
             self._carry(name, [(case, cells[rows[case.id]]) for case in cases if case.id in rows])
+        kept = [case for case in cases if case.id in rows or not (self.is_labelled or case.names)]
         if without := [case.files[0] for case in cases if case.id not in rows]:
-            fate = "are left out" if self.is_labelled else "get empty cells"
+            fate = "are left out" if len(kept) < len(cases) else "get empty cells"
             self._warn(f"has no row for {len(without)} of the images, which {fate}: {listed(without)}.")
-        return [case for case in cases if case.id in rows or not self.is_labelled]
+        for case in kept:
+            if case.names:
+                case.attributes["id"] = self.ids[rows[case.id]]
+        return kept
 
     def _rows_of_cases(self, cases: Sequence[Case], folder: Path) -> dict[str, int]:
         index: dict[str, dict[str, dict[str, Case]]] = defaultdict(lambda: defaultdict(dict))
@@ -55,7 +60,7 @@ class Labels:
         rows: dict[str, int] = {}
         unmatched = []
         for row, text in enumerate(self.ids):
-            kinds = index.get(text.replace("\\", "/").removeprefix("./"))
+            kinds = index.get(as_name(text))
             if not kinds:
                 unmatched.append(f"{text!r} ({self.table.where(row)})")
                 continue
@@ -69,7 +74,7 @@ class Labels:
         if cases and not rows:
             raise InputError(
                 f"{self.table.path}: no id names an image for this model under {folder}: {listed(unmatched, 3)}. Use "
-                f"file names such as {cases[0].files[0].name}, SOP, series or study UIDs, or accession numbers."
+                f"file names such as {cases[0].files[0].name!r}, SOP, series or study UIDs, or accession numbers."
             )
         if unmatched:
             self._warn(f"{len(unmatched)} of the ids name no image for this model: {listed(unmatched)}.")
@@ -107,12 +112,25 @@ class Labels:
         warnings.warn(f"{self.table.path}: {text}", stacklevel=2)
 
 
+def as_name(text: str) -> str:
+    """An id as `file_names` would spell it."""
+    return text.replace("\\", "/").removeprefix("./")
+
+
+def file_names(file: Path, folder: Path, with_ending_only: bool = False) -> tuple[str, ...]:
+    names = (file.name, file.relative_to(folder).as_posix(), file.as_posix(), file.absolute().as_posix())
+    if with_ending_only or file.suffix[1:].isdigit():  # a file named by its UID has no ending
+        return names
+    ending = "".join(file.suffixes[-2:]) if file.name.lower().endswith(".nii.gz") else file.suffix
+    return (*names, *(name.removesuffix(ending) for name in names))
+
+
 def _names(case: Case, folder: Path) -> Iterator[tuple[str, str]]:
+    if case.names:
+        yield from (("file", name) for name in case.names)
+        return
     for file in (*case.files, *case.copies):
-        for name in (file.name, file.relative_to(folder).as_posix(), file.as_posix()):
-            yield "file", name
-            if not file.suffix[1:].isdigit():  # a file named by its UID has no ending
-                yield "file", name.removesuffix(file.suffix)
+        yield from (("file", name) for name in file_names(file, folder))
     for image in case.members or (case,):
         yield "image", image.id
         yield "series", image.series_uid

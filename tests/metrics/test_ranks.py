@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from monai.data import DistributedSampler, partition_dataset
 from monai.transforms import Compose, Lambdad
+from torch.utils.data import BatchSampler
 
 from monai_conformal.handlers import CalibrationSaver, GroupCoverage, ReportSaver
 from monai_conformal.transforms import ConformalDecisiond, LoadDicomd, ReadDemographicsd
@@ -21,14 +22,17 @@ def share(cases, way):
         return {"cases": cases}
     if way == "sampler":
         return {"cases": cases, "sampler": DistributedSampler(cases, shuffle=False)}
+    if way == "batches":
+        batches = BatchSampler(DistributedSampler(cases, shuffle=False), 16, drop_last=False)
+        return {"cases": cases, "batch_sampler": batches}
     return {"cases": partition_dataset(cases, num_partitions=2, even_divisible=True)[dist.get_rank()]}
 
 
 def work(folder, images):
     results = {}
-    for way in ("sampler", "partition"):
+    for way in ("sampler", "batches", "partition"):
         cases = simulated(61)
-        if way == "sampler":
+        if way != "partition":
             cases = [case | {"id": ""} for case in cases]
         saver = CalibrationSaver(POLICY | {"one_per_patient": False}, folder / f"{way}.json", CLASSES)
         run(val_handlers=[saver], **share(cases, way))

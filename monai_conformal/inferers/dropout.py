@@ -1,0 +1,142 @@
+"""Monte Carlo dropout (Gal and Ghahramani, ICML 2016)."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from monai.engines import IterationEvents, SupervisedEvaluator
+from monai.inferers import Inferer, SimpleInferer
+from monai.utils import CommonKeys
+from torch.nn.modules.dropout import _DropoutNd
+
+from monai_conformal.errors import InputError
+from monai_conformal.inferers.measures import MEASURES, uncertainty_measures
+
+MAX_PASSES = 1000
+
+
+class MonteCarloDropoutInferer(Inferer):
+    """Gives the deterministic network's output, so a calibration still holds, and measures uncertainty beside it.
+
+    As a bundle's `inferer` it adds the `uncertainty_*` columns to `infer`'s table. Listed among an evaluator's
+    handlers as well, it adds those keys to the output. The masks are seeded by the case's own input, so neither
+    order, batch nor rank matters. They come from torch's global generator, which no other thread may use meanwhile.
+
+    Args:
+        passes: how often each case is run with dropout.
+        rate: the rate of every dropout layer during those passes. By default each keeps its own.
+        seed: another gives other masks.
+        multilabel: whether each output is a label of its own, read through a sigmoid.
+        inferer: what runs the network; by default `SimpleInferer`. It must give logits.
+    """
+
+    def __init__(
+        self,
+        passes: int = 30,
+        rate: float | None = None,
+        seed: int = 0,
+        multilabel: bool = False,
+        inferer: Inferer | None = None,
+    ) -> None:
+        if not isinstance(passes, int) or not 2 <= passes <= MAX_PASSES:
+            raise InputError(f"The number of dropout passes is {passes!r}. Give a whole number from 2 to {MAX_PASSES}.")
+        if rate is not None and not (isinstance(rate, float) and 0 < rate < 1):
+            raise InputError(f"The dropout rate is {rate!r}. Give a number between 0 and 1, such as 0.1.")
+        self.passes = passes
+        self.rate = rate
+        self.seed = seed
+        self.multilabel = multilabel
+        self.inferer = inferer or SimpleInferer()
+
+    def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> Any:
+        with _evaluating(network):
+            return self.inferer(inputs, network, *args, **kwargs)
+
+    def uncertainty(self, inputs: torch.Tensor, network: torch.nn.Module) -> dict[str, torch.Tensor]:
+        """Each measure by name, with a value per case of the batch."""
+        rows = [
+            measure_case(self, case, network, lambda one: self.inferer(one[None], network)[0])[1] for case in inputs
+        ]
+        return dict(zip(MEASURES, torch.stack(rows).unbind(dim=1), strict=True))
+
+    def attach(self, engine: SupervisedEvaluator) -> None:
+        engine.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._add_to_output)
+
+    def _add_to_output(self, engine: SupervisedEvaluator) -> None:
+        output: Any = engine.state.output
+        output.update(self.uncertainty(output[CommonKeys.IMAGE], engine.network))
+
+
+def measure_case(
+    settings: MonteCarloDropoutInferer,
+    case: torch.Tensor,
+    network: torch.nn.Module,
+    logits_of: Callable[[torch.Tensor], torch.Tensor],
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The deterministic logits and the three measures for one prepared input. `logits_of` runs the network on it."""
+    with torch.no_grad(), _evaluating(network):
+        logits = logits_of(case.clone()).as_subclass(torch.Tensor)  # a network may change its input
+        with _dropping(network, settings.rate), _seeded(case, settings.seed, network):
+            passes = torch.stack([logits_of(case.clone()) for _ in range(settings.passes)])
+    return logits, uncertainty_measures(logits, passes.as_subclass(torch.Tensor), settings.multilabel)
+
+
+def dropout_layers(network: torch.nn.Module, rate: float | None) -> list[_DropoutNd]:
+    """The layers that would drop something. Without any, every pass would be the same, and feign certainty."""
+    layers = [module for module in network.modules() if isinstance(module, _DropoutNd)]
+    if not layers:
+        raise InputError(
+            "The network has no dropout layer, so Monte Carlo dropout can't measure its uncertainty. Use one that was "
+            "trained with torch.nn.Dropout layers and is not TorchScript, or do without the dropout passes."
+        )
+    if not (active := [layer for layer in layers if rate or layer.p]):
+        raise InputError(
+            "The network's dropout layers all have the rate 0. Give a rate for the passes (--dropout-rate, or the "
+            "inferer's `rate`), or use a network that was trained with dropout."
+        )
+    return active
+
+
+@contextmanager
+def _evaluating(network: torch.nn.Module) -> Iterator[None]:
+    """MONAI's `eval_mode` would hand back a network whose frozen layers train."""
+    modes = {module: module.training for module in network.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
+def _dropping(network: torch.nn.Module, rate: float | None) -> Iterator[None]:
+    called = set()
+    with ExitStack() as undo:
+        for layer in dropout_layers(network, rate):
+            undo.callback(setattr, layer, "p", layer.p)
+            undo.callback(layer.train, False)
+            # A hook also keeps torch's transformer layers off their fast path, which skips dropout.
+            undo.enter_context(layer.register_forward_pre_hook(lambda module, _: called.add(module)))
+            layer.train().p = rate or layer.p
+        yield
+    if not called:
+        raise InputError(
+            "None of the network's dropout layers is used outside training, so Monte Carlo dropout can't measure its "
+            "uncertainty. Do without the dropout passes."
+        )
+
+
+@contextmanager
+def _seeded(case: torch.Tensor, seed: int, network: torch.nn.Module) -> Iterator[None]:
+    values = case.as_subclass(torch.Tensor).detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    digest = hashlib.sha256(values.data)
+    digest.update(str(seed).encode())
+    gpus = {weight.get_device() for weight in network.parameters() if weight.is_cuda}
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+            generator.manual_seed(int.from_bytes(digest.digest()[:8]))
+        yield

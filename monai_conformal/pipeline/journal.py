@@ -1,0 +1,113 @@
+"""The scores of an unfinished run, from which `--resume` goes on. It holds no name or identifier."""
+
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from filelock import FileLock, Timeout
+
+from monai_conformal.errors import InputError
+
+_FORMAT = 1
+START_OVER = "or start over without --resume"
+
+
+class Scored(NamedTuple):
+    """A case's numbers, and a digest of the files that gave them."""
+
+    content: str
+    values: list[float]
+
+
+class Journal:
+    """A JSON line for the run's settings, then one per case. `scored` has those of this run and of earlier ones."""
+
+    def __init__(self, file: TextIO, scored: dict[str, Scored]) -> None:
+        self._file = file
+        self.scored = scored
+
+    def add(self, case: str, scored: Scored) -> None:
+        self.scored[case] = scored
+        # As text, since JSON has no NaN. The line break comes first, to end a line that a crash has cut short.
+        self._file.write("\n" + json.dumps([case, scored.content, list(map(repr, scored.values))]))
+        self._file.flush()
+
+
+@contextmanager
+def open_journal(out: Path, settings: Mapping[str, object], resume: bool) -> Iterator[Journal]:
+    """It is removed once the block has succeeded. `settings` are named as a message should name them."""
+    path = out.with_name(f"{out.name}.unfinished")
+    first_line = {"version of its format": _FORMAT, **settings}
+    with _alone(out):
+        scored = _read(path, first_line) if resume else {}
+        if not resume and path.exists():
+            warnings.warn(f"Starting over. With --resume, the run in {path} would have been continued.", stacklevel=2)
+        succeeded = False
+        try:
+            with path.open("a" if scored else "w", encoding="utf-8") as file:
+                if not scored:
+                    file.write(json.dumps(first_line))
+                yield Journal(file, scored)
+            succeeded = True
+        finally:
+            if succeeded or not scored:
+                path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _alone(out: Path) -> Iterator[None]:
+    path = out.with_name(f".{out.name}.lock")
+    lock = FileLock(path, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another run is writing {out}. Wait for it, or give another --out.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows can't remove an open file
+            path.unlink()
+        lock.release()
+
+
+def _read(path: Path, settings: Mapping[str, object]) -> dict[str, Scored]:
+    if not path.exists() or not path.stat().st_size:
+        warnings.warn(f"There is no {path} to continue, so everything is scored.", stacklevel=2)
+        return {}
+    scored = {}
+    with path.open("rb") as file:
+        try:
+            earlier = dict(json.loads(file.readline()))
+        except (ValueError, TypeError):
+            raise InputError(f"{path} is damaged. Restore it, {START_OVER}.") from None
+        if changed := [name for name, value in settings.items() if earlier.get(name) != value]:
+            raise InputError(
+                f"{path} is from a run with another {' and another '.join(changed)}. Repeat that run's command, "
+                f"{START_OVER}."
+            )
+        for line in file:
+            with suppress(ValueError, TypeError):  # cut short, so its case is scored again
+                case, content, values = json.loads(line)
+                scored[case] = Scored(content, list(map(float, values)))
+    return scored
+
+
+def names_digest(files: Iterable[Path], folder: Path) -> str:
+    """The same wherever the folder is mounted."""
+    return hashlib.sha256(b"\0".join(os.fsencode(file.relative_to(folder)) for file in files)).hexdigest()[:32]
+
+
+def content_digest(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
+    return digest.hexdigest()[:32]
