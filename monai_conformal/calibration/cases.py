@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -36,6 +36,17 @@ class ScoredCases:
 
     def __len__(self) -> int:
         return len(self.logits)
+
+    def only(self, rows: Tensor) -> "ScoredCases":
+        taken = rows.tolist()
+        return replace(
+            self,
+            logits=self.logits[rows],
+            where=lambda row: self.where(taken[row]),
+            attributes={name: [column[row] for row in taken] for name, column in self.attributes.items()},
+            ids=self.ids and [self.ids[row] for row in taken],
+            patient_ids=self.patient_ids and [self.patient_ids[row] for row in taken],
+        )
 
     def boundary(self, policy: Policy) -> Tensor:
         """Per case, the share of a class's own mass that counts toward its score."""

@@ -22,7 +22,7 @@ from monai_conformal.calibration.names import comparable
 from monai_conformal.calibration.patients import split_rows
 from monai_conformal.calibration.policy import Finding, Policy
 from monai_conformal.errors import InputError, listed
-from monai_conformal.stats.findings import finding_scores, touches
+from monai_conformal.stats.findings import finding_scores, has_findings
 from monai_conformal.stats.ranks import tail_rank
 from monai_conformal.stats.sets import SetRule, kth_smallest, log_probabilities, true_class_scores
 from monai_conformal.stats.tuning import fit_temperature, tune_raps
@@ -81,7 +81,7 @@ def fit(policy: Policy, cases: ScoredCases, labels: Tensor) -> Calibration:
         findings,
         set_scores=None if multilabel else true_class_scores(rule, scores, labels, u),
         finding_scores=finding_scores(scores, members, multilabel),
-        has_finding=touches(labels, members) if multilabel else members.T[labels],
+        has_finding=has_findings(labels, members),
     )
     _warn_of_absent(cases.classes, labels[rows])
     index = index.to(device)[rows]

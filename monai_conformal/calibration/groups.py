@@ -178,12 +178,16 @@ def _values(grouping: Grouping, columns: Columns, count: int, where: Callable[[i
     return [value_of_cell[cell] for cell in cells]
 
 
+def needed_columns(groupings: Sequence[Grouping], columns: Columns) -> Columns:
+    return {(name := _column_for(grouping, columns)): columns[name] for grouping in groupings}
+
+
 def _column_for(grouping: Grouping, columns: Columns) -> str:
     keys = {_attribute_key(name): name for name in columns}
     same = [name for key, name in keys.items() if _SAME_ATTRIBUTE.get(key, key) == grouping.kind]
     if not same:
         raise InputError(
-            f"The policy groups by {grouping.attribute}, but the cases have no such attribute "
+            f"The groups go by {grouping.attribute}, but the cases have no such attribute "
             f"(they have: {listed(columns, 12) or 'none'}). Add it, empty where it is unknown."
         )
     return keys.get(_attribute_key(grouping.attribute), same[0])

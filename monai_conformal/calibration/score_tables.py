@@ -29,14 +29,20 @@ def calibrate_table(path: Path, policy: Policy) -> Calibration:
 
 
 def fit_table(table: Table, policy: Policy) -> Calibration:
+    cases, labels = labelled_cases(table, policy)
+    with naming(table.path):
+        return fit(policy, cases, labels)
+
+
+def labelled_cases(table: Table, policy: Policy, classes: Sequence[str] | None = None) -> tuple[ScoredCases, Tensor]:
     labels = table.column("label")
     if policy.one_per_patient and not (table.has("patient_id") and any(table.column("patient_id"))):
         lack = "only empty patient_id cells" if table.has("patient_id") else "no patient_id column"
         warnings.warn(f"{table.path} has {lack}, so each row counts as another patient.", stacklevel=2)
     with naming(table.path):
         names = _as_labelled(_score_columns(table)[1], labels)
-        cases = _cases(table, task_classes(names, policy, labels), policy)
-        return fit(policy, cases, labels_by_name(labels, names, cases.classes, policy, table.where))
+        cases = _cases(table, classes or task_classes(names, policy, labels), policy)
+        return cases, labels_by_name(labels, names, cases.classes, policy, table.where)
 
 
 def predict_table(path: Path, calibration: Calibration) -> Decisions:

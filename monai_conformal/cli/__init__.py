@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from monai_conformal import __version__
-from monai_conformal.cli import gate, images, node, operating, tables
+from monai_conformal.cli import gate, images, node, operating, setting_up, tables
 from monai_conformal.cli.console import say
 from monai_conformal.errors import InputError
 
@@ -18,9 +18,12 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(images.infer)
 app.command()(tables.calibrate)
 app.command()(tables.predict)
+app.command()(tables.evaluate)
 app.command()(images.report)
 app.command()(images.draft)
 app.add_typer(gate.app, name="gate")
+app.command()(setting_up.init)
+app.command()(setting_up.check)
 app.command()(node.serve)
 app.command()(operating.status)
 app.command()(operating.resend)

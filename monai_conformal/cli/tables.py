@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from monai_conformal.cli.console import check_out, write_lines
+from monai_conformal.cli.console import check_out, progress, say, write_lines
+from monai_conformal.errors import InputError
 
 _Table = Annotated[Path, Argument(metavar="TABLE", help="A score table: CSV, TSV or xlsx.", show_default=False)]
 
@@ -37,3 +38,32 @@ def predict(
 
     check_out(out, table, calibration)
     write_lines((decision.record() for decision in predict_table(table, Calibration.load(calibration))), out)
+
+
+def evaluate(
+    table: _Table,
+    out: Annotated[Path, Option(help="The folder for metrics.json, index.html and the figures.")],
+    policy: Annotated[Path | None, Option(help="The policy to audit, over random splits by patient.")] = None,
+    calibration: Annotated[Path | None, Option(help="Or a calibration to audit, on cases it has not seen.")] = None,
+    by: Annotated[
+        list[str] | None, Option(help="Also audit by this attribute, such as site or age=40,65. Can be repeated.")
+    ] = None,
+    splits: Annotated[int, Option(min=2, max=10_000, help="How many random splits.")] = 100,
+    seed: Annotated[int, Option(min=0, max=2**32, help="Another seed gives other splits.")] = 0,
+) -> None:
+    """Audit coverage, misses and false alarms by group, and compare the methods."""
+    from monai_conformal.audit import classifier_page, evaluation
+    from monai_conformal.audit.pages import check_folder
+    from monai_conformal.calibration.fitted import Calibration
+    from monai_conformal.calibration.policy import as_policy
+
+    check_folder(out)
+    rules, fixed = as_policy(policy) if policy else None, Calibration.load(calibration) if calibration else None
+    if not (audited := fixed or rules):
+        raise InputError("Give --policy or --calibration.")
+    if fixed and rules and rules != fixed.policy:
+        raise InputError(f"{calibration} was made with another policy than {policy}. Give only one of the two.")
+    metrics = evaluation.evaluate(table, audited, by or (), splits, seed, progress)
+    classifier_page.write_page(metrics, out)
+    print(classifier_page.summary(metrics))
+    say(f"Wrote {out / 'index.html'}.")

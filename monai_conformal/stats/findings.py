@@ -32,6 +32,11 @@ def touches(class_mask: Tensor, members: Tensor) -> Tensor:
     return class_mask.float() @ members.T.float() > 0
 
 
+def has_findings(labels: Tensor, members: Tensor) -> Tensor:
+    """(cases, findings), from class positions or, in a multi-label task, a (cases, classes) mask."""
+    return touches(labels, members) if labels.ndim == 2 else members.T[labels]
+
+
 def consistent(ruled_in: Tensor, ruled_out: Tensor, sets: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
     """Withdraw the decisions that contradict the set or each other. Withdrawing keeps every bound."""
     in_set = touches(sets, members)

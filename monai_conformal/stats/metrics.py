@@ -13,6 +13,16 @@ def share_by_group(values: Tensor, index: Tensor, groups: int) -> Tensor:
     return sums / torch.bincount(index, minlength=groups)
 
 
+def binomial_interval(count: int, of: int) -> tuple[float, float]:
+    """The exact two-sided 95% interval (Clopper and Pearson, 1934); NaN without cases."""
+    from scipy.special import betaincinv  # slow to import
+
+    if not of:
+        return torch.nan, torch.nan
+    low = betaincinv(count, of - count + 1, 0.025) if count else 0
+    return float(low), float(betaincinv(count + 1, of - count, 0.975) if count < of else 1)
+
+
 def disparity(per_group: Tensor, per: Literal["groups", "pairs"] = "groups") -> Tensor:
     """The summed absolute differences over all pairs of groups, NaN left out (Lu et al., 2022).
 

@@ -48,6 +48,24 @@ def true_class_scores(rule: SetRule, log_p: Tensor, labels: Tensor, u: Tensor) -
     return torch.stack([penalty, remaining.clamp(min=LOG_ZERO)], dim=1)
 
 
+def class_scores(rule: SetRule, log_p: Tensor, u: Tensor) -> Tensor:
+    """(cases, classes): single numbers in the order of the scores. With a penalty they compare within one call only."""
+    if rule.kind == "lac":
+        return -log_p.clamp(min=LOG_ZERO)
+    if rule.kind == "ordinal":
+        order = _interval_order(log_p)
+        return torch.empty_like(log_p).scatter_(1, order, -_remaining_along(log_p.gather(1, order), u))
+    ascending = log_p.sort(dim=1).values
+    likelier = log_p.shape[1] - torch.searchsorted(ascending, log_p.contiguous(), right=True)
+    scores = -_remaining_along(ascending.flip(1), u).gather(1, likelier)
+    if not rule.raps_lambda:
+        return scores
+    rounded, exact = (
+        each.unique(return_inverse=True)[1] for each in (rule.penalty(likelier + 1) - (-scores).exp(), scores)
+    )
+    return (rounded * scores.numel() + exact).unique(return_inverse=True)[1].double()
+
+
 def kth_smallest(scores: Tensor, k: int) -> tuple[float, float]:
     """The k-th smallest of `true_class_scores`, counted from 1."""
     if not scores[:, 0].any():

@@ -1,0 +1,100 @@
+"""The audit of a policy, or of a calibration, on a labelled score table."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from monai_conformal.audit.cohort import Cohort, as_grouping
+from monai_conformal.audit.methods import compare_methods
+from monai_conformal.audit.rates import Record, group_records, number
+from monai_conformal.audit.trials import Trial, split_trials, trial
+from monai_conformal.audit.uncertainty import size_against_uncertainty
+from monai_conformal.audit.verdicts import judge
+from monai_conformal.calibration.fitted import Calibration
+from monai_conformal.calibration.fitting import fit
+from monai_conformal.calibration.grounds import unit
+from monai_conformal.calibration.groups import needed_columns
+from monai_conformal.calibration.policy import Policy
+from monai_conformal.calibration.score_tables import labelled_cases, numbers
+from monai_conformal.calibration.tables import header_key, naming, read_table
+from monai_conformal.errors import InputError
+from monai_conformal.progress import Progress, quietly
+
+_OWN_CASES = "These are the cases that the calibration was made from, so they prove nothing. Audit it on others."
+
+
+def evaluate(
+    path: Path,
+    audited: Policy | Calibration,
+    by: Sequence[str] = (),
+    splits: int = 100,
+    seed: int = 0,
+    progress: Progress = quietly,
+) -> Record:
+    """What metrics.json holds."""
+    fixed = audited if isinstance(audited, Calibration) else None
+    policy = audited.policy if isinstance(audited, Calibration) else audited
+    groupings, table = [as_grouping(typed) for typed in by], read_table(path)
+    cases, labels = labelled_cases(table, policy, fixed.classes if fixed else None)
+    with naming(path):
+        cases = replace(cases, attributes=needed_columns([*policy.groups, *groupings], cases.attributes))
+        cohort = Cohort(cases, labels, policy, groupings)
+        calibration = fixed or fit(policy, cases, labels)
+        if fixed:
+            _refuse_own_cases(cohort, fixed)
+            trials = [trial(cohort, fixed, torch.arange(len(cases)))]
+        else:
+            trials = list(progress(split_trials(cohort, policy, splits, seed), "Splitting", splits))
+        measures = {
+            header_key(name).removeprefix("uncertainty_"): numbers(table, name)
+            for name in table.columns
+            if header_key(name).startswith("uncertainty_")
+        }
+        compared = next((view for view in cohort.views if view.attributes), cohort.views[0])
+        return {
+            "format": "audit",
+            "format_version": 1,
+            "policy": policy.model_dump(mode="json"),
+            "calibration": fixed.id if fixed else None,
+            "model": cases.model,
+            "classes": calibration.classes,
+            "findings": {name: calibration.finding_title(name) for name in calibration.findings},
+            "rows": len(cases),
+            "patients": cohort.patients,
+            "splits": splits,
+            "seed": seed,
+            "unit": unit(policy),
+            "views": [_view(cohort, calibration, trials, n, bool(fixed)) for n in range(len(cohort.views))],
+            "comparison": None
+            if policy.task == "multilabel"
+            else compare_methods(cohort, calibration, compared, splits, seed, progress),
+            "uncertainty": size_against_uncertainty(cohort, calibration, measures),
+        }
+
+
+def _refuse_own_cases(cohort: Cohort, calibration: Calibration) -> None:
+    if calibration.rows != len(cohort.cases) or not cohort.cases.logits.lt(torch.inf).all():
+        return
+    with warnings.catch_warnings(action="ignore"):
+        if fit(calibration.policy, cohort.cases, cohort.labels).groups == calibration.groups:
+            raise InputError(_OWN_CASES)
+
+
+def _view(cohort: Cohort, calibration: Calibration, trials: Sequence[Trial], position: int, fixed: bool) -> Record:
+    view = cohort.views[position]
+    records = {
+        each: group_records(calibration, view, [one.counts[each][position] for one in trials])
+        for each in ("patients", "images")
+    }
+    promised = records[unit(calibration.policy)]
+    can_rule_out = torch.stack([one.can_rule_out for one in trials]).double().mean(dim=0)
+    for row, record in enumerate(promised[:-1]):
+        if view.calibrated:
+            for rates, share in zip(record["findings"].values(), can_rule_out[row], strict=True):
+                rates["splits_with_rule_out"] = number(share)
+        judge(calibration, record, view.calibrated, fixed)
+    by_unit = {each: {"groups": own[:-1], "everyone": own[-1]} for each, own in records.items()}
+    return {"attributes": view.attributes, "calibrated": view.calibrated, **by_unit}

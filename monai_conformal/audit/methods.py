@@ -1,0 +1,150 @@
+"""Naive, APS, RAPS and GAPS side by side, over a range of α (Lu et al., 2022)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from monai_conformal.audit.cohort import Cohort, View
+from monai_conformal.audit.rates import QUANTILES, Record, disparities, number
+from monai_conformal.calibration.fitted import Calibration, members_of, set_rule
+from monai_conformal.calibration.groups import group_name
+from monai_conformal.progress import Progress
+from monai_conformal.stats.ranks import tail_rank
+from monai_conformal.stats.sets import SetRule, class_scores, log_probabilities
+from monai_conformal.stats.tuning import fit_temperature
+
+DISPARITY_ALPHAS = (0.05, 0.15, 0.25)
+FEWEST_PATIENTS = 40  # in a smaller group, half of them give a coverage that is mostly noise
+_ALPHAS = (0.01, 0.025, 0.1, 0.2, 0.3, *DISPARITY_ALPHAS)
+_MOST_FINDINGS = 4
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """Per case: its true class's score, and the thresholds from which its set holds a class."""
+
+    own: Tensor
+    covered_from: Tensor
+    ascending: Tensor
+    finding_from: Tensor
+
+    @classmethod
+    def of(cls, rule: SetRule, log_p: Tensor, u: Tensor, labels: Tensor, members: Tensor) -> "_Scores":
+        scores = class_scores(rule, log_p, u)
+        top = log_p == log_p.amax(dim=1, keepdim=True)
+        if rule.kind == "ordinal":
+            top &= top.cumsum(dim=1) == 1
+        joins = scores.masked_fill(top, -torch.inf)
+        finding_from = joins.new_empty(len(joins), len(members))
+        for finding, inside in enumerate(members):
+            finding_from[:, finding] = joins[:, inside].amin(dim=1)
+        own, covered_from = (each.gather(1, labels[:, None]) for each in (scores, joins))
+        return cls(own[:, 0], covered_from, joins.sort(dim=1).values, finding_from)
+
+
+class Comparison:
+    """Every class is scored once, so that a further α or split costs only comparisons."""
+
+    def __init__(self, cohort: Cohort, calibration: Calibration, view: View) -> None:
+        self.policy = policy = calibration.policy
+        usable = ~log_probabilities(cohort.cases.logits)[:, 0].isnan()
+        self.rows = (usable & (cohort.chosen | (not policy.one_per_patient))).nonzero()[:, 0]
+        self.logits, self.labels = cohort.cases.logits[self.rows], cohort.labels[self.rows]
+        self.u, self.index, self.view = cohort.cases.boundary(policy)[self.rows], view.index[self.rows], view
+        self.alphas = sorted({*_ALPHAS, policy.alpha})
+        self.findings = dict(list(calibration.findings.items())[:_MOST_FINDINGS])
+        self.members = members_of(self.findings, calibration.classes, "cpu")
+        self.critical = self.members.T[self.labels]
+        sizes = torch.bincount(view.index[cohort.chosen], minlength=len(view.groups))
+        self.shown = (sizes >= FEWEST_PATIENTS).nonzero()[:, 0].tolist() if view.attributes else []
+        self.ordinal = policy.task == "ordinal"
+        self.aps = self._scores(set_rule(policy) if self.ordinal else SetRule("aps"))
+        # Parameters tuned on this table would leak into its test halves.
+        tuned = "auto" in (policy.raps_lambda, policy.raps_k_reg)
+        self.raps_rule = SetRule("aps", *((0.01, 1) if tuned else (policy.raps_lambda, policy.raps_k_reg)))  # type: ignore[arg-type]
+        self.raps = None if self.ordinal else self._scores(self.raps_rule)
+
+    def _scores(self, rule: SetRule, temperature: float = 1.0) -> _Scores:
+        return _Scores.of(rule, log_probabilities(self.logits, temperature), self.u, self.labels, self.members)
+
+    def split(self, place: Tensor) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """Per method, each figure as (groups and everyone, alphas)."""
+        place = place[self.rows]
+        old, new = place < 0.5, (place >= 0.5).nonzero()[:, 0]
+        if self.raps:
+            tuning = place < 0.5 * self.policy.tuning_share
+            naive = self._scores(
+                SetRule("lac"), fit_temperature(self.logits[tuning], self.labels[tuning]) if tuning.any() else 1
+            )
+            yield "naive", self._figures(naive, new, self._thresholds(naive.own[old & ~tuning]))
+        yield "aps", self._figures(self.aps, new, self._thresholds(self.aps.own[old]))
+        if self.raps:
+            yield "raps", self._figures(self.raps, new, self._thresholds(self.raps.own[old]))
+        if self.view.attributes:
+            each = [self._thresholds(self.aps.own[old & (self.index == n)]) for n in range(len(self.view.groups))]
+            yield "gaps", self._figures(self.aps, new, torch.stack(each)[self.index[new]])
+
+    def _thresholds(self, own: Tensor) -> Tensor:
+        ordered = torch.cat([own.sort().values, own.new_tensor([torch.inf])])
+        return ordered[[len(own) - tail_rank(len(own), alpha, self.policy.confidence) for alpha in self.alphas]]
+
+    def _figures(self, scores: _Scores, new: Tensor, thresholds: Tensor) -> dict[str, Tensor]:
+        thresholds, index = thresholds.expand(len(new), -1).contiguous(), self.index[new]
+
+        def mean(values: Tensor, among: Tensor | slice = slice(None)) -> Tensor:
+            groups = len(self.view.groups)
+            sums = thresholds.new_zeros(groups, len(self.alphas)).index_add_(0, index[among], values[among].double())
+            cases = torch.bincount(index[among], minlength=groups)[:, None]
+            return torch.cat([sums[self.shown] / cases[self.shown], sums.sum(dim=0, keepdim=True) / cases.sum()])
+
+        covered = scores.covered_from[new] <= thresholds
+        sizes = torch.searchsorted(scores.ascending[new], thresholds, right=True)
+        figures = {"coverage": mean(covered), "set_size": mean(sizes)}
+        for n, critical in enumerate(self.critical[new].T):
+            figures[f"rule_in {n}"] = mean(covered, critical)
+            figures[f"rule_out {n}"] = mean(scores.finding_from[new, n, None] > thresholds, ~critical)
+        return figures
+
+
+def compare_methods(
+    cohort: Cohort, calibration: Calibration, view: View, splits: int, seed: int, progress: Progress
+) -> Record:
+    comparison = Comparison(cohort, calibration, view)
+    results = [dict(comparison.split(place)) for place in progress(cohort.places(splits, seed), "Comparing", splits)]
+    names = [*(group_name(view.groups[n]) for n in comparison.shown), group_name({})]
+    own = comparison.alphas.index(calibration.policy.alpha)
+
+    def curves(per_split: Tensor) -> Record:
+        """Per group: the mean at each α, and the 5, 25, 50, 75 and 95% points of the splits at the policy's α."""
+        means, spread = per_split.nanmean(dim=0), per_split[:, :, own].nanquantile(QUANTILES, dim=0).T
+        return {
+            name: {"mean": [*map(number, mean)], "quantiles": [*map(number, points)]}
+            for name, mean, points in zip(names, means, spread, strict=True)
+        }
+
+    def of_method(method: str) -> Record:
+        figures = {key: torch.stack([result[method][key] for result in results]) for key in results[0][method]}
+        apart = {
+            str(alpha): {
+                key: disparities(figures[key][:, :-1, comparison.alphas.index(alpha)])
+                for key in ("coverage", "set_size")
+            }
+            for alpha in (DISPARITY_ALPHAS if len(comparison.shown) > 1 else ())
+        }
+        of_findings = {
+            name: {f"{way}_accuracy": curves(figures[f"{way} {n}"]) for way in ("rule_in", "rule_out")}
+            for n, name in enumerate(comparison.findings)
+        }
+        sets = {key: curves(figures[key]) for key in ("coverage", "set_size")}
+        return sets | {"disparity": apart, "findings": of_findings}
+
+    return {
+        "attributes": view.attributes,
+        "alphas": comparison.alphas,
+        "groups": names,
+        "small_groups": len(view.groups) - len(comparison.shown) if view.attributes else 0,
+        "raps": {"lambda": comparison.raps_rule.raps_lambda, "k_reg": comparison.raps_rule.raps_k_reg},
+        "methods": {method: of_method(method) for method in results[0]},
+    }
