@@ -1,5 +1,6 @@
 """PNG, JPEG and NIfTI files as cases. A table stands in for their headers, so only those that it names are scored."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from monai_conformal.dicom.decoding import decoding
 from monai_conformal.dicom.inputs import Input
 from monai_conformal.dicom.nifti import is_nifti, open_nifti
 from monai_conformal.dicom.selection import Selection
-from monai_conformal.errors import InputError
+from monai_conformal.errors import InputError, listed
 from monai_conformal.pipeline.cases import NOT_DICOM, Case, Tally
 from monai_conformal.pipeline.labels import Labels, as_name, file_names
 
@@ -51,6 +52,19 @@ def headerless_cases(
     tally.skipped[NOT_DICOM] -= len(cases)
     tally.skipped = +tally.skipped
     return cases
+
+
+def warn_of_missing_endings(folder: Path, files: Sequence[Path], table: Labels, wanted: Input, tally: Tally) -> None:
+    """For a folder that holds DICOM too: ids that could only mean a file that they do not name in full."""
+    others = set(tally.not_dicom)
+    ids = set(map(as_name, table.ids))
+    for file in files:
+        ids.difference_update(file_names(file, folder, with_ending_only=file in others))
+    if meant := [file for file in tally.not_dicom if _suits(file, wanted) and ids & set(file_names(file, folder))]:
+        warnings.warn(
+            f"{table.table.path}: the folder also holds DICOM, so to score {listed(meant)}, give ids with the ending.",
+            stacklevel=2,
+        )
 
 
 def _suits(file: Path, wanted: Input) -> bool:

@@ -18,7 +18,7 @@ from monai_conformal.metrics.ranks import is_first_rank
 from monai_conformal.pipeline import processes
 from monai_conformal.pipeline.cases import Case, Tally
 from monai_conformal.pipeline.grouping import gather_cases
-from monai_conformal.pipeline.headerless import headerless_cases, selected
+from monai_conformal.pipeline.headerless import headerless_cases, selected, warn_of_missing_endings
 from monai_conformal.pipeline.journal import START_OVER, Journal, Scored, content_digest, names_digest, open_journal
 from monai_conformal.pipeline.labels import Labels
 from monai_conformal.pipeline.model import Model
@@ -124,7 +124,10 @@ class _Run:
         tally, table, wanted = self.tally, self.table, model.input
         headers = self.progress(self.files, "Reading headers", len(self.files))
         found, _ = gather_cases(headers, model.selection, wanted, self.from_headers, tally)
-        found += headerless_cases(self.folder, table, wanted, self.from_headers, tally, tally.found_dicom(len(found)))
+        has_dicom = tally.found_dicom(len(found))
+        if table and has_dicom and tally.not_dicom:
+            warn_of_missing_endings(self.folder, self.files, table, wanted, tally)
+        found += headerless_cases(self.folder, table, wanted, self.from_headers, tally, has_dicom)
         tally.check_found_dicom(self.folder, len(found))
         cases = table.attach(found, self.folder) if table else found
         if len(cases) < len(found):

@@ -66,6 +66,14 @@ def test_a_preview_beside_dicom_is_scored_only_if_named_with_its_ending(tmp_path
     assert not tally.skipped
 
 
+def test_an_id_that_lacks_the_ending_beside_dicom_gets_a_hint(tmp_path, bundle, infer, recwarn):
+    save(radiograph(SOPInstanceUID="1.2"), tmp_path / "in/a.dcm")
+    picture(tmp_path / "in/a.png")
+    picture(tmp_path / "in/b.png")
+    assert list(infer(bundle, "id\na\nb\n")[0]) == ["1.2"]
+    assert f"to score {tmp_path}/in/b.png, give ids with the ending" in str(recwarn.pop(UserWarning).message)
+
+
 def test_the_preview_of_a_skipped_image_is_not_scored(tmp_path, bundle, infer):
     save(radiograph(ViewPosition="LL"), tmp_path / "in/a.dcm")
     picture(tmp_path / "in/a.png")

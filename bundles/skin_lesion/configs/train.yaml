@@ -2,7 +2,7 @@
 bundle_root: .
 dataset_dir: $@bundle_root + '/data'
 table: $@dataset_dir + '/train.csv'
-penalty: 0.001 # the best of 0.003, 0.001 and 0.0003 in cross-validation by patient within the training split
+penalty: 0.001 # that of chest_xray; not tuned on skin
 bfloat16: true # faster on processors that have it; set false on others
 
 inference:
