@@ -1,5 +1,7 @@
 import os
+import sys
 
+import pytest
 from hypothesis import settings
 
 # Test processes run side by side; with a thread per core each they would only slow each other.
@@ -7,3 +9,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def own_imports(monkeypatch):
+    """MONAI's workflow leaves a bundle on the path, and its `scripts` imported."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    ours = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "scripts"}
+    yield
+    sys.modules.pop("scripts", None)
+    sys.modules.update(ours)

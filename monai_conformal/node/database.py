@@ -56,6 +56,12 @@ def open_ledger(config: NodeConfig) -> Iterator[Ledger]:
         yield Ledger(engine)
 
 
+def try_database(config: NodeConfig) -> None:
+    """Log in, and change nothing."""
+    with _engine(database_url(config)) as engine, _explained(engine):
+        engine.connect().close()
+
+
 def upgrade(engine: Engine) -> None:
     config = _migrations()
     with _explained(engine), alone(engine) as connection:

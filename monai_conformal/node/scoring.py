@@ -12,7 +12,7 @@ from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
 from monai_conformal.node.config import ModelEntry
-from monai_conformal.node.reporting import NewReport, Scored, Scorer
+from monai_conformal.node.reporting import NewReport, Scored
 from monai_conformal.pipeline.model import Model
 from monai_conformal.pipeline.releasing import GatedDrafter, open_drafter, open_gate
 from monai_conformal.pipeline.studies import open_model, report_study
@@ -31,9 +31,9 @@ _IDENTITY = (
 )
 
 
-def open_scorers(entries: Iterable[ModelEntry]) -> dict[str, Scorer]:
+def open_scorers(entries: Iterable[ModelEntry]) -> dict[str, "ModelScorer"]:
     """By the name that the ledger knows them by. It must not depend on their order: a report replaces its namesake."""
-    scorers: dict[str, Scorer] = {}
+    scorers: dict[str, ModelScorer] = {}
     for entry in entries:
         gate = open_gate(entry.drafter, entry.gate)
         if gate and gate.policy.mode != "stream":
@@ -46,12 +46,12 @@ def open_scorers(entries: Iterable[ModelEntry]) -> dict[str, Scorer]:
         if (name := entry.name or model.name) in scorers:
             raise InputError(f"Two entries under models are both called {name!r}. Give each a name of its own.")
         drafter = open_drafter(entry.drafter, gate, model, calibration) if entry.drafter and gate else None
-        scorers[name] = _ModelScorer(model, calibration, drafter)
+        scorers[name] = ModelScorer(model, calibration, drafter)
     return scorers
 
 
 @dataclass(frozen=True)
-class _ModelScorer:
+class ModelScorer:
     model: Model
     calibration: Calibration
     drafter: GatedDrafter | None = None

@@ -1,13 +1,15 @@
 """C-STORE to a peer."""
 
 import ssl
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 
 from pydicom import Dataset, uid
 from pynetdicom import build_context
 from pynetdicom.association import Association
+from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 from pynetdicom.status import STATUS_SUCCESS, STATUS_WARNING, code_to_category
 
 from monai_conformal.node.destinations import Destination
@@ -38,7 +40,25 @@ def connected(caller: Endpoint, peer: Destination, datasets: Iterable[Dataset]) 
         for dataset in datasets
         for syntax in (dataset.file_meta.TransferSyntaxUID, uid.ImplicitVRLittleEndian)
     }
-    contexts = [build_context(*offer) for offer in sorted(offers)[:_MOST_CONTEXTS]]
+    with _associated(caller, peer, sorted(offers)[:_MOST_CONTEXTS]) as association:
+        yield partial(_store, association)
+
+
+def echo(caller: Endpoint, peer: Destination, sop_classes: Sequence[uid.UID]) -> None:
+    """C-ECHO, and whether the peer would take objects of these classes. Nothing is stored."""
+    syntaxes = (uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian)
+    with _associated(caller, peer, list(product([Verification, *sop_classes], syntaxes))) as association:
+        accepted = {context.abstract_syntax for context in association.accepted_contexts}
+        if refused := [one.name for one in (Verification, *sop_classes) if one not in accepted]:
+            raise RefusedError(f"it does not take {' or '.join(refused)}")
+        if (status := association.send_c_echo().get("Status")) is None:
+            raise DroppedError("the connection was lost")
+        check_status(status, failed=status != 0)
+
+
+@contextmanager
+def _associated(caller: Endpoint, peer: Destination, offers: Iterable[tuple[str, str]]) -> Iterator[Association]:
+    contexts = [build_context(*offer) for offer in offers]
     host, port, title = peer.host or "", peer.port or 0, peer.ae_title or ""
     failures: list[str] = []
     tls = (_noting_failures(peer.tls_context(), failures), host) if peer.tls else None
@@ -52,7 +72,7 @@ def connected(caller: Endpoint, peer: Destination, datasets: Iterable[Dataset]) 
     if not association.is_established and not association.rejected_contexts:
         raise UnavailableError(f"TLS failed ({failures[0]})" if failures else "it does not answer")
     try:
-        yield partial(_store, association)
+        yield association
     finally:
         association.release()
 

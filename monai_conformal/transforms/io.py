@@ -18,6 +18,7 @@ from monai_conformal.dicom.attributes import is_header_attribute, read_attribute
 from monai_conformal.dicom.decoding import is_picture
 from monai_conformal.dicom.header import read_header
 from monai_conformal.dicom.inputs import Input, shared_attributes
+from monai_conformal.dicom.nifti import is_nifti
 from monai_conformal.dicom.pixels import is_blank, load_pixels
 from monai_conformal.dicom.selection import Selection
 from monai_conformal.errors import InputError, listed
@@ -122,12 +123,12 @@ class ReadDemographicsd(MapTransform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         files = self._files(data[self.first_key(dict(data))])
-        headers = [Dataset() if is_picture(file) else read_header(file) for file in files]
+        headers = [Dataset() if is_picture(file) or is_nifti(file) else read_header(file) for file in files]
         columns = [name for name in self.attributes if name in data and not is_header_attribute(name)]
         extra = [name for name in self.attributes if name not in columns]
         told = shared_attributes([read_attributes(one, extra) for one in headers], self.input.case_id(headers[0]))
         values: dict[str, Any] = {name: told.get(name) or cell_text(data.get(name)) for name in (*told, *columns)}
-        judged = [header for header in headers if header]  # a PNG or JPEG has no header to judge
+        judged = [header for header in headers if header]  # a PNG, JPEG or NIfTI file has no header to judge
         skipped = next(filter(None, map(self.selection.reason_to_skip, judged)), "")
         values |= {"id": values["id"] or files[0], "file": files[0], "skipped": skipped}
         if self.input.kind != "image":

@@ -1,0 +1,153 @@
+"""Try everything that a node file names, without starting a node or storing anything."""
+
+import os
+import socket
+import ssl
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from errno import EADDRINUSE
+from itertools import product
+from typing import Literal
+
+from pydicom import uid
+
+from monai_conformal.alignment.promises import why_withheld
+from monai_conformal.app.trial import try_model
+from monai_conformal.calibration.fitted import Calibration
+from monai_conformal.calibration.grounds import grounds_for
+from monai_conformal.calibration.groups import Group, group_key, group_name
+from monai_conformal.dicom.selection import Selection
+from monai_conformal.errors import InputError
+from monai_conformal.node.config import ModelEntry, NodeConfig
+from monai_conformal.node.database import try_database
+from monai_conformal.node.destinations import Destination
+from monai_conformal.node.endpoint import Endpoint
+from monai_conformal.node.scoring import open_scorers
+from monai_conformal.node.sending import RefusedError, UnavailableError, echo
+from monai_conformal.node.stow import knock
+from monai_conformal.reports.sr_forms import SR_CLASSES
+
+Level = Literal["ok", "warning", "PROBLEM"]
+_Findings = Iterator[tuple[Level, str]]
+
+
+@dataclass(frozen=True)
+class Result:
+    """With a problem the node would not start, not score, promise nothing or not deliver."""
+
+    level: Level
+    subject: str
+    text: str
+
+
+def check_node(config: NodeConfig) -> Iterator[Result]:
+    names: list[str] = []
+    for entry in config.models:
+        yield from _results(f"model {entry.name or entry.bundle}", _model(entry, names))
+    yield from _results("listener", _listener(config))
+    yield from _results("storage", _storage(config))
+    yield from _results("destinations", _destinations(config))
+    for destination in config.destinations:
+        yield from _results(f"destination {destination}", _destination(destination, config.listen.ae_title))
+
+
+def _results(subject: str, findings: _Findings) -> list[Result]:
+    """One part's failure does not hide the others'."""
+    results = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", category=UserWarning, module="monai_conformal")
+        try:
+            for level, text in findings:
+                results.append(Result(level, subject, text))
+        except InputError as error:
+            results.append(Result("PROBLEM", subject, str(error)))
+        except (UnavailableError, RefusedError) as error:
+            results.append(Result("PROBLEM", subject, f"{error}."))
+    return results + [Result("warning", subject, str(one.message)) for one in caught]
+
+
+def _model(entry: ModelEntry, names: list[str]) -> _Findings:
+    ((name, scorer),) = open_scorers([entry]).items()
+    model, calibration = scorer.model, scorer.calibration
+    if name in names:
+        yield "PROBLEM", f"Another entry is also called {name!r}. Give each a name of its own."
+    names.append(name)
+    yield "ok", f"{model.name} {model.version} has its weights, and the fingerprint {model.fingerprint}."
+    if calibration.model:
+        yield "ok", f"Calibration {calibration.id} is for this model."
+    if model.selection == Selection() and not model.input.views:
+        yield "warning", "It has no selection, so every image that arrives is scored. Give the entry a `select`."
+    yield from _groups(calibration)
+    if scorer.drafter:
+        gate = scorer.drafter.gate
+        yield "ok", f"Gate {gate.id} is for this calibration and the drafter {scorer.drafter.drafter.writer.name}."
+        closed = [own for own in gate.groups if own.threshold is None]
+        for own in closed:
+            yield "warning", why_withheld(gate.policy, own, own.group)
+    try_model(model)
+    yield "ok", "It scores a constructed DICOM case."
+
+
+def _groups(calibration: Calibration) -> _Findings:
+    grounds = [grounds_for(calibration, group) for group in _expected_groups(calibration)]
+    if promised := sum(one.basis == "group" for one in grounds):
+        yield "ok", f"Groups with a promise: {promised} of {len(grounds)}."
+    else:
+        yield "PROBLEM", "No group has enough cases for a promise. Calibrate on more, or with fewer groups."
+    for one in grounds:
+        for note in one.notes:
+            yield "warning", note if group_name(one.group) in note else f"{group_name(one.group)}: {note}"
+
+
+def _expected_groups(calibration: Calibration) -> list[Group]:
+    """The calibration's groups, and the combinations of sex, band and seen values that it has no case of."""
+    policy, seen = calibration.policy, [own.group for own in calibration.groups]
+    values = [
+        grouping.bands or (["F", "M"] if grouping.kind == "sex" else sorted({one[grouping.attribute] for one in seen}))
+        for grouping in policy.groups
+    ]
+    crossed = (dict(zip(policy.attributes, each, strict=True)) for each in product(*values))
+    return seen + [group for group in crossed if group_key(group) not in calibration.by_group]
+
+
+def _listener(config: NodeConfig) -> _Findings:
+    host, port = config.listen.host, config.listen.port
+    if config.tls:
+        config.tls.context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        if error.errno != EADDRINUSE:
+            raise InputError(f"It can't listen on {host}:{port}. Give an address and port of this machine.") from None
+        yield "warning", f"{host}:{port} is in use. Unless that is this node already, give another port."
+    else:
+        yield "ok", f"{host}:{port} is free."
+
+
+def _storage(config: NodeConfig) -> _Findings:
+    folder = config.storage.absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"{folder} can't be written. Give a folder that the node's user may write to.")
+    yield "ok", f"{folder} can be written."
+    if config.database:
+        try_database(config)
+        yield "ok", "The database answers."
+
+
+def _destinations(config: NodeConfig) -> _Findings:
+    if not config.named_destinations():
+        yield "warning", "There is none, so reports are only kept in the storage."
+
+
+def _destination(destination: Destination, ae_title: str) -> _Findings:
+    destination.check()
+    if destination.url:
+        knock(destination)
+        yield "ok", "It answers an empty STOW-RS request."
+    else:
+        classes = {"sr": SR_CLASSES[destination.sr_class], "picture": uid.SecondaryCaptureImageStorage}
+        echo(Endpoint(ae_title), destination, [classes[kind] for kind in destination.kinds])
+        yield "ok", "It answers C-ECHO, and takes our kinds of object."

@@ -1,0 +1,80 @@
+"""A first policy and node file for a bundle. Only its configs are read, so the weights may still be missing."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+from string import Template
+
+from monai_conformal.errors import InputError, listed
+from monai_conformal.handlers.fingerprint import read_inference_config
+from monai_conformal.pipeline.bundle import Metadata, find_bundle, read_metadata, shipped_folder
+from monai_conformal.pipeline.bundle_settings import own_classes
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_OUR_POLICIES = {"Breast density classification": "breast_density"}  # by the name in the model zoo's metadata
+
+
+def write_starting_files(bundle: str, out: Path) -> str:
+    """Both files or neither. Returns what to do next."""
+    root = find_bundle(bundle)
+    metadata = read_metadata(root)
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file. Give a folder.")
+    policy, node = out / "policy.yaml", out / "node.yaml"
+    if taken := [file for file in (policy, node) if os.path.lexists(file)]:
+        raise InputError(f"{listed(taken)} would be replaced. Move what is there, or give another folder with --out.")
+    named = bundle if root == shipped_folder("bundles") / bundle and not Path(bundle).is_absolute() else str(root)
+    own = metadata.conformal.calibration
+    calibration = "calibration: calibration.json"
+    if own and (root / own).is_file():
+        calibration = f"# {calibration}  # once you have made yours; until then the bundle's own is used"
+    texts = {
+        policy: _policy(root, metadata),
+        node: _filled("node.yaml", bundle=_quoted(named), calibration=calibration),
+    }
+    out.mkdir(parents=True, exist_ok=True)
+    for file, text in texts.items():
+        with file.open("x", encoding="utf-8") as opened:
+            opened.write(text)
+    at = {name: shlex.quote(str(out / name)) for name in ("policy.yaml", "node.yaml", "calibration.json")}
+    return (
+        f"Wrote {policy} and {node}. Read both, then:\n"
+        f"  monai-conformal infer DICOM_DIR --bundle {shlex.quote(bundle)} --policy {at['policy.yaml']} "
+        "--labels labels.csv --out scores.csv\n"
+        f"  monai-conformal calibrate scores.csv --policy {at['policy.yaml']} --out {at['calibration.json']}\n"
+        f"  monai-conformal check --config {at['node.yaml']}"
+    )
+
+
+def _policy(root: Path, metadata: Metadata) -> str:
+    ours = shipped_folder("bundles") / _OUR_POLICIES.get(metadata.name, "") / "policy.yaml"
+    if ready := next((file for file in (root / "policy.yaml", ours) if file.is_file()), None):
+        return _filled("ready_policy.yaml", policy=ready.read_text(encoding="utf-8-sig"))
+    classes = own_classes(metadata)
+    try:
+        postprocessing = json.dumps(read_inference_config(root).get("postprocessing"), default=str)
+    except (KeyError, ValueError) as error:
+        raise InputError(f"The inference config of {root} could not be read: {error}") from None
+    is_multilabel = '"sigmoid": true' in postprocessing and len(classes) > 1
+    names = f"[{', '.join(map(_quoted, classes))}]"
+    return _filled(
+        "policy.yaml",
+        task="multilabel  # a guess, since the postprocessing has a sigmoid" if is_multilabel else "multiclass",
+        classes=f"classes: {names}" if len(classes) > 1 else f"# classes: {_lacking(classes)}",
+        example=_quoted(classes[-1] if classes else "second"),
+    )
+
+
+def _lacking(classes: tuple[str, ...]) -> str:
+    if classes:
+        return f"[other, {_quoted(classes[0])}]  # the one output scores the second"
+    return "[first, second]  # FILL THIS IN: the bundle's metadata does not name its outputs"
+
+
+def _filled(name: str, **values: str) -> str:
+    return Template((_TEMPLATES / name).read_text(encoding="utf-8")).substitute(values)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=not text.isprintable())

@@ -1,0 +1,38 @@
+"""The commands that lead from a bundle to a node that is ready."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from monai_conformal.cli.console import say
+
+
+def init(
+    bundle: Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle's folder, or the name of a shipped one.")],
+    out: Annotated[Path, typer.Option(help="The folder to write to. No file in it is replaced.")] = Path(),
+) -> None:
+    """Write a commented policy.yaml and node.yaml for a bundle."""
+    from monai_conformal.app.init import write_starting_files
+
+    say(write_starting_files(bundle, out))
+
+
+def check(
+    config: Annotated[Path | None, typer.Option(help="The node file. Without one: the defaults of serve.")] = None,
+) -> None:
+    """Try a node file before go-live: models, calibrations, gates, storage and destinations."""
+    from monai_conformal.node.config import read_config
+
+    settings = read_config(config)  # before torch is imported, so that a mistake is told at once
+    from monai_conformal.app.check import check_node
+
+    counts: Counter[str] = Counter()
+    for result in check_node(settings):
+        counts[result.level] += 1
+        typer.echo(f"{result.level:<8} {result.subject}: {result.text}")
+    verdict = "NOT ready" if counts["PROBLEM"] else "Ready"
+    typer.echo(f"\n{verdict}. Problems: {counts['PROBLEM']}. Warnings: {counts['warning']}.")
+    if counts["PROBLEM"]:
+        raise typer.Exit(1)

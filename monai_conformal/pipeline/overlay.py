@@ -1,0 +1,129 @@
+"""What the overlays in configs/ call: calibration and decisions inside a bundle's own evaluator."""
+
+import json
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from monai.engines import IterationEvents, SupervisedEvaluator
+from monai.transforms import Compose, Transform
+from monai.utils import CommonKeys, ensure_tuple
+
+from monai_conformal.calibration.fitted import Calibration
+from monai_conformal.calibration.names import comparable
+from monai_conformal.calibration.policy import as_policy
+from monai_conformal.dicom.attributes import is_header_attribute
+from monai_conformal.errors import InputError
+from monai_conformal.files import write_text
+from monai_conformal.handlers import CalibrationSaver, ReportSaver
+from monai_conformal.handlers.engines import sampler_of
+from monai_conformal.handlers.fingerprint import check_preprocessing, read_inference_config, weight_digests
+from monai_conformal.metrics.ranks import gather, is_first_rank
+from monai_conformal.pipeline.bundle import as_data, selected_cases
+from monai_conformal.pipeline.labels import Labels
+from monai_conformal.pipeline.model import Model
+from monai_conformal.transforms import ConformalDecisiond, ReadDemographicsd
+from monai_conformal.transforms.decision import as_decision, read_decisions
+from monai_conformal.transforms.readers import is_dicom
+
+_LOGITS, _DECISION = "conformal_logits", "decision"
+
+
+class Overlay:
+    """Runs a bundle's evaluator on the logits that `infer` would give. Its postprocessing and handlers run as ever.
+
+    Args:
+        bundle_root: the bundle's folder.
+        preprocessing: that of the run, to refuse one that an override has changed.
+        policy: the policy to calibrate by.
+        calibration: without a policy, the calibration to decide by.
+    """
+
+    def __init__(
+        self,
+        bundle_root: str | Path,
+        preprocessing: Transform,
+        policy: str | Path | None = None,
+        calibration: str | Path = "calibration.json",
+    ) -> None:
+        self.path = Path(calibration)
+        fitted = None if policy else Calibration.load(calibration)
+        self.policy = fitted.policy if fitted else as_policy(policy or "")
+        self.model = Model(bundle_root, "cpu", self.policy, (fitted.columns or fitted.classes) if fitted else ())
+        check_preprocessing(preprocessing, read_inference_config(self.model.root))
+        self.key = self.model.preparation.key
+        told = ReadDemographicsd(
+            self.key, self.policy.attributes, selection=self.model.selection, input=self.model.input
+        )
+        self.transform = Compose([told, self.model.preparation])
+
+    def cases(self, folder: str | Path, labels: str | Path | None = None) -> list[dict[Hashable, Any]]:
+        """The DICOM cases under a folder as a dataset's data, with `labels` joined as by `infer`."""
+        cases = selected_cases(folder, self.model.selection, self.model.input)
+        if not labels:
+            return [{self.key: as_data(case)} for case in cases]
+        table = Labels(Path(labels))
+        carried = [name for name in table.columns if name in ("label", "patient_id", *self.policy.attributes)]
+        data: list[dict[Hashable, Any]] = [
+            {name: case.attributes.get(name, "") for name in carried} | {self.key: as_data(case)}
+            for case in table.attach(cases, Path(folder))
+        ]
+        if self.policy.task != "multilabel" and "label" in carried:  # a bundle's postprocessing expects an index
+            places = {comparable(name): place for place, name in enumerate(self.model.classes)}
+            if all(comparable(case["label"]) in places for case in data) and len(places) > 1:
+                return [case | {"label": places[comparable(case["label"])]} for case in data]
+        return data
+
+    def calibrate(self, evaluator: SupervisedEvaluator, label_key: str = CommonKeys.LABEL) -> None:
+        model = self.model
+        self._take_logits(evaluator)
+        saver = CalibrationSaver(self.policy, self.path, model.classes, model.fingerprint, "logits", _LOGITS, label_key)
+        saver.attach(evaluator)
+        evaluator.run()
+
+    def predict(self, evaluator: SupervisedEvaluator, output_dir: str | Path) -> None:
+        """Write decisions.jsonl, and a report per study if the cases are DICOM."""
+        model, calibration = self.model, Calibration.load(self.path)
+        calibration.check_model(model.fingerprint)
+        classes = model.classes if len(model.classes) == len(calibration.classes) else None
+        decide = ConformalDecisiond(
+            _LOGITS, calibration=calibration, model=model.fingerprint, scores="logits", classes=classes
+        )
+        records: list[dict[str, Any]] = []
+
+        def add_decisions(engine: Any) -> None:
+            data = decide({**engine.state.batch, _LOGITS: engine.state.output[_LOGITS]})
+            engine.state.output[_DECISION] = data[_DECISION]
+            records.extend(as_decision(record).record() for record in read_decisions(data, _DECISION)[0])
+
+        self._take_logits(evaluator)
+        evaluator.add_event_handler(IterationEvents.FORWARD_COMPLETED, add_decisions)
+        data = evaluator.data_loader.dataset.data  # type: ignore[union-attr]
+        are_dicom = all(is_dicom(ensure_tuple(case[self.key])[0]) for case in data)
+        if are_dicom and all(map(is_header_attribute, self.policy.attributes)):
+            ReportSaver(output_dir, calibration, model.name, model.version, model.notice).attach(evaluator)
+        evaluator.run()
+        rows, kept = gather(records, [record["id"] for record in records], sampler_of(evaluator))
+        if is_first_rank():
+            write_text(Path(output_dir, "decisions.jsonl"), "".join(json.dumps(rows[row]) + "\n" for row in kept))
+
+    def _take_logits(self, evaluator: SupervisedEvaluator) -> None:
+        """Put them into the engine's output under a key that no postprocessing knows."""
+
+        def check_weights(engine: Engine) -> None:
+            if weight_digests(evaluator.network) != weight_digests(self.model.network):
+                raise InputError(
+                    f"This run's weights are not those that the inference config in {self.model.root} loads, so its "
+                    "results would not hold for that bundle. Put the checkpoint there, and use no override."
+                )
+
+        def infer(inputs: torch.Tensor, network: torch.nn.Module) -> torch.Tensor:
+            state: Any = evaluator.state
+            outputs, state.output[_LOGITS] = self.model.run(inputs, self.model.inferer, network)
+            return outputs
+
+        evaluator.add_event_handler(Events.EPOCH_STARTED, check_weights)
+        evaluator.inferer = infer  # type: ignore[assignment]
+        evaluator.amp = False  # as in `report` and `serve`

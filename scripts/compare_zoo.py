@@ -1,0 +1,138 @@
+"""Compare our logits with those of the model zoo's classification bundles' own evaluators.
+
+    python scripts/compare_zoo.py path/to/model-zoo [BUNDLE ...]
+
+Each bundle is copied and given random weights; no other file of it changes, and nothing is downloaded. Per bundle it
+prints the largest difference for the files that it was written for, and for the same pixels as DICOM. Then it
+calibrates and decides with the overlays under `python -m monai.bundle run`, and compares those decisions with ours.
+breast_density_classification needs torchvision.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import chdir
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from monai.bundle import ConfigWorkflow
+from monai.engines import IterationEvents
+from PIL import Image
+from pydicom import Dataset, FileMetaDataset, uid
+
+from monai_conformal.calibration.arrays import predict
+from monai_conformal.calibration.policy import as_policy
+from monai_conformal.handlers.fingerprint import read_inference_config
+from monai_conformal.pipeline.bundle import shipped_folder
+from monai_conformal.pipeline.model import Model
+
+COUNT = 12
+SETTINGS = {
+    "breast_density_classification": {},
+    "classification_template": {"loader": "grey"},
+    "endoscopic_inbody_classification": {},
+    "pathology_nuclei_classification": {"other_files": {"label": "{stem}.mask.png"}},
+}
+
+
+def give_random_weights(root: Path) -> None:
+    torch.manual_seed(0)
+    if "breast" in root.name:  # its config asks for ImageNet weights, which the checkpoint then replaces
+        from torchvision.models import Inception_V3_Weights, inception_v3
+
+        cached = Path(torch.hub.get_dir(), "checkpoints", Path(Inception_V3_Weights.DEFAULT.url).name)
+        cached.parent.mkdir(parents=True)
+        torch.save(inception_v3(init_weights=False).state_dict(), cached)
+    network = read_inference_config(root).get_parsed_content("network_def")
+    (root / "models").mkdir(exist_ok=True)
+    torch.save(network.state_dict(), root / "models/model.pt")
+
+
+def make_cases(root: Path, folder: Path) -> list[dict]:
+    if "breast" in root.name:
+        smallest = sorted(root.glob("sample_data/*/*.jpg"), key=lambda file: file.stat().st_size)[:COUNT]
+        return [{"image": shutil.copy(file, folder), "label": "ABCD".index(file.parent.name)} for file in smallest]
+    random, cases = np.random.default_rng(0), []
+    for number in range(COUNT):
+        coarse = random.integers(20, 235, (6, 6) if "template" in root.name else (6, 6, 3), np.uint8)
+        Image.fromarray(coarse).resize((128, 96), Image.Resampling.BICUBIC).save(folder / f"{number}.png")
+        cases.append({"image": str(folder / f"{number}.png"), "label": number % 2})
+        if "nuclei" in root.name:
+            mask = Image.fromarray((coarse[..., 0] > 160).astype(np.uint8)).resize((128, 96))
+            mask.save(folder / f"{number}.mask.png")
+            cases[-1] |= {"label": str(folder / f"{number}.mask.png"), "truth": number % 2}
+    return cases
+
+
+def as_dicom(picture: str) -> Path:
+    pixels, image = np.asarray(Image.open(picture)), Dataset()
+    image.file_meta = FileMetaDataset()
+    image.SOPClassUID = uid.SecondaryCaptureImageStorage
+    image.StudyInstanceUID, image.SeriesInstanceUID = uid.generate_uid(), uid.generate_uid()
+    image.set_pixel_data(pixels, "RGB" if pixels.ndim == 3 else "MONOCHROME2", 8)
+    image.save_as(file := Path(picture).with_suffix(".dcm"), enforce_file_format=True)
+    return file
+
+
+def own_logits(root: Path, config: Path, overrides: Path) -> torch.Tensor:
+    outputs = []
+    workflow = ConfigWorkflow([str(config), str(overrides)], workflow_type="infer", bundle_root=str(root))
+    workflow.initialize()
+    evaluator = workflow.parser.get_parsed_content("evaluator")
+    evaluator.add_event_handler(
+        IterationEvents.FORWARD_COMPLETED,
+        lambda engine: outputs.append(torch.tensor(engine.state.output["pred"].tolist())),
+    )
+    evaluator.run()
+    return torch.cat(outputs)
+
+
+def compare(root: Path, folder: Path) -> None:
+    give_random_weights(root)
+    cases = make_cases(root, folder)
+    config, overrides = next(root.glob("configs/inference.*")), folder / "data.json"
+    data = {"dataset::data": cases, "dataloader::batch_size": 1, "dataloader::num_workers": 0, "finalize": []}
+    overrides.write_text(json.dumps(data))
+    policy = folder / "policy.yaml"
+    policy.write_text(json.dumps({"alpha": 0.3, "model": SETTINGS[root.name]}))
+
+    model = Model(root, "cpu", as_policy(policy))
+    ours = torch.stack(model.score(case["image"] for case in cases))
+    dicom = torch.stack(model.score(as_dicom(case["image"]) for case in cases))
+    theirs = own_logits(root, config, overrides)
+
+    run = [sys.executable, "-m", "monai.bundle", "run", "--bundle_root", str(root), "--config_file"]
+    for overlay in ("calibrate", "predict"):
+        files = f"{config},{overrides},{shipped_folder('configs') / overlay}.yaml"
+        truth = ["--label_key", "truth"] if "truth" in cases[0] else []
+        done = subprocess.run([*run, files, *truth], capture_output=True, text=True, check=False)
+        if done.returncode:
+            sys.exit(done.stderr)
+    decided = [json.loads(line)["set"] for line in (folder / "conformal/decisions.jsonl").read_text().splitlines()]
+    expected = predict("calibration.json", logits=ours, classes=model.classes, model=model.fingerprint)
+    same = sum(list(one.set) == other for one, other in zip(expected, decided, strict=True))
+    print(
+        f"{root.name} {model.version}: largest difference {(ours - theirs).abs().max():g} for its own files, "
+        f"{(dicom - theirs).abs().max():g} for DICOM (logits vary by {theirs.std(dim=0).mean():.2g} between cases); "
+        f"{same} of {len(cases)} sets the same under the overlays",
+        flush=True,
+    )
+
+
+def main(zoo: str, *names: str) -> None:
+    for name in names or SETTINGS:
+        with TemporaryDirectory() as scratch:
+            root = Path(shutil.copytree(Path(zoo, "models", name), Path(scratch, name)))
+            os.environ |= {"TORCH_HOME": scratch, "PYTHONPATH": str(root)}
+            sys.path.insert(0, str(root))  # for its scripts
+            with chdir(scratch):
+                compare(root, Path(scratch))
+            sys.modules.pop("scripts", None)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
