@@ -11,6 +11,7 @@ from sqlalchemy.exc import ArgumentError
 from monai_conformal.dicom.selection import Selection
 from monai_conformal.node.destinations import Destination, by_name
 from monai_conformal.node.doors import Doors
+from monai_conformal.node.monitoring.settings import Monitoring
 from monai_conformal.node.retention import Retention
 from monai_conformal.settings import OneOrMore, Settings, read_yaml
 
@@ -57,6 +58,7 @@ class NodeConfig(Doors):
     models: Annotated[tuple[ModelEntry, ...], Field(min_length=1), OneOrMore] = (ModelEntry(bundle="chest_xray"),)
     destinations: Annotated[tuple[Destination, ...], OneOrMore] = ()
     retention: Retention = Retention()
+    monitoring: Monitoring = Monitoring()
 
     @model_validator(mode="after")
     def _check_repeats(self) -> Self:

@@ -1,5 +1,6 @@
 """What arrived, and which model and calibration decided what. Every change is one transaction."""
 
+import random
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -45,8 +46,9 @@ class KeptReport:
 
 
 class Ledger:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, label_share: float = 0) -> None:
+        self.engine, self._label_share = engine, label_share
+        self._lots = random.Random()
 
     def record_arrival(self, study_uid: str, image_uid: str, file: str, caller: str, accession: str = "") -> Revision:
         now = time.time()
@@ -55,7 +57,7 @@ class Ledger:
             waiting["accession"] = accession[:_LONGEST_ACCESSION]
         upsert = (
             self._insert(studies)
-            .values(uid=study_uid, revision=1, **waiting)
+            .values(uid=study_uid, revision=1, drawn=self._lots.random() < self._label_share, **waiting)
             .on_conflict_do_update(index_elements=["uid"], set_={"revision": studies.c.revision + 1, **waiting})
             .returning(studies.c.id, studies.c.revision)
         )

@@ -27,7 +27,7 @@ def paired_ledger(config: NodeConfig, spool: Spool) -> Iterator[Ledger]:
         engine = parts.enter_context(open_database(database_url(config)))
         if config.database is not None:
             _pair(engine, spool)
-        yield Ledger(engine)
+        yield Ledger(engine, config.monitoring.label_share)
 
 
 def _pair(engine: Engine, spool: Spool) -> None:

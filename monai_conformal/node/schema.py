@@ -8,10 +8,12 @@ from sqlalchemy import (
     ForeignKey,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
     UniqueConstraint,
+    false,
     true,
 )
 
@@ -27,6 +29,7 @@ studies = Table(
     Column("last_arrival", Double, nullable=False),
     Column("accession", Text, nullable=False, server_default="", index=True),
     Column("holds_images", Boolean, nullable=False, server_default=true()),  # until retention deletes them
+    Column("drawn", Boolean, nullable=False, server_default=false()),  # for labelling, when its first image came
     Index("studies_by_state", "state", "last_arrival"),
     Index("studies_by_age", "holds_images", "last_arrival"),
 )
@@ -102,4 +105,136 @@ deliveries = Table(
     Column("reason", Text, nullable=False),  # why the last attempt failed
     Column("sent", Double),
     Index("deliveries_by_state", "state", "destination", "id"),
+)
+
+# Who did what. The node itself is the user "node".
+actions = Table(
+    "actions",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("time", Double, nullable=False),
+    Column("user", Text, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("study", ForeignKey("studies.id"), index=True),
+    Column("details", JSON, nullable=False),
+)
+
+# One model with one set of weights. Whoever changes its cases, calibrations or alarms locks this row first.
+monitors = Table(
+    "monitors",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("model", Text, nullable=False),
+    Column("fingerprint", Text, nullable=False),
+    Column("classes", JSON, nullable=False),  # in the order of the logits
+    Column("salt", Text, nullable=False),  # of the patient keys
+    Column("configured", Text, nullable=False),  # the node file's calibration
+    Column("calibration", Text, nullable=False),  # the one in use
+    Column("judged_by", Text, nullable=False),  # what its gate needs: label, reference or aligned; empty without one
+    Column("queue_after", Integer, nullable=False),  # no case up to this one waits for a label
+    Column("turns", Integer, nullable=False),  # how many cases have come to count
+    Column("started", Double, nullable=False),
+    UniqueConstraint("model", "fingerprint", name="one_monitor_per_weights"),
+)
+
+calibrations = Table(
+    "calibrations",
+    metadata,
+    Column("monitor", ForeignKey("monitors.id"), primary_key=True),
+    Column("id", Text, primary_key=True),
+    Column("origin", Text, nullable=False),  # node file or ledger
+    Column("content", Text, nullable=False),
+    Column("outline", JSON, nullable=False),  # its task, classes and findings, for processes without torch
+    Column("gate", Text),
+    Column("no_gate", Text, nullable=False),  # why it has none
+    Column("comparison", JSON(none_as_null=True)),
+    Column("replaced", Text),  # the way back
+    Column("after_case", Integer, nullable=False),  # the newest case when it was made
+    Column("after_alarm", Integer, nullable=False),  # the newest alarm then; later ones stand
+    Column("last_case", Integer, nullable=False),  # how far its martingales have read
+    Column("last_turn", Integer, nullable=False),
+    Column("time", Double, nullable=False),
+)
+
+# An image, series or set of views, as one model scored it.
+cases = Table(
+    "cases",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("monitor", ForeignKey("monitors.id"), nullable=False),
+    Column("study", ForeignKey("studies.id"), nullable=False),
+    Column("uid", Text, nullable=False, index=True),
+    Column("series", Text, nullable=False, index=True),
+    Column("patient", Text, nullable=False),  # a keyed hash
+    Column("logits", LargeBinary),  # little-endian doubles; null if it could not be scored
+    Column("outlier_score", Double),
+    Column("attributes", JSON, nullable=False),
+    Column("group", Text, nullable=False),
+    Column("calibration", Text, nullable=False),
+    Column("decision", JSON, nullable=False),
+    Column("draft", JSON(none_as_null=True)),
+    Column("time", Double, nullable=False),
+    Column("standing", Boolean, nullable=False),  # until it leaves its study, or the report is withdrawn
+    Column("first", Boolean, nullable=False),  # the one case that stands for its patient
+    Column("sample", Text, nullable=False),  # drawn, complete or empty
+    Column("label", JSON(none_as_null=True)),  # the true classes
+    Column("reference", Text),
+    Column("aligned", Boolean),
+    Column("wanted", Boolean, nullable=False),  # drawn, and lacks its label or what the gate needs
+    Column("turn", Integer),  # its place among the labelled cases that count; 0 while it is drawn and waits for one
+    UniqueConstraint("study", "monitor", "uid", name="one_case_per_study"),
+    Index("cases_in_order", "monitor", "id"),
+    Index("cases_by_time", "monitor", "time"),
+    Index("cases_by_patient", "patient", "first"),
+    Index("cases_wanted", "monitor", "wanted", "id"),
+    Index("cases_by_turn", "monitor", "turn", "id"),
+)
+
+# Sums over the cases, so that no page walks them.
+tallies = Table(
+    "tallies",
+    metadata,
+    Column("monitor", ForeignKey("monitors.id"), primary_key=True),
+    Column("day", Integer, primary_key=True),  # since 1970, in UTC
+    Column("group", Text, primary_key=True),
+    Column("counts", JSON, nullable=False),
+)
+
+martingales = Table(
+    "martingales",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("monitor", ForeignKey("monitors.id"), nullable=False),
+    Column("calibration", Text, nullable=False),
+    Column("group", Text, nullable=False),
+    Column("kind", Text, nullable=False),  # scores or labels
+    Column("cases", Integer, nullable=False),
+    Column("log_value", Double, nullable=False),
+    Column("log_level", Double, nullable=False),  # at which it alarms
+    Column("state", JSON, nullable=False),
+    UniqueConstraint("monitor", "calibration", "group", "kind", name="one_martingale_per_kind"),
+)
+
+steps = Table(
+    "steps",
+    metadata,
+    Column("martingale", ForeignKey("martingales.id"), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("score", Double, nullable=False),
+    Column("log_value", Double, nullable=False),
+    Column("time", Double, nullable=False),  # of its case
+)
+
+alarms = Table(
+    "alarms",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("monitor", ForeignKey("monitors.id"), nullable=False, index=True),
+    Column("calibration", Text, nullable=False),
+    Column("group", Text, nullable=False),
+    Column("attributes", JSON, nullable=False),  # the group, by attribute
+    Column("kind", Text, nullable=False),
+    Column("cases", Integer, nullable=False),  # that the martingale had seen
+    Column("last_case", Integer, nullable=False),  # the newest that it may depend on
+    Column("time", Double, nullable=False),
 )
