@@ -32,6 +32,7 @@ def calibrate(
     ids: Any = None,
     patient_ids: Any = None,
     model: str | None = None,
+    outlier_scores: Any = None,
 ) -> Calibration:
     """Set the thresholds that keep a policy's promises, from labelled cases that the model was not trained on.
 
@@ -46,6 +47,7 @@ def calibrate(
         ids: a name per case. `boundary: random` needs them.
         patient_ids: without them each case is taken to be another patient.
         model: a fingerprint of the model, for `predict` to check.
+        outlier_scores: per case, how unlike the training images it is. The policy's `outlier_rate` needs them.
     """
     policy = as_policy(policy)
     scores = _scores(logits, probabilities)
@@ -62,6 +64,7 @@ def calibrate(
         _texts(patient_ids, len(scores), "patient_ids"),
         model,
         tuple(names),
+        _outlier_scores(outlier_scores, len(scores)),
     )
     if texts is not None:
         return fit(policy, cases, labels_by_name(texts, names, order, policy, _where))
@@ -77,6 +80,7 @@ def predict(
     attributes: Any = None,
     ids: Any = None,
     model: str | None = None,
+    outlier_scores: Any = None,
 ) -> Decisions:
     """Decide new cases. The arguments are those of `calibrate`, and `classes` defaults to the calibration's order."""
     calibration = as_calibration(calibration)
@@ -84,7 +88,8 @@ def predict(
     names = _column_names(scores, classes, calibration.output_classes() if classes is None else (), calibration.policy)
     ordered = as_logits(scores, logits is None, names, calibration.classes, calibration.policy, _where)
     ids = _texts(ids, len(scores), "ids")
-    cases = ScoredCases(calibration.classes, ordered, _where, as_columns(attributes), ids, model=model)
+    columns, outliers = as_columns(attributes), _outlier_scores(outlier_scores, len(scores))
+    cases = ScoredCases(calibration.classes, ordered, _where, columns, ids, model=model, outlier_scores=outliers)
     return decide(calibration, cases)
 
 
@@ -105,6 +110,12 @@ def _scores(logits: Any, probabilities: Any) -> Tensor:
         raise InputError(f"The scores have the shape {tuple(scores.shape)}. Give (cases, classes).")
     scores = scores if scores.is_floating_point() else scores.double()
     return scores[:, None] if scores.ndim == 1 else scores
+
+
+def _outlier_scores(values: Any, count: int) -> Tensor | None:
+    if values is None:
+        return None
+    return _tensor(as_list(values, count, "outlier_scores"), "outlier_scores").double().reshape(count)
 
 
 def _column_names(scores: Tensor, given: Sequence[Any] | None, default: Sequence[str], policy: Policy) -> list[str]:

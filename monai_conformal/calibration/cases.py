@@ -33,6 +33,7 @@ class ScoredCases:
     patient_ids: Sequence[str] | None = None
     model: str | None = None
     columns: tuple[str, ...] = ()
+    outlier_scores: Tensor | None = None  # float64, on the CPU
 
     def __len__(self) -> int:
         return len(self.logits)
@@ -46,6 +47,7 @@ class ScoredCases:
             attributes={name: [column[row] for row in taken] for name, column in self.attributes.items()},
             ids=self.ids and [self.ids[row] for row in taken],
             patient_ids=self.patient_ids and [self.patient_ids[row] for row in taken],
+            outlier_scores=None if self.outlier_scores is None else self.outlier_scores[rows],
         )
 
     def boundary(self, policy: Policy) -> Tensor:

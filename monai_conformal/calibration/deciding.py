@@ -15,6 +15,7 @@ from monai_conformal.stats.findings import beyond_thresholds, consistent, findin
 from monai_conformal.stats.sets import LOG_ZERO, prediction_sets
 
 _UNVERIFIED_MODEL = "The calibration names no model. The promises hold only if it was made from this model's scores."
+_UNTESTED = "No outlier score was given, so nothing shows that this case is like those calibrated on."
 
 
 def decide(calibration: Calibration, cases: ScoredCases) -> Decisions:
@@ -27,6 +28,12 @@ def decide(calibration: Calibration, cases: ScoredCases) -> Decisions:
     if cases.model and not calibration.model:
         grounds = [replace(each, notes=(*each.notes, _UNVERIFIED_MODEL)) for each in grounds]
     scores, unscored = prepared(cases.logits, policy, calibration.temperature)
+    outlying = torch.zeros_like(unscored)
+    if calibration.outlier_above is not None and cases.outlier_scores is None:
+        grounds = [replace(each, notes=(*each.notes, _UNTESTED)) for each in grounds]
+    elif calibration.outlier_above is not None and cases.outlier_scores is not None:
+        outlying = ~(cases.outlier_scores <= calibration.outlier_above).to(device) & ~unscored  # NaN too
+    unscored = unscored | outlying
     scores = scores.masked_fill(unscored[:, None], 0)
     index = index.to(device)
     # The last row stands for no grounds at all.
@@ -40,7 +47,7 @@ def decide(calibration: Calibration, cases: ScoredCases) -> Decisions:
     else:
         sets = prediction_sets(calibration.rule, scores, thresholds[:, :2], cases.boundary(policy))
     ruled_in, ruled_out = consistent(ruled_in, ruled_out, sets, members)
-    return Decisions(sets, ruled_in, ruled_out, calibration, scores, unscored, cases.ids, grounds, index)
+    return Decisions(sets, ruled_in, ruled_out, calibration, scores, unscored, outlying, cases.ids, grounds, index)
 
 
 def _threshold_table(calibration: Calibration, grounds: list[Grounds | None], device: torch.device) -> Tensor:

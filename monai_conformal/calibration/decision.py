@@ -17,6 +17,7 @@ Confidence = Literal["highly_confident", "cautionary", "uncertain", "non_diagnos
 
 _UNDECIDED = "Every class is kept and no finding is decided."
 _UNSCORED = f"The model gave no valid scores for this case. {_UNDECIDED}"
+_OUTLYING = f"This case is unlike those that the model was calibrated on. {_UNDECIDED}"
 _ROWS_AT_ONCE = 4096
 
 
@@ -65,6 +66,7 @@ class Decisions(Sequence[Decision]):
     _calibration: Calibration
     _scores: Tensor
     _unscored: Tensor
+    _outlying: Tensor
     _ids: Sequence[str] | None
     _grounds: Sequence[Grounds]
     _grounds_index: Tensor
@@ -92,10 +94,10 @@ class Decisions(Sequence[Decision]):
         scores = self._scores[taken]
         probabilities = scores.sigmoid() if calibration.policy.task == "multilabel" else scores.exp()
         order = scores.argsort(dim=1, descending=True, stable=True)
-        masks = (mask[taken] for mask in (self.sets, self.ruled_in, self.ruled_out, self._unscored))
+        masks = (mask[taken] for mask in (self.sets, self.ruled_in, self.ruled_out, self._unscored, self._outlying))
         columns = (column.tolist() for column in (self._grounds_index[taken], probabilities, order, *masks))
         decisions = []
-        for row, index, p, ranked, kept, ruled_in, ruled_out, unscored in zip(rows, *columns, strict=True):
+        for row, index, p, ranked, kept, ruled_in, ruled_out, unscored, outlying in zip(rows, *columns, strict=True):
             grounds = self._grounds[index]
             basis: Basis = "none" if unscored else grounds.basis
             members = tuple(classes[position] for position in ranked if kept[position])
@@ -107,7 +109,7 @@ class Decisions(Sequence[Decision]):
                     set=members,
                     findings=findings,
                     confidence="non_diagnostic" if basis == "none" else _confidence(calibration, members, findings),
-                    notes=(_UNSCORED,) if unscored else grounds.notes,
+                    notes=(_OUTLYING if outlying else _UNSCORED,) if unscored else grounds.notes,
                     probabilities=None if unscored else dict(zip(classes, p, strict=True)),
                     basis=basis,
                 )

@@ -40,6 +40,7 @@ class Thresholds(Stored):
     cases: NonNegativeInt
     set: SetThreshold | None
     findings: dict[str, FindingThresholds]
+    drift_reference: dict[Literal["scores", "labels"], tuple[float, ...]] = {}  # sorted; see calibration/drift.py
 
 
 class Calibration(StoredFile):
@@ -54,6 +55,7 @@ class Calibration(StoredFile):
     temperature: PositiveFloat
     raps_lambda: float
     raps_k_reg: int
+    outlier_above: float | None = None
     rows: NonNegativeInt
     tuning_cases: NonNegativeInt
     pooled: Thresholds

@@ -4,10 +4,12 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from monai_conformal.calibration.cases import ScoredCases, prepared, rows_named
+from monai_conformal.calibration.drift import Kind, as_reference, of_prepared
 from monai_conformal.calibration.fitted import (
     Calibration,
     FindingThresholds,
@@ -23,7 +25,7 @@ from monai_conformal.calibration.patients import split_rows
 from monai_conformal.calibration.policy import Finding, Policy
 from monai_conformal.errors import InputError, listed
 from monai_conformal.stats.findings import finding_scores, has_findings
-from monai_conformal.stats.ranks import tail_rank
+from monai_conformal.stats.ranks import cases_needed, tail_rank
 from monai_conformal.stats.sets import SetRule, kth_smallest, log_probabilities, true_class_scores
 from monai_conformal.stats.tuning import fit_temperature, tune_raps
 
@@ -39,8 +41,9 @@ class _Evidence:
     set_scores: Tensor | None
     finding_scores: Tensor
     has_finding: Tensor
+    drift_scores: dict[Kind, np.ndarray]
 
-    def thresholds(self, group: Group, rows: Tensor) -> Thresholds:
+    def thresholds(self, group: Group, rows: Tensor, watched: bool = True) -> Thresholds:
         j = tail_rank(len(rows), self.policy.alpha, self.policy.confidence)
         threshold = None
         if j and self.set_scores is not None:
@@ -48,7 +51,8 @@ class _Evidence:
             threshold = SetThreshold(penalty=penalty, log_remaining=log_remaining)
         columns = zip(self.findings.items(), self.finding_scores[rows].T, self.has_finding[rows].T, strict=True)
         findings = {name: self._of_finding(finding, f[has], f[~has]) for (name, finding), f, has in columns}
-        return Thresholds(group=group, cases=len(rows), set=threshold, findings=findings)
+        drift = {kind: as_reference(own[rows.cpu().numpy()]) for kind, own in self.drift_scores.items() if watched}
+        return Thresholds(group=group, cases=len(rows), set=threshold, findings=findings, drift_reference=drift)
 
     def _of_finding(self, finding: Finding, with_it: Tensor, without_it: Tensor) -> FindingThresholds:
         def jth_smallest(scores: Tensor, rate: float | None) -> float | None:
@@ -82,6 +86,7 @@ def fit(policy: Policy, cases: ScoredCases, labels: Tensor) -> Calibration:
         set_scores=None if multilabel else true_class_scores(rule, scores, labels, u),
         finding_scores=finding_scores(scores, members, multilabel),
         has_finding=has_findings(labels, members),
+        drift_scores={"scores": of_prepared(scores, multilabel), "labels": of_prepared(scores, multilabel, labels)},
     )
     _warn_of_absent(cases.classes, labels[rows])
     index = index.to(device)[rows]
@@ -96,9 +101,10 @@ def fit(policy: Policy, cases: ScoredCases, labels: Tensor) -> Calibration:
         temperature=temperature,
         raps_lambda=rule.raps_lambda,
         raps_k_reg=rule.raps_k_reg,
+        outlier_above=_outlier_threshold(policy, cases, rows),
         rows=len(cases),
         tuning_cases=len(tuning),
-        pooled=evidence.thresholds({}, rows),
+        pooled=evidence.thresholds({}, rows, watched=False),
         groups=tuple(evidence.thresholds(group, part) for group, part in zip(groups, parts, strict=True)),
     )
 
@@ -120,6 +126,27 @@ def _check_cases(policy: Policy, cases: ScoredCases) -> None:
         counts = Counter(cases.ids)
         rows = rows_named(torch.tensor([counts[case] > 1 for case in cases.ids]), cases.where)
         raise InputError(f"{rows}: the same id is given twice. Remove repeated cases, or give each its own id.")
+
+
+def _outlier_threshold(policy: Policy, cases: ScoredCases, rows: Tensor) -> float | None:
+    """One for all groups. The rows above it still calibrate: a new case like them gets no decision, and so no error."""
+    if not policy.outlier_rate:
+        return None
+    if cases.outlier_scores is None:
+        raise InputError(
+            "The policy has an outlier_rate, but the cases have no outlier_score. Score them with a bundle that has "
+            "an outlier test, or remove outlier_rate."
+        )
+    if (lacking := ~cases.outlier_scores.isfinite()).any():
+        raise InputError(f"{rows_named(lacking, cases.where)}: the outlier_score is empty. Score those cases again.")
+    if j := tail_rank(len(rows), policy.outlier_rate):
+        return -float((-cases.outlier_scores[rows.cpu()]).kthvalue(j).values)
+    warnings.warn(
+        f"The outlier test is off: its rate needs {cases_needed(policy.outlier_rate):,} cases, and there are "
+        f"{len(rows):,}.",
+        stacklevel=2,
+    )
+    return None
 
 
 def _tuned(policy: Policy, logits: Tensor, labels: Tensor, u: Tensor) -> tuple[float, SetRule]:

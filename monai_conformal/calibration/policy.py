@@ -99,6 +99,7 @@ class Policy(Settings):
     raps_lambda: Annotated[Annotated[float, Field(ge=0)] | Literal["auto"], _or_auto("a number from 0 up")] = 0.01
     raps_k_reg: Annotated[Annotated[int, Field(ge=0)] | Literal["auto"], _or_auto("a whole number from 0 up")] = 1
     tuning_share: Rate = 0.2
+    outlier_rate: Rate | None = None
     model: ModelSettings | None = None
 
     @model_validator(mode="after")

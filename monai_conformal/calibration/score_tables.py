@@ -89,6 +89,7 @@ def _cases(table: Table, classes: Sequence[str], policy: Policy) -> ScoredCases:
         table.column("patient_id") if table.has("patient_id") else None,
         models[0] or None if models else None,
         tuple(columns),
+        numbers(table, "outlier_score") if table.has("outlier_score") else None,
     )
 
 

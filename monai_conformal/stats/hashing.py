@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-Purpose = Literal["boundary", "patient", "tuning", "gate"]
+Purpose = Literal["boundary", "patient", "tuning", "gate", "drift"]
 
 
 def stable_uniform(names: Iterable[str], purpose: Purpose) -> torch.Tensor:

@@ -1,0 +1,82 @@
+#!/usr/bin/env python3
+"""False alarms and cases to alarm of the drift martingales, on random streams from score tables, one row per patient."""
+
+import argparse
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from monai_conformal.calibration.drift import DriftWatch, drift_scores
+from monai_conformal.calibration.fitting import fit
+from monai_conformal.calibration.groups import assign_groups, group_key
+from monai_conformal.calibration.patients import split_rows
+from monai_conformal.calibration.policy import as_policy
+from monai_conformal.calibration.score_tables import labelled_cases
+from monai_conformal.calibration.tables import read_table
+
+
+def first_alarms(calibration, cases, labels):
+    """Per kind, after how many cases of all groups together one of its martingales raised the alarm."""
+    index, groups = assign_groups(calibration.policy.groups, cases.attributes, len(cases))
+    alarms = {}
+    for kind, truth in (("scores", None), ("labels", labels)):
+        known = [calibration.by_group.get(group_key(group)) for group in groups]
+        watches = [own and DriftWatch(calibration, own, kind) for own in known]
+        alarms[kind] = np.inf
+        stream = zip(index.tolist(), drift_scores(calibration, cases.logits, truth), cases.ids, strict=True)
+        for count, (group, score, case) in enumerate(stream, start=1):
+            if watch := watches[group]:
+                watch.add(score, case)
+                if watch.in_alarm:
+                    alarms[kind] = count
+                    break
+    return alarms
+
+
+def streams(table, policy, count, calibrating=1 / 3, enriched=(), odds=1.0, swapped=None):
+    """A random part of the patients calibrates, and the others arrive in random order, changed from the first on."""
+    cases, labels = labelled_cases(read_table(table), policy)
+    chosen, rng = split_rows(cases, policy)[0].numpy(), np.random.default_rng(0)
+    later = cases
+    if swapped:
+        other, _ = labelled_cases(read_table(swapped), policy)
+        assert other.ids == cases.ids, "both tables must hold the same cases in the same order"
+        later = replace(cases, logits=other.logits)
+    wanted = torch.tensor([name in enriched for name in cases.classes])
+    sick = (labels[:, wanted].any(dim=1) if labels.ndim == 2 else wanted[labels]).numpy()
+    for _ in range(count):
+        old, new = np.split(rng.permutation(chosen), [int(calibrating * len(chosen))])
+        new = new[sick[new] | (rng.random(len(new)) < 1 / odds)]
+        old, new = torch.from_numpy(old), torch.from_numpy(new)
+        with warnings.catch_warnings(action="ignore"):
+            calibration = fit(policy, cases.only(old), labels[old])
+        shares = {"before": sick[old].mean(), "after": sick[new].mean(), "length": len(new)}
+        yield first_alarms(calibration, later.only(new), labels[new]) | shares
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", type=Path)
+    parser.add_argument("policy", type=as_policy)
+    parser.add_argument("--streams", type=int, default=200)
+    parser.add_argument("--enrich", nargs="+", default=(), metavar="CLASS", help="make these classes more common")
+    parser.add_argument("--odds", type=float, default=1, help="by this factor in their odds")
+    parser.add_argument("--swapped", type=Path, help="the same cases as scored from another scanner")
+    args = parser.parse_args()
+    runs = list(
+        streams(args.table, args.policy, args.streams, enriched=args.enrich, odds=args.odds, swapped=args.swapped)
+    )
+    column = {key: np.array([run[key] for run in runs]) for key in runs[0]}
+    column["either"] = np.minimum(column["scores"], column["labels"])
+    print(f"{len(runs)} streams of {column['length'].mean():.0f} cases")
+    if args.enrich:
+        print(f"prevalence {column['before'].mean():.2f}, then {column['after'].mean():.2f}")
+    for kind in ("scores", "labels", "either"):
+        print(f"{kind}: alarm in {np.isfinite(column[kind]).mean():.3f}, median {np.median(column[kind]):.0f} cases")
+
+
+if __name__ == "__main__":
+    main()
