@@ -40,7 +40,7 @@ class Thresholds(Stored):
     cases: NonNegativeInt
     set: SetThreshold | None
     findings: dict[str, FindingThresholds]
-    drift_reference: dict[Literal["scores", "labels"], tuple[float, ...]] = {}  # sorted; see calibration/drift.py
+    drift_reference: dict[Literal["scores", "labels"], tuple[float, ...]] = {}  # noqa: RUF012
 
 
 class Calibration(StoredFile):
