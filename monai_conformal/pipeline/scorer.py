@@ -10,7 +10,7 @@ from monai_conformal.errors import InputError
 from monai_conformal.inferers.dropout import MonteCarloDropoutInferer, dropout_layers, measure_case
 from monai_conformal.inferers.measures import MEASURES
 from monai_conformal.pipeline.journal import Scored, content_digest
-from monai_conformal.pipeline.model import Model
+from monai_conformal.pipeline.model import Model, UnfitError
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,22 @@ class Scorer:
             return InputError(str(error))  # its traceback would hold on to the pixels
         if prepared is None:
             return Scored(content, [nan] * len(self.columns))
-        if not self.dropout:
-            return Scored(content, self.model.logits(prepared).tolist())
-        logits, measures = measure_case(self.dropout, prepared, self.model.network, self.model.logits)
+        try:
+            if not self.dropout:
+                return Scored(content, self.model.logits(prepared).tolist())
+            logits, measures = measure_case(self.dropout, prepared, self.model.network, self.model.logits)
+        except UnfitError as error:
+            return InputError(f"{files[0]}: {error}")
         return Scored(content, [*logits.tolist(), *measures.tolist()])
 
 
 def _sampler(model: Model, policy: Policy | None, asked: Dropout) -> MonteCarloDropoutInferer | None:
-    is_own = isinstance(model.inferer, MonteCarloDropoutInferer)
-    if not is_own and asked == Dropout():
+    if isinstance(own := model.inferer, MonteCarloDropoutInferer):
+        model.inferer = own.inferer  # ours would switch dropout off again for each pass
+    elif asked == Dropout():
         return None
-    own = model.inferer if is_own else MonteCarloDropoutInferer()
+    else:
+        own = MonteCarloDropoutInferer()
     sampler = MonteCarloDropoutInferer(
         own.passes if asked.passes is None else asked.passes,
         own.rate if asked.rate is None else asked.rate,
@@ -60,6 +65,4 @@ def _sampler(model: Model, policy: Policy | None, asked: Dropout) -> MonteCarloD
         policy.task == "multilabel" if policy else own.multilabel or model.settings.outputs == "sigmoid",
     )
     dropout_layers(model.network, sampler.rate)  # better now than after reading an archive's headers
-    if is_own:
-        model.inferer = own.inferer  # ours would switch dropout off again for each pass
     return sampler
