@@ -1,6 +1,6 @@
 # Calibrate a classification bundle on its own dataset, whose cases need a label. Put it after the bundle's config:
 #   python -m monai.bundle run --bundle_root B --meta_file B/configs/metadata.json \
-#     --config_file B/configs/inference.json,calibrate.yaml --policy policy.yaml
+#     --config_file "['B/configs/inference.json','calibrate.yaml']" --policy policy.yaml
 policy: policy.yaml
 calibration: calibration.json
 label_key: label

@@ -107,7 +107,7 @@ def compare(root: Path, folder: Path) -> None:
 
     run = [sys.executable, "-m", "monai.bundle", "run", "--bundle_root", str(root), "--config_file"]
     for overlay in ("calibrate", "predict"):
-        files = f"{config},{overrides},{shipped_folder('configs') / overlay}.yaml"
+        files = str([str(config), str(overrides), f"{shipped_folder('configs') / overlay}.yaml"])
         truth = ["--label_key", "truth"] if "truth" in cases[0] else []
         done = subprocess.run([*run, files, *truth], capture_output=True, text=True, check=False)
         if done.returncode:

@@ -6,16 +6,16 @@ groups:
   - attribute: ethnicity
 classes:
   - name: a
-    title: "a: almost entirely fatty"
+    title: a (almost entirely fatty)
     code: {scheme: SCT, value: "129716005", meaning: Almost entirely fat}
   - name: b
-    title: "b: scattered fibroglandular density"
+    title: b (scattered fibroglandular density)
     code: {scheme: SCT, value: "129717001", meaning: Scattered fibroglandular densities}
   - name: c
-    title: "c: heterogeneously dense"
+    title: c (heterogeneously dense)
     code: {scheme: SCT, value: "129718006", meaning: Heterogeneously dense}
   - name: d
-    title: "d: extremely dense"
+    title: d (extremely dense)
     code: {scheme: SCT, value: "129719003", meaning: Extremely dense}
 findings:
   extremely_dense:

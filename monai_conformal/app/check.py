@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from errno import EADDRINUSE
 from itertools import product
+from pathlib import Path
 from typing import Literal
 
 from pydicom import uid
@@ -17,7 +18,6 @@ from monai_conformal.app.trial import try_model
 from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.calibration.grounds import grounds_for
 from monai_conformal.calibration.groups import Group, group_key, group_name
-from monai_conformal.dicom.selection import Selection
 from monai_conformal.errors import InputError
 from monai_conformal.node.config import ModelEntry, NodeConfig
 from monai_conformal.node.database import try_database
@@ -44,7 +44,7 @@ class Result:
 def check_node(config: NodeConfig) -> Iterator[Result]:
     names: list[str] = []
     for entry in config.models:
-        yield from _results(f"model {entry.name or entry.bundle}", _model(entry, names))
+        yield from _results(f"model {entry.name or Path(entry.bundle).name}", _model(entry, names))
     yield from _results("listener", _listener(config))
     yield from _results("storage", _storage(config))
     yield from _results("destinations", _destinations(config))
@@ -77,15 +77,15 @@ def _model(entry: ModelEntry, names: list[str]) -> _Findings:
     yield "ok", f"{model.name} {model.version} has its weights, and the fingerprint {model.fingerprint}."
     if calibration.model:
         yield "ok", f"Calibration {calibration.id} is for this model."
-    if model.selection == Selection() and not model.input.views:
+    if model.sees_everything:
         yield "warning", "It has no selection, so every image that arrives is scored. Give the entry a `select`."
     yield from _groups(calibration)
     if scorer.drafter:
         gate = scorer.drafter.gate
         yield "ok", f"Gate {gate.id} is for this calibration and the drafter {scorer.drafter.drafter.writer.name}."
-        closed = [own for own in gate.groups if own.threshold is None]
-        for own in closed:
-            yield "warning", why_withheld(gate.policy, own, own.group)
+        for own in gate.groups:
+            if own.threshold is None:
+                yield "warning", why_withheld(gate.policy, own, own.group)
     try_model(model)
     yield "ok", "It scores a constructed DICOM case."
 

@@ -1,6 +1,7 @@
 """Report every study under a folder, and put the reports in the place of an earlier run's."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -41,6 +42,12 @@ def report_folder(
     fitted_gate = open_gate(drafter, gate)
     files = find_files(folder)
     model, fitted = open_model(bundle, calibration, device)
+    if model.sees_everything:
+        warnings.warn(
+            f"{model.name} has no selection, so every image is reported, whatever it shows. Set model.selection in "
+            "the policy, and calibrate again.",
+            stacklevel=2,
+        )
     gated = open_drafter(drafter, fitted_gate, model, fitted, device) if drafter and fitted_gate else None
     studies = StudyFolder(folder, files, model, progress)
     reports, tally = studies.reports(fitted), studies.tally

@@ -77,11 +77,11 @@ def test_infer_report_and_the_node_agree_on_a_foreign_bundle(run, task):
     run("infer dicom --bundle theirs --policy policy.yaml --out scores.csv")
     calibrate_on_simulated(run, task, sex="F")
     run("predict scores.csv --calibration calibration.json --out decisions.jsonl")
-    run("report dicom --bundle theirs --calibration calibration.json --out reports")
+    assert "no selection" in run("report dicom --bundle theirs --calibration calibration.json --out reports")
     Path("node.yaml").write_text(
         Path("node.yaml").read_text().replace("11112", "0").replace("seconds: 5", "seconds: 0")
     )
-    assert "sex M" in run("check --config node.yaml").replace("=", " ").replace(": M", " M")
+    assert "sex M" in run("check --config node.yaml")
 
     decided = {one["id"]: one for one in map(json.loads, Path("decisions.jsonl").read_text().splitlines())}
     reported = reports("reports")

@@ -1,3 +1,4 @@
+import re
 import sys
 import warnings
 
@@ -100,6 +101,7 @@ def test_a_series_loads_as_its_nifti_file_would(tmp_path):
         {"handlers": [], "initialize": ["$@network.load_state_dict(torch.load('models/model.pt'))"]},
         {"handlers": [], "loader": LOADER, "run": ["$@loader.attach(@evaluator)", "$@evaluator.run()"]},
         {"handlers": [], "early": [LOADER], "evaluator::val_handlers": "$@handlers + @early"},
+        {"handlers": None, "evaluator::val_handlers": [LOADER]},
         {"inferer": None, "evaluator::inferer": None},
         {
             "network": None,
@@ -118,6 +120,15 @@ def test_a_missing_checkpoint_is_an_error(tmp_path, quirk):
     (make_foreign(tmp_path, quirk) / "models/model.pt").unlink()
     with pytest.raises(InputError, match=r"model\.pt|no weights"):
         Model(tmp_path)
+
+
+def test_a_checkpoint_from_a_gpu_that_is_not_here_loads(tmp_path, monkeypatch):
+    expected = Model(make_foreign(tmp_path / "cpu"), "cpu").fingerprint
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:99")
+    root = make_foreign(tmp_path / "gpu")
+    with pytest.raises(RuntimeError, match="CUDA"):
+        torch.load(root / "models/model.pt")
+    assert Model(root, "cpu").fingerprint == expected
 
 
 def test_a_loader_that_is_switched_off_is_an_error(tmp_path):
@@ -218,7 +229,7 @@ def test_bad_settings_are_named(tmp_path, settings, message):
 
 
 def test_wrong_channels_point_to_the_loader(tmp_path):
-    with pytest.raises(InputError, match=r"input of shape \[3, 8, 6\].*model.loader"):
-        opened(make_foreign(tmp_path / "bundle"), loader="rgb").score([dicom_of(0, tmp_path / "dicom")])
+    (error,) = opened(make_foreign(tmp_path / "bundle"), loader="rgb").score([dicom_of(0, tmp_path / "dicom")])
+    assert re.search(r"dicom: .*input of shape \[3, 8, 6\].*model.loader", str(error))
     blank = save(radiograph(np.full((32, 32), 7)), tmp_path / "blank")
     assert opened(tmp_path / "bundle", loader="grey").score([blank])[0].isnan().all()
