@@ -13,6 +13,7 @@ from monai_conformal.node.destinations import Destination, by_name
 from monai_conformal.node.doors import Doors
 from monai_conformal.node.monitoring.settings import Monitoring
 from monai_conformal.node.retention import Retention
+from monai_conformal.node.web_settings import Web
 from monai_conformal.settings import OneOrMore, Settings, read_yaml
 
 
@@ -59,6 +60,7 @@ class NodeConfig(Doors):
     destinations: Annotated[tuple[Destination, ...], OneOrMore] = ()
     retention: Retention = Retention()
     monitoring: Monitoring = Monitoring()
+    web: Web | None = None
 
     @model_validator(mode="after")
     def _check_repeats(self) -> Self:

@@ -238,3 +238,36 @@ alarms = Table(
     Column("last_case", Integer, nullable=False),  # the newest that it may depend on
     Column("time", Double, nullable=False),
 )
+
+# Each model's current report on each study.
+worklist = Table(
+    "worklist",
+    metadata,
+    Column("study", ForeignKey("studies.id"), primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("report", ForeignKey("reports.id"), nullable=False),
+    Column("time", Double, nullable=False, index=True),
+    Column("triage", Text, nullable=False),  # ruled_in, no_result, undetermined, verified or ruled_out
+    Column("awaits", Text, nullable=False),  # from a reviewer: draft, label or nothing
+    Index("worklist_by_triage", "triage", "report"),
+    Index("worklist_by_review", "awaits", "report"),
+)
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("token", Text, primary_key=True),  # a hash of the cookie
+    Column("login", Text, nullable=False),
+    Column("password", Text, nullable=False),  # a hash of its hash, so that a new one ends the session
+    Column("began", Double, nullable=False),
+    Column("seen", Double, nullable=False),
+)
+
+login_attempts = Table(
+    "login_attempts",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("login", Text, nullable=False),  # a hash
+    Column("address", Text, nullable=False),
+    Column("time", Double, nullable=False),
+)

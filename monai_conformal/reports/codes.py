@@ -45,6 +45,7 @@ NOTICE = Code("NOTICE", CONCEPT_SCHEME, "Notice")
 DRAFT = Code("DRAFT", CONCEPT_SCHEME, "Draft report, machine-written and unverified")
 DRAFT_STATUS = Code("DRAFT_STATUS", CONCEPT_SCHEME, "About the draft")
 DRAFT_PROMISE = Code("DRAFT_PROMISE", CONCEPT_SCHEME, "Promise for the draft")
+VERIFIED_TEXT = Code("VERIFIED_TEXT", CONCEPT_SCHEME, "Report text, verified")
 
 STATES = {
     "ruled_in": Code("52101004", "SCT", "Present"),

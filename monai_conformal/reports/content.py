@@ -18,7 +18,8 @@ from monai_conformal.errors import InputError
 from monai_conformal.reports.draft import ReportedDraft
 from monai_conformal.reports.identity import identity, source_warnings
 from monai_conformal.reports.items import Instance
-from monai_conformal.reports.wording import Wording, word
+from monai_conformal.reports.verification import Verification
+from monai_conformal.reports.wording import STATUS, Wording, word
 
 FORMAT_VERSION = 1
 
@@ -93,6 +94,11 @@ class Report:
     instances: Mapping[str, Instance]
     replaces: Predecessor | None
     draft: ReportedDraft | None = None
+    verification: Verification | None = None
+
+    @property
+    def status(self) -> str:
+        return self.verification.status if self.verification else STATUS
 
     @property
     def uids(self) -> dict[str, str]:
@@ -116,8 +122,9 @@ class Report:
             "confidence": self.decision.confidence,
             "decisions": [decision.record() for decision in decisions],
             "probabilities": {decision.id: decision.probabilities for decision in decisions},
-            "text": self.wording.record(),
+            "text": {"status": self.status, **self.wording.record()},
             "draft": self.draft and self.draft.record(),
+            "verification": self.verification and self.verification.record(),
             **_version_record(self.revision, self.created, self.instances),
             "replaces": (old := self.replaces) and _version_record(old.revision, old.created, old.instances),
         }
@@ -133,6 +140,7 @@ def build_report(
     """A new report, with new UIDs, on the images of one study. `replaces` is the `record()` of an earlier one."""
     study_uid = _one_study(images)
     predecessor = _predecessor(replaces, study_uid) if replaces else None
+    signed = ", whose verification no longer holds" if replaces and replaces.get("verification") else ""
     decisions = [image.decision for image in images]
     decision = combine(calibration, decisions)
     created = datetime.now().astimezone().replace(microsecond=0)
@@ -145,7 +153,7 @@ def build_report(
         notice=model.notice or "",
         provenance=f"Model {model.name} {model.version} (fingerprint {model.fingerprint}), "
         f"calibration {calibration.id}. Written {_moment(created)} by monai-conformal {__version__}.",
-        replacement=f"Replaces the report of {_moment(predecessor.created)}." if predecessor else "",
+        replacement=f"Replaces the report of {_moment(predecessor.created)}{signed}." if predecessor else "",
     )
     instances = {
         kind: Instance(str(sop_class), str(uid.generate_uid(None)), str(uid.generate_uid(None)))

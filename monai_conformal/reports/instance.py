@@ -18,6 +18,7 @@ def new_instance(report: Report, kind: str, modality: str) -> Dataset:
     instance, model = report.instances[kind], report.model
     day, time = f"{report.created:%Y%m%d}", f"{report.created:%H%M%S}"
     revised = f", revision {report.revision}" if report.replaces else ""
+    revised += ", text verified" if report.verification else ""
     algorithm = item(
         PurposeOfReferenceCodeSequence=coded(codes.PROCESSING_EQUIPMENT),
         Manufacturer=MANUFACTURER,

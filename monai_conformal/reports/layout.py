@@ -14,7 +14,7 @@ from monai_conformal.reports.draft import ReportedDraft
 from monai_conformal.reports.lettering import line_height, paragraph
 from monai_conformal.reports.previews import captioned, preview
 from monai_conformal.reports.valid import text_lines
-from monai_conformal.reports.wording import CONFIDENCE_WORDS, STATES, STATUS, Wording
+from monai_conformal.reports.wording import CONFIDENCE_WORDS, STATES, Wording
 
 MOST_IMAGES = 9
 
@@ -39,9 +39,12 @@ def draw_report(report: Report) -> Image.Image:
     body = Image.new("RGB", (_FULL, max(left.height, right.height)), _PAGE)
     body.paste(left)
     body.paste(right, (_FULL - _SIDE, 0))
-    head = [_text(f"AI report: {report.model.name}", 28, _FULL), _text(STATUS, 18, _FULL, _GREY)]
+    head = [_text(f"AI report: {report.model.name}", 28, _FULL), _text(report.status, 18, _FULL, _GREY)]
     head += [_text(line, 18, _FULL, _AMBER) for line in (wording.notice, wording.replacement) if line]
     draft = [_draft(report.draft)] if report.draft else []
+    if verified := report.verification:
+        unverified = _text("THE MODEL'S FINDINGS, NOT VERIFIED", 18, _FULL, _GREY)
+        body = _stacked([_quoted("VERIFIED TEXT", verified.text, verified.origin), unverified, body], 14)
     return _stacked([_stacked(head, 2), body, *draft, _stacked(list(_small_print(report)), 6)], 18, _MARGIN)
 
 
@@ -59,12 +62,16 @@ def _result(wording: Wording) -> Iterator[Image.Image]:
 def _draft(draft: ReportedDraft) -> Image.Image:
     if draft.text is None:
         return _text(draft.status, 18, _FULL, _AMBER)
+    return _quoted(draft.status, draft.text, draft.promise)
+
+
+def _quoted(heading: str, text: str, footing: str) -> Image.Image:
     padding, fill = 16, "#232831"
     width = _FULL - 2 * padding
-    written = [line for line in text_lines(draft.text) if line.strip()]
+    written = [line for line in text_lines(text) if line.strip()]
     written = written if len(written) <= _MOST_DRAFT_LINES else [" ".join(written)]
-    text = _stacked([_text(line, 22, width, fill=fill) for line in written], fill=fill)
-    parts = [_text(draft.status, 18, width, _AMBER, fill), text, _text(draft.promise, 16, width, _GREY, fill)]
+    lines = _stacked([_text(line, 22, width, fill=fill) for line in written], fill=fill)
+    parts = [_text(heading, 18, width, _AMBER, fill), lines, _text(footing, 16, width, _GREY, fill)]
     return _stacked(parts, 10, padding, fill)
 
 

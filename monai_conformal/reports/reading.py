@@ -6,8 +6,10 @@ from typing import Any
 from pydicom import Dataset
 from pydicom.sr.coding import Code
 
+from monai_conformal.dicom.inputs import NOUNS, Kind
 from monai_conformal.errors import InputError
 from monai_conformal.reports import codes
+from monai_conformal.reports.items import Instance
 
 
 def read_sr(dataset: Dataset) -> dict[str, Any]:
@@ -16,6 +18,7 @@ def read_sr(dataset: Dataset) -> dict[str, Any]:
     `groups` has the group of each image in `images` (SOP Instance UIDs); `group` is the one that all share, or None.
     `summary` is the text for readers, and `replaces` the SOP Instance UID of the SR that this one replaces, or None.
     `draft` has `released`, `text`, `status` and `promise` as in the JSON, or is None if the model has no drafter.
+    `verification` has the `name`, `organization` and `text` of a verified report, and is otherwise None.
     """
     try:
         [evaluations], [measurements] = _children(dataset, codes.EVALUATIONS), _children(dataset, codes.MEASUREMENTS)
@@ -37,6 +40,7 @@ def read_sr(dataset: Dataset) -> dict[str, Any]:
             "images": images,
             "summary": _texts(evaluations, codes.IMPRESSION),
             "draft": _draft(evaluations),
+            "verification": _verification(dataset, evaluations),
             "replaces": _replaced(dataset),
         }
     except (AttributeError, LookupError, ValueError):
@@ -45,6 +49,26 @@ def read_sr(dataset: Dataset) -> dict[str, Any]:
             f"{name if isinstance(name, str) else 'The dataset'} is not a structured report of monai-conformal. "
             "Give one as it was written."
         ) from None
+
+
+def cited_cases(dataset: Dataset) -> list[tuple[Kind, list[Instance]]]:
+    """The kind and the images of each case, in the order of the report's decisions."""
+    kinds = {nouns[0]: kind for kind, nouns in NOUNS.items()}
+    instances = {
+        one.ReferencedSOPInstanceUID: Instance(
+            one.ReferencedSOPClassUID, series.SeriesInstanceUID, one.ReferencedSOPInstanceUID
+        )
+        for series in dataset.CurrentRequestedProcedureEvidenceSequence[0].ReferencedSeriesSequence
+        for one in series.ReferencedSOPSequence
+    }
+    return [
+        (
+            kinds[_texts(group, codes.TRACKING_ID)[0].split()[0].lower()],
+            [instances[source.ReferencedSOPSequence[0].ReferencedSOPInstanceUID] for source in sources],
+        )
+        for group in _children(_children(dataset, codes.MEASUREMENTS)[0], codes.MEASUREMENT_GROUP)
+        if (sources := _children(group, codes.SOURCE))
+    ]
 
 
 def _key(sequence: list[Dataset]) -> tuple[str, str]:
@@ -76,6 +100,17 @@ def _draft(evaluations: Dataset) -> dict[str, Any] | None:
     if status is None:
         return None
     return {"released": bool(text), "text": text and text.replace("\r\n", "\n"), "status": status, "promise": promise}
+
+
+def _verification(dataset: Dataset, evaluations: Dataset) -> dict[str, str] | None:
+    if dataset.VerificationFlag != "VERIFIED":
+        return None
+    observer = dataset.VerifyingObserverSequence[0]
+    return {
+        "name": str(observer.VerifyingObserverName),
+        "organization": observer.VerifyingOrganization,
+        "text": _texts(evaluations, codes.VERIFIED_TEXT)[0].replace("\r\n", "\n"),
+    }
 
 
 def _replaced(dataset: Dataset) -> str | None:

@@ -16,7 +16,7 @@ from monai_conformal.reports.content import Report
 from monai_conformal.reports.draft import ReportedDraft
 from monai_conformal.reports.instance import new_instance
 from monai_conformal.reports.items import Instance, coded, item, reference, source_instance
-from monai_conformal.reports.wording import STATUS
+from monai_conformal.reports.verification import Verification
 
 _MODIFIER, _CONTEXT = "HAS CONCEPT MOD", "HAS OBS CONTEXT"
 
@@ -54,6 +54,16 @@ def structured_report(report: Report) -> Dataset:
             ContentSequence=content,
         )
     )
+    if report.verification:  # never FINAL, which would prevail over a later report on a changed study
+        dataset.VerificationFlag = "VERIFIED"
+        dataset.VerifyingObserverSequence = [
+            item(
+                VerifyingObserverName=report.verification.name,
+                VerifyingObserverIdentificationCodeSequence=[],
+                VerifyingOrganization=report.verification.organization,
+                VerificationDateTime=f"{report.created:%Y%m%d%H%M%S%z}",
+            )
+        ]
     if report.replaces:
         dataset.PredecessorDocumentsSequence = _references(dataset.StudyInstanceUID, [report.replaces.instances["sr"]])
     return dataset
@@ -80,16 +90,24 @@ def _measurements(report: Report) -> Iterator[Dataset]:
 def _evaluations(report: Report) -> Iterator[Dataset]:
     """The text for readers, then the set and the confidence as codes."""
     wording, calibration = report.wording, report.calibration
+    status = "" if report.verification else report.status  # a verified one opens with it
+    yield from _verified(report.verification) if report.verification else ()
     yield from (_text(codes.IMPRESSION, line) for line in wording.summary)
     yield from _draft(report.draft) if report.draft else ()
     yield from (_text(codes.COMMENT, note) for note in (wording.replacement, *wording.notes) if note)
     yield from (_text(codes.PROMISE, line) for line in (*map(str, wording.promises), wording.condition) if line)
-    yield from (_text(codes.NOTICE, line) for line in (STATUS, wording.notice, wording.provenance) if line)
+    yield from (_text(codes.NOTICE, line) for line in (status, wording.notice, wording.provenance) if line)
     for name in report.decision.set:
         concept = _concept(name, calibration.class_title(name), calibration.class_code(name))
         member = _code(codes.SET_MEMBER, concept)
         yield member if concept.value == name else _with(member, _text(codes.NAME, name, _MODIFIER))
     yield _code(codes.CONFIDENCE, codes.CONFIDENCES[report.decision.confidence])
+
+
+def _verified(verification: Verification) -> Iterator[Dataset]:
+    yield _text(codes.NOTICE, verification.status)
+    yield _item("TEXT", codes.VERIFIED_TEXT, TextValue="\r\n".join(valid.text_lines(verification.text)))
+    yield _text(codes.NOTICE, verification.origin)
 
 
 def _draft(draft: ReportedDraft) -> Iterator[Dataset]:

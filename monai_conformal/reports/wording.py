@@ -9,6 +9,7 @@ from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.calibration.promises import CONDITION, group_name, promises
 
 STATUS = "Preliminary: written by a computer and not verified by a physician."
+NOT_NARROWED = "Not narrowed down: anything remains possible"
 STATES = {"ruled_in": "Ruled in", "undetermined": "Undetermined", "ruled_out": "Ruled out"}
 CONFIDENCE_WORDS = {
     "highly_confident": "Highly confident",
@@ -57,7 +58,6 @@ class Wording:
 
     def record(self) -> dict[str, Any]:
         return {
-            "status": STATUS,
             "summary": self.summary,
             "notes": list(self.notes),
             "promises": [str(promise) for promise in self.promises],
@@ -129,7 +129,7 @@ def _doubts(calibration: Calibration, study: StudyDecision) -> list[str]:
 
 def _set_lines(calibration: Calibration, study: StudyDecision) -> tuple[str, ...]:
     if study.confidence == "non_diagnostic" and len(study.set) == len(calibration.classes):
-        return ("Not narrowed down: anything remains possible",)
+        return (NOT_NARROWED,)
     if not study.set:
         return ("None of the model's labels",)
     ordinal = calibration.policy.task == "ordinal"

@@ -203,3 +203,29 @@ def upgrade() -> None:
         Column("last_case", Integer, nullable=False),
         Column("time", Double, nullable=False),
     )
+    op.create_table(
+        "worklist",
+        Column("study", Integer, ForeignKey("studies.id"), primary_key=True),
+        Column("model", Text, primary_key=True),
+        Column("report", Integer, ForeignKey("reports.id"), nullable=False),
+        Column("time", Double, nullable=False, index=True),
+        Column("triage", Text, nullable=False),
+        Column("awaits", Text, nullable=False),
+        Index("worklist_by_triage", "triage", "report"),
+        Index("worklist_by_review", "awaits", "report"),
+    )
+    op.create_table(
+        "sessions",
+        Column("token", Text, primary_key=True),
+        Column("login", Text, nullable=False),
+        Column("password", Text, nullable=False),
+        Column("began", Double, nullable=False),
+        Column("seen", Double, nullable=False),
+    )
+    op.create_table(
+        "login_attempts",
+        Column("id", Integer, primary_key=True),
+        Column("login", Text, nullable=False),
+        Column("address", Text, nullable=False),
+        Column("time", Double, nullable=False),
+    )
