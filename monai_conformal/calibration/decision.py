@@ -91,8 +91,8 @@ class Decisions(Sequence[Decision]):
 
     def _of_rows(self, rows: Sequence[int]) -> list[Decision]:
         calibration, classes, taken = self._calibration, self._calibration.classes, list(rows)
-        scores = self._scores[taken]
-        probabilities = scores.sigmoid() if calibration.policy.task == "multilabel" else scores.exp()
+        scores = self._scores[taken].double()
+        probabilities = scores.sigmoid() if calibration.policy.task == "multilabel" else scores.softmax(dim=1)
         order = scores.argsort(dim=1, descending=True, stable=True)
         masks = (mask[taken] for mask in (self.sets, self.ruled_in, self.ruled_out, self._unscored, self._outlying))
         columns = (column.tolist() for column in (self._grounds_index[taken], probabilities, order, *masks))
@@ -145,6 +145,16 @@ def combine(calibration: Calibration, decisions: Sequence[Decision]) -> StudyDec
     ranked = tuple(sorted(union, key=lambda name: -sum(probabilities[name] for probabilities in scored)))
     in_doubt = any(decision.confidence == "non_diagnostic" for decision in decisions)
     return StudyDecision(ranked, findings, "non_diagnostic" if in_doubt else _confidence(calibration, ranked, findings))
+
+
+def suspended(calibration: Calibration, decision: Decision, reason: str) -> Decision:
+    """Without a rule-out or a promise. A class left out of the set would read as ruled out, so all are kept."""
+    members = (*decision.set, *(name for name in calibration.classes if name not in decision.set))
+    findings: dict[str, State] = {
+        name: "undetermined" if state == "ruled_out" else state for name, state in decision.findings.items()
+    }
+    confidence = _confidence(calibration, members, findings)
+    return replace(decision, set=members, findings=findings, confidence=confidence, notes=(reason,), basis="none")
 
 
 def _states(calibration: Calibration, ruled_in: Sequence[bool], ruled_out: Sequence[bool]) -> dict[str, State]:

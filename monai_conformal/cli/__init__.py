@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from monai_conformal import __version__
-from monai_conformal.cli import gate, images, node, operating, setting_up, tables
+from monai_conformal.cli import gate, images, monitoring, node, operating, setting_up, tables
 from monai_conformal.cli.console import say
 from monai_conformal.errors import InputError
 
@@ -28,6 +28,10 @@ app.command()(node.serve)
 app.command()(operating.status)
 app.command()(operating.resend)
 app.command()(operating.retry)
+app.add_typer(monitoring.labels, name="labels")
+app.command()(monitoring.recalibrate)
+app.add_typer(monitoring.calibrations, name="calibration")
+app.add_typer(node.users, name="user")
 app.command()(node.demo)
 
 

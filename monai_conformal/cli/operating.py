@@ -20,7 +20,7 @@ def status(
     study: _Study = None,
     as_json: Annotated[bool, typer.Option("--json", help="Write JSON.")] = False,
 ) -> None:
-    """Show a node's queue, failures and deliveries, or the history of one study."""
+    """Show a node's queue, failures, drift alarms and deliveries, or the history of one study."""
     from monai_conformal.node.config import read_config
     from monai_conformal.node.database import open_ledger
     from monai_conformal.node.overview import history, overview

@@ -5,6 +5,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, Executable, func, select
 
+from monai_conformal.node.actions import recent_actions
+from monai_conformal.node.monitoring.state import monitoring_status
 from monai_conformal.node.schema import arrivals, deliveries, reports, runs, studies
 
 Record = dict[str, Any]
@@ -15,7 +17,7 @@ _LARGEST_NUMBER = 2**31 - 1
 
 
 def overview(engine: Engine, destinations: Iterable[str]) -> Record:
-    """The queue, the failures and the deliveries. Times are seconds since 1970."""
+    """The queue, the failures, the models and the deliveries. Times are seconds since 1970."""
     configured = list(destinations)
     with engine.connect() as connection:
         unsent = select(deliveries.c.destination).where(deliveries.c.state.in_(["pending", "refused"])).distinct()
@@ -23,6 +25,7 @@ def overview(engine: Engine, destinations: Iterable[str]) -> Record:
         return {
             "queue": _queue(connection),
             "failed": _failed(connection),
+            "models": monitoring_status(engine),
             "destinations": [
                 {"name": name, "configured": name in configured, **_deliveries(connection, name)} for name in names
             ],
@@ -61,6 +64,7 @@ def history(engine: Engine, study: int) -> Record:
             "arrivals": latest(arrived, arrivals.c.id),
             "runs": latest(ran, runs.c.revision),
             "reports": [_report(connection, report, report["id"] in current.values()) for report in made],
+            "actions": recent_actions(engine, study, MOST_PER_STUDY)[::-1],
         }
 
 

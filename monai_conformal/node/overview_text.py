@@ -26,6 +26,8 @@ def node_lines(status: Record) -> Iterator[str]:
         deleted = "" if run["holds_images"] else ", images deleted"
         yield f"  Study {run['study']}, {run['model']} ({_moment(run['last_arrival'])}{deleted}): {run['reason']}"
     yield from _more(failed["count"] - len({run["study"] for run in failed["latest"]}), "  ")
+    for model in status["models"]:
+        yield from model_lines(model)
     yield "Deliveries:" if status["destinations"] else "Deliveries: no destination"
     for one in status["destinations"]:
         name = one["name"] + ("" if one["configured"] else " (no longer in the node file)")
@@ -36,6 +38,19 @@ def node_lines(status: Record) -> Iterator[str]:
         for refusal in one["refusals"]:
             yield f"    Study {refusal['study']}, {refusal['kind']}: {refusal['reason']}"
         yield from _more(one["refused"] - len(one["refusals"]), "    ")
+
+
+def model_lines(model: Record) -> Iterator[str]:
+    yield f"Model {model['model']}: calibration {model['calibration']}, from the {model['origin']}"
+    if model["no_gate"]:
+        yield f"  Drafts are withheld. {model['no_gate']}"
+    yield f"  Labels: {model['counted']:,} cases have counted, {model['waiting']:,} drawn ones wait"
+    for alarm in model["alarms"]:
+        when = f"{_moment(alarm['time'])}, after {alarm['cases']:,} patients"
+        yield f"  DRIFT ALARM for {alarm['group']}, on {alarm['kind']} ({when}, calibration {alarm['calibration']})"
+    if not model["alarms"]:
+        watched = sum(one["cases"] for one in model["martingales"] if one["kind"] == "scores")
+        yield f"  No drift alarm, with {watched:,} patients watched"
 
 
 def study_lines(study: Record) -> Iterator[str]:
@@ -50,6 +65,8 @@ def study_lines(study: Record) -> Iterator[str]:
         yield f"  Revision {run['revision']}, {run['model']}: {run['state']}{_because(run)}"
     for report in study["reports"]:
         yield from _report_lines(report)
+    for action in study["actions"]:
+        yield f"{_moment(action['time'])}: {action['action']} by {action['user']}"
 
 
 def _report_lines(report: Record) -> Iterator[str]:

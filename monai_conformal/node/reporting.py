@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +12,8 @@ from monai_conformal.errors import InputError
 from monai_conformal.node.destinations import Destination, outgoing
 from monai_conformal.node.ledger import Image, KeptReport, Ledger, Revision
 from monai_conformal.node.loop import described
+from monai_conformal.node.monitoring.recording import NewCase
+from monai_conformal.node.seals import review_holds
 from monai_conformal.node.spool import Spool
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ class Scored:
     reason: str = ""  # why images were left out
     failed: bool = False  # whether one could not be read
     doubt: str = _UNSCORABLE  # why, for readers
+    cases: Sequence[NewCase] = ()
 
 
 # Takes a study's files and the record of the report that a new one would replace.
@@ -55,6 +58,14 @@ class Withdrawing(Protocol):
 
     def withdraw(self, record: dict[str, Any], sr: Path, why: str) -> NewReport:
         """An undetermined report in place of this one, made without the model or any image."""
+
+
+@runtime_checkable
+class Recording(Protocol):
+    """A scorer whose cases are monitored."""
+
+    def record(self, revision: Revision, cases: Sequence[NewCase]) -> None:
+        """These are now all of the study's cases."""
 
 
 @dataclass(frozen=True)
@@ -79,11 +90,15 @@ class Reporter:
                 self._withdraw(revision, model, earlier, "failed", reason, _SET_ASIDE)
                 return
             try:
-                scored = self._score(self.scorers[model], images, earlier)
+                is_reviewed = review_holds(self.spool, images, earlier)
+                scored = None if is_reviewed else self._score(self.scorers[model], images, earlier)
             except Exception as error:
                 failure = str(error) if isinstance(error, InputError) else described(error)
             else:
-                self._conclude(revision, model, scored, earlier)
+                if is_reviewed:
+                    self._end(revision, model, "unchanged", "")
+                else:
+                    self._conclude(revision, model, scored, earlier)
                 return
 
     def _score(self, scorer: Scorer, images: list[Image], earlier: KeptReport | None) -> Scored | None:
@@ -103,11 +118,13 @@ class Reporter:
             return gone
         if deleted:
             corrected = any(image.came_again and image.state == "kept" for image in images)
-            return gone if corrected or matter(kept) else None
+            return gone if corrected or (earlier and earlier.record.get("verification")) or matter(kept) else None
         scored = scorer(kept, earlier.record if earlier else None) if kept else Scored(None, _MOVED)
         return scored if scored.failed else replace(scored, doubt=_NOT_FOR_MODEL)
 
     def _conclude(self, revision: Revision, model: str, scored: Scored | None, earlier: KeptReport | None) -> None:
+        if scored and scored.report:  # first, since a run that has ended is not repeated
+            self._record(revision, model, scored.cases)
         if scored is None:
             self._end(revision, model, "skipped", "what came after the images were deleted is not for this model")
         elif scored.report is None:
@@ -127,6 +144,8 @@ class Reporter:
     ) -> None:
         """End a run without a decision. An earlier report may say "ruled out", so it must not stand."""
         scorer = self.scorers[model]
+        if state != "skipped":
+            self._record(revision, model, ())
         if earlier and isinstance(scorer, Withdrawing):
             try:
                 with _writing():
@@ -137,6 +156,10 @@ class Reporter:
             except _UnwritableError as error:
                 state, reason = "failed", f"{reason}; THE EARLIER REPORT STANDS, as it could not be withdrawn: {error}"
         self._end(revision, model, state, reason)
+
+    def _record(self, revision: Revision, model: str, cases: Sequence[NewCase]) -> None:
+        if isinstance(scorer := self.scorers[model], Recording):
+            scorer.record(revision, cases)
 
     def _post(self, revision: Revision, model: str, report: NewReport, state: str, reason: str) -> None:
         folder = self.spool.new_report_folder(*revision)

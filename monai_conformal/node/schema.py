@@ -133,6 +133,7 @@ monitors = Table(
     Column("judged_by", Text, nullable=False),  # what its gate needs: label, reference or aligned; empty without one
     Column("queue_after", Integer, nullable=False),  # no case up to this one waits for a label
     Column("turns", Integer, nullable=False),  # how many cases have come to count
+    Column("delta", Double, nullable=False),
     Column("started", Double, nullable=False),
     UniqueConstraint("model", "fingerprint", name="one_monitor_per_weights"),
 )
@@ -211,7 +212,6 @@ martingales = Table(
     Column("cases", Integer, nullable=False),
     Column("log_value", Double, nullable=False),
     Column("log_level", Double, nullable=False),  # at which it alarms
-    Column("state", JSON, nullable=False),
     UniqueConstraint("monitor", "calibration", "group", "kind", name="one_martingale_per_kind"),
 )
 

@@ -2,19 +2,25 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sqlalchemy import Engine
+
+from monai_conformal.calibration.decision import Decision
 from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
 from monai_conformal.node.config import ModelEntry
+from monai_conformal.node.monitoring.live import LiveScorer
+from monai_conformal.node.monitoring.scored import DRAFTS_SUSPENDED, is_suspended, lasting_draft, new_cases
+from monai_conformal.node.monitoring.settings import Monitoring
 from monai_conformal.node.reporting import NewReport, Scored
 from monai_conformal.pipeline.model import Model
-from monai_conformal.pipeline.releasing import GatedDrafter, open_drafter, open_gate
+from monai_conformal.pipeline.releasing import Gated, GatedDrafter, open_drafter, open_gate
 from monai_conformal.pipeline.studies import open_model, report_study
 from monai_conformal.pipeline.withdrawal import withdrawal
 from monai_conformal.reports.content import ModelInfo, Report
@@ -55,18 +61,34 @@ class ModelScorer:
     model: Model
     calibration: Calibration
     drafter: GatedDrafter | None = None
+    no_gate: str = ""  # why the drafter's gate does not hold under this calibration
+    revise: Callable[[Decision], Decision] | None = None
+
+    def monitored(self, name: str, engine: Engine, settings: Monitoring) -> LiveScorer:
+        return LiveScorer(self, name, engine, settings)
 
     def __call__(self, files: list[Path], replaces: dict[str, Any] | None) -> Scored:
-        outcome = report_study(self.model, self.calibration, files, replaces)
+        outcome = report_study(self.model, self.calibration, files, replaces, self.revise)
         skips = (f"{count} skipped: {reason}" for reason, count in outcome.skipped.most_common())
         reason = "; ".join([*map(str, outcome.unreadable), *skips])
         if not (outcome.report and outcome.has_result):
             return Scored(None, reason, failed=bool(outcome.unreadable))
         if not self.drafter:
-            return Scored(_new(outcome.report), reason)
-        gated = self.drafter(outcome.report)
+            return Scored(_new(outcome.report), reason, cases=new_cases(outcome.report, outcome.evidence, None))
+        gated = self._gated(self.drafter, outcome.report)
         reason = "; ".join(filter(None, [reason, gated.drafted.error]))
-        return Scored(_new(gated.onto(outcome.report), gated.record()), reason)
+        draft = lasting_draft(self.drafter.drafter, outcome.report, gated.drafted)
+        cases = new_cases(outcome.report, outcome.evidence, draft)
+        return Scored(_new(gated.onto(outcome.report), gated.record()), reason, cases=cases)
+
+    def _gated(self, drafter: GatedDrafter, report: Report) -> Gated:
+        """A draft that no gate may release is still written, for the review and for the next gate."""
+        in_alarm = any(is_suspended(image.decision) for image in report.images)
+        if not (reason := DRAFTS_SUSPENDED if in_alarm else self.no_gate):
+            return drafter(report)
+        drafted = drafter.drafter(report)
+        [gated] = drafter.release([replace(drafted, obstacle=reason)])
+        return replace(gated, drafted=drafted)
 
     def withdraw(self, record: dict[str, Any], sr: Path, why: str) -> NewReport:
         info = ModelInfo(self.model.name, self.model.version, self.model.fingerprint, self.model.notice)

@@ -7,7 +7,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
+from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
 from monai_conformal.node.config import NodeConfig
@@ -17,6 +19,7 @@ from monai_conformal.node.jobs import Jobs
 from monai_conformal.node.ledger import Ledger, Revision
 from monai_conformal.node.listener import Listener
 from monai_conformal.node.loop import Loop
+from monai_conformal.node.monitoring.settings import Monitoring
 from monai_conformal.node.outbox import pending_deliveries
 from monai_conformal.node.pairing import paired_ledger
 from monai_conformal.node.presence import Duty, Presence
@@ -24,6 +27,9 @@ from monai_conformal.node.reporting import Reporter, Scorer
 from monai_conformal.node.retention import sweep
 from monai_conformal.node.spool import Spool
 from monai_conformal.node.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from monai_conformal.node.monitoring.live import LiveScorer  # a listener needs no torch
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +40,11 @@ class Role(StrEnum):
     LISTENER = "listener"
     WORKER = "worker"
     BOTH = "both"
+
+
+@runtime_checkable
+class Monitorable(Protocol):
+    def monitored(self, name: str, engine: Engine, settings: Monitoring) -> "LiveScorer": ...
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,7 @@ def running_node(
             wake_couriers = parts.enter_context(_couriers(config, ledger, spool, presence))
             sweeping = partial(Loop, "Retention", partial(sweep, ledger, spool, config.retention))
             parts.enter_context(Duty(presence, "retention", sweeping).sought())
+            scorers = parts.enter_context(_monitoring(config, scorers, ledger, presence))
             work: Callable[[Revision], None]
             work = Reporter(ledger, spool, scorers, config.named_destinations(), wake_couriers)
             if restart:
@@ -74,6 +86,20 @@ def running_node(
             intake = Intake(ledger, spool, jobs.notice_arrival if jobs else lambda: None)
             port = parts.enter_context(Listener(config, spool.incoming_of(presence.id), intake)).port
         yield Node(port, ledger)
+
+
+@contextmanager
+def _monitoring(
+    config: NodeConfig, scorers: Mapping[str, Scorer], ledger: Ledger, presence: Presence
+) -> Iterator[Mapping[str, Scorer]]:
+    """Gives the scorers as the ledger has them decide."""
+    monitored = dict(scorers)
+    with ExitStack() as parts:
+        for name, scorer in scorers.items():
+            if isinstance(scorer, Monitorable):
+                monitored[name] = live = scorer.monitored(name, ledger.engine, config.monitoring)
+                parts.enter_context(Duty(presence, live.duty, live.watching).sought())
+        yield monitored
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """From a study's files to its report: the one path for the `report` command and the node."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from monai_conformal.calibration.arrays import predict
+from monai_conformal.calibration.decision import Decision
 from monai_conformal.calibration.fitted import Calibration, as_calibration
 from monai_conformal.calibration.names import comparable
 from monai_conformal.dicom.attributes import is_header_attribute, read_attributes
@@ -26,11 +27,21 @@ _NEEDED_TO_CITE = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyI
 _BESIDE_DAMAGE = "Another file of this study is damaged or conflicts with an image, so this {} is not decided."
 
 
+@dataclass(frozen=True)
+class Evidence:
+    """What a case was decided on. The logits are in the model's order."""
+
+    logits: torch.Tensor
+    attributes: dict[str, str]
+    outlier_score: float | None = None
+
+
 @dataclass
 class StudyOutcome(Tally):
     """`report` is None if no image was for the model, or the images are not all one patient's."""
 
     report: Report | None = None
+    evidence: tuple[Evidence, ...] = ()  # for each of the report's images
 
 
 def open_model(
@@ -63,7 +74,11 @@ def open_model(
 
 
 def report_study(
-    model: Model, calibration: Calibration, files: Iterable[Path], replaces: dict[str, Any] | None = None
+    model: Model,
+    calibration: Calibration,
+    files: Iterable[Path],
+    replaces: dict[str, Any] | None = None,
+    revise: Callable[[Decision], Decision] | None = None,
 ) -> StudyOutcome:
     """Score the files of one study. A case that can't be scored leaves every finding of the study undetermined."""
     outcome, wanted = StudyOutcome(), model.input
@@ -91,9 +106,13 @@ def report_study(
         shared_attributes([read_attributes(one.header, calibration.policy.attributes) for one in parts], case_id)
         for case_id, parts in sources.items()
     ]
+    unscored = torch.full((len(model.classes),), torch.nan)
+    outcome.evidence = tuple(
+        Evidence(logits.get(key, unscored), told) for key, told in zip(sources, attributes, strict=True)
+    )
     decisions = predict(
         calibration,
-        logits=torch.stack([logits.get(key, torch.full((len(model.classes),), torch.nan)) for key in sources]),
+        logits=torch.stack([case.logits for case in outcome.evidence]),
         classes=model.classes,
         attributes=attributes,
         ids=[told["id"] for told in attributes],
@@ -104,7 +123,7 @@ def report_study(
         ReportedImage.of(
             parts, decision if key in logits else decision.unscored_because(notes.get(key, unread)), wanted.kind
         )
-        for (key, parts), decision in zip(sources.items(), decisions, strict=True)
+        for (key, parts), decision in zip(sources.items(), map(revise, decisions) if revise else decisions, strict=True)
     ]
     info = ModelInfo(model.name, model.version, model.fingerprint, model.notice)
     try:

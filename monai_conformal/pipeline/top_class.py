@@ -5,6 +5,7 @@ import json
 from math import nan
 
 from monai_conformal.alignment.drafts import Draft
+from monai_conformal.calibration.decision import Decision
 from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.errors import InputError
 from monai_conformal.reports.content import Report
@@ -23,12 +24,15 @@ class TopClass:
         self.fingerprint = hashlib.sha256(said.encode()).hexdigest()[:16]
 
     def __call__(self, report: Report) -> Draft:
+        return self.of_decision(report.calibration, report.images[0].decision)
+
+    def of_decision(self, calibration: Calibration, decision: Decision) -> Draft:
         """It is empty where the class contradicts a finding: a labeler could not tell that from every title."""
-        chances = report.images[0].decision.probabilities or dict.fromkeys(self.texts, nan)
+        chances = decision.probabilities or dict.fromkeys(self.texts, nan)
         top, second = sorted(chances, key=chances.__getitem__, reverse=True)[:2]
         agrees = all(
-            state == "undetermined" or (top in report.calibration.findings[name].classes) == (state == "ruled_in")
-            for name, state in report.decision.findings.items()
+            state == "undetermined" or (top in calibration.findings[name].classes) == (state == "ruled_in")
+            for name, state in decision.findings.items()
         )
         features = {"probability": chances[top], "margin": chances[top] - chances[second]}
         return Draft("", self.texts[top] if agrees else "", features=features, drafter=self.fingerprint)

@@ -112,6 +112,7 @@ def upgrade() -> None:
         Column("judged_by", Text, nullable=False),
         Column("queue_after", Integer, nullable=False),
         Column("turns", Integer, nullable=False),
+        Column("delta", Double, nullable=False),
         Column("started", Double, nullable=False),
         UniqueConstraint("model", "fingerprint", name="one_monitor_per_weights"),
     )
@@ -180,7 +181,6 @@ def upgrade() -> None:
         Column("cases", Integer, nullable=False),
         Column("log_value", Double, nullable=False),
         Column("log_level", Double, nullable=False),
-        Column("state", JSON, nullable=False),
         UniqueConstraint("monitor", "calibration", "group", "kind", name="one_martingale_per_kind"),
     )
     op.create_table(

@@ -1,0 +1,153 @@
+"""The commands for a node's labels and calibrations. They need its ledger, and no model."""
+
+import getpass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from monai_conformal.cli.console import check_out
+from monai_conformal.errors import InputError
+
+if TYPE_CHECKING:
+    from sqlalchemy import Engine
+
+labels = typer.Typer(no_args_is_help=True, help="Give a node the true labels of its cases.")
+calibrations = typer.Typer(no_args_is_help=True, help="Compare a node's calibrations, switch, or go back.")
+
+_DAYS = ["%Y-%m-%d"]
+_Config = Annotated[Path | None, typer.Option(help="The node file. Without one, the ledger in node-data.")]
+_Model = Annotated[str | None, typer.Option(help="The model's name, if the node has several.")]
+_Id = Annotated[str, typer.Argument(metavar="ID", help="A calibration, as `calibration list` names it.")]
+_Complete = Annotated[
+    tuple[datetime, datetime] | None,
+    typer.Option(formats=_DAYS, metavar="FIRST LAST", help="Every case scored on these days, like 2026-01-31."),
+]
+
+
+@labels.command("import")
+def import_(
+    table: Annotated[Path, typer.Argument(help="With id, and label, reference or aligned.")],
+    config: _Config = None,
+    model: _Model = None,
+    complete: _Complete = None,
+) -> None:
+    """Record labels and reference reports from a table."""
+    from monai_conformal.node.monitoring.label_tables import import_labels
+
+    with _ledger(config) as engine:
+        done = import_labels(engine, model, table, getpass.getuser(), _period(complete))
+        typer.echo(
+            f"Cases in the table: {done.cases:,}. Corrected: {done.corrected:,}. Newly counted: {done.counted:,}."
+        )
+        _show_state(engine, model)
+
+
+@labels.command()
+def export(
+    out: Annotated[Path, typer.Option(help="The table to fill in: CSV, TSV or xlsx.")],
+    config: _Config = None,
+    model: _Model = None,
+    complete: _Complete = None,
+) -> None:
+    """List the drawn cases that wait for a label, oldest first."""
+    from monai_conformal.node.monitoring.label_tables import export_wanted
+
+    check_out(out, *filter(None, [config]))
+    with _ledger(config) as engine:
+        typer.echo(f"Cases to label: {export_wanted(engine, model, out, _period(complete)):,}, in {out}.")
+
+
+@labels.command()
+def restart(config: _Config = None, model: _Model = None) -> None:
+    """Give up on all drawn cases that wait, and go on with those to come."""
+    from monai_conformal.node.monitoring.labelling import restart_sample
+
+    with _ledger(config) as engine:
+        restart_sample(engine, model, getpass.getuser())
+        _show_state(engine, model)
+
+
+def recalibrate(
+    config: _Config = None,
+    model: _Model = None,
+    since: Annotated[datetime | None, typer.Option(formats=_DAYS, help="Only cases from this day on.")] = None,
+) -> None:
+    """Propose a calibration and gate from a node's labelled cases, and compare them with those in use."""
+    from monai_conformal.node.monitoring.recalibrating import propose
+
+    with _ledger(config) as engine:
+        name = propose(engine, model, getpass.getuser(), since.timestamp() if since else 0)
+    compare(name, config, model)
+    typer.echo(f"\nNothing has changed yet. To use it: monai-conformal calibration switch {name}")
+
+
+@calibrations.command("list")
+def list_(config: _Config = None, model: _Model = None) -> None:
+    """List a model's calibrations, newest first."""
+    from monai_conformal.node.monitoring.switching import list_calibrations
+
+    with _ledger(config) as engine:
+        for one in list_calibrations(engine, model):
+            made = f"{datetime.fromtimestamp(one['time']):%Y-%m-%d %H:%M}"
+            typer.echo(f"{one['id']}  {made}  from the {one['origin']}{', in use' * one['in_use']}")
+
+
+@calibrations.command()
+def compare(name: _Id, config: _Config = None, model: _Model = None) -> None:
+    """Show again how a proposed calibration compared with the one then in use."""
+    from monai_conformal.node.monitoring.comparison_text import comparison_lines
+    from monai_conformal.node.monitoring.switching import find_calibration
+    from monai_conformal.node.overview_text import printable
+
+    with _ledger(config) as engine:
+        if not (comparison := find_calibration(engine, model, name)["comparison"]):
+            raise InputError(f"The calibration {name} came from the node file. Give one that recalibrate proposed.")
+    typer.echo(printable(comparison_lines(comparison)))
+
+
+@calibrations.command()
+def switch(name: _Id, config: _Config = None, model: _Model = None) -> None:
+    """Use a calibration and its gate from the next study on."""
+    from monai_conformal.node.monitoring import switching
+
+    with _ledger(config) as engine:
+        switching.switch(engine, model, name, getpass.getuser())
+        _show_state(engine, model)
+
+
+@calibrations.command()
+def rollback(config: _Config = None, model: _Model = None) -> None:
+    """Go back to the calibration before this one. Its alarms stand again."""
+    from monai_conformal.node.monitoring.switching import roll_back
+
+    with _ledger(config) as engine:
+        roll_back(engine, model, getpass.getuser())
+        _show_state(engine, model)
+
+
+@contextmanager
+def _ledger(config: Path | None) -> Iterator["Engine"]:
+    from monai_conformal.node.config import read_config
+    from monai_conformal.node.database import open_ledger
+
+    with open_ledger(read_config(config)) as ledger:
+        yield ledger.engine
+
+
+def _period(days: tuple[datetime, datetime] | None) -> tuple[float, float] | None:
+    if days and days[0] > days[1]:
+        raise InputError("The days of --complete are in the wrong order. Give the first, then the last.")
+    return (days[0].timestamp(), (days[1] + timedelta(days=1)).timestamp()) if days else None
+
+
+def _show_state(engine: "Engine", model: str | None) -> None:
+    from monai_conformal.node.monitoring.state import monitoring_status
+    from monai_conformal.node.overview_text import model_lines, printable
+
+    for one in monitoring_status(engine):
+        if model in (None, one["model"]):
+            typer.echo(printable(model_lines(one)))

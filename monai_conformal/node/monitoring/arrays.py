@@ -1,0 +1,52 @@
+"""The ledger's cases in the form that calibration takes."""
+
+from collections.abc import Mapping, Sequence
+from math import nan
+from typing import Any
+
+import numpy as np
+import torch
+from sqlalchemy import Row
+from torch import Tensor
+
+from monai_conformal.calibration.cases import ScoredCases, as_logits, labels_by_name
+from monai_conformal.calibration.fitted import Calibration
+
+Rows = Sequence[Mapping[Any, Any]]
+
+_DOUBLES = "<f8"
+
+
+def packed(logits: Tensor) -> bytes:
+    return logits.double().numpy().astype(_DOUBLES).tobytes()
+
+
+def fits(calibration: Calibration, case: Mapping[Any, Any]) -> bool:
+    """One that was scored under another policy may lack what this one needs."""
+    has_outlier_score = case["outlier_score"] is not None or not calibration.policy.outlier_rate
+    return has_outlier_score and case["attributes"].keys() >= set(calibration.policy.attributes)
+
+
+def scored_cases(calibration: Calibration, monitor: Row[Any], rows: Rows) -> ScoredCases:
+    def where(row: int) -> str:
+        return f"study {rows[row]['study']}"
+
+    numbers = np.frombuffer(b"".join(row["logits"] for row in rows), _DOUBLES)
+    logits = torch.tensor(numbers.reshape(len(rows), len(monitor.classes)))
+    outliers = [nan if row["outlier_score"] is None else row["outlier_score"] for row in rows]
+    return ScoredCases(
+        calibration.classes,
+        as_logits(logits, False, monitor.classes, calibration.classes, calibration.policy, where),
+        where,
+        {name: [row["attributes"][name] for row in rows] for name in calibration.policy.attributes},
+        ids=[row["uid"] for row in rows],
+        patient_ids=[row["patient"] for row in rows],
+        model=monitor.fingerprint,
+        columns=tuple(monitor.classes),
+        outlier_scores=torch.tensor(outliers, dtype=torch.float64),
+    )
+
+
+def true_labels(calibration: Calibration, rows: Rows) -> Tensor:
+    texts, classes = ["|".join(row["label"]) for row in rows], calibration.classes
+    return labels_by_name(texts, classes, classes, calibration.policy, lambda row: f"study {rows[row]['study']}")

@@ -1,0 +1,106 @@
+"""The one way to change a model's cases. It keeps the order of the labelled ones and the tallies in step."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from sqlalchemy import Connection, Engine, Row, select
+
+from monai_conformal.node.monitoring.figures import DAY, contribution
+from monai_conformal.node.schema import calibrations, cases, monitors, tallies
+
+Case = dict[str, Any]
+
+WAITING = 0  # the turn of a drawn case that does not count yet
+
+
+def is_usable(case: Mapping[Any, Any]) -> bool:
+    return bool(case["standing"]) and case["logits"] is not None
+
+
+def counts(case: Mapping[Any, Any]) -> bool:
+    """Whether its label is part of an unbiased sample."""
+    return bool(case["turn"] and case["sample"]) and is_usable(case)
+
+
+def needs(case: Mapping[Any, Any], judged_by: str) -> list[str]:
+    """What a reader has yet to give."""
+    unjudged = judged_by in ("reference", "aligned") and case["draft"] and case[judged_by] is case["aligned"] is None
+    return ["label"] * (case["label"] is None) + [judged_by] * bool(unjudged)
+
+
+class Book:
+    def __init__(self, connection: Connection, monitor: Row[Any]) -> None:
+        self.connection, self.monitor = connection, monitor
+        self._turns: int = monitor.turns
+        self._outlines: dict[str, dict[str, Any]] = {}
+        self._changes: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+
+    def outline(self, calibration: str = "") -> dict[str, Any]:
+        """By default of the calibration in use."""
+        calibration = calibration or self.monitor.calibration
+        if calibration not in self._outlines:
+            which = (calibrations.c.monitor == self.monitor.id) & (calibrations.c.id == calibration)
+            self._outlines[calibration] = self.connection.scalars(select(calibrations.c.outline).where(which)).one()
+        return self._outlines[calibration]
+
+    def cases(self, *conditions: Any, most: int | None = None) -> list[Case]:
+        query = select(cases).where(cases.c.monitor == self.monitor.id, *conditions).order_by(cases.c.id).limit(most)
+        return [dict(row) for row in self.connection.execute(query).mappings()]
+
+    def save(self, old: Case | None, **values: Any) -> None:
+        new = {**(old or {}), **values}
+        in_sample = bool(new["sample"]) and is_usable(new)
+        new["turn"] = new["turn"] or (WAITING if in_sample else None)
+        new["wanted"] = in_sample and bool(needs(new, self.monitor.judged_by))
+        if old is None:
+            self.connection.execute(cases.insert(), new)
+        elif changed := {key: value for key, value in new.items() if value != old[key]}:
+            self.connection.execute(cases.update().where(cases.c.id == old["id"]), changed)
+        for case, tally in ((old, Counter.subtract), (new, Counter.update)):
+            if case and case["standing"]:
+                share = contribution(case["decision"], case["label"] if counts(case) else None, self._of(case))
+                tally(self._changes[int(case["time"] // DAY), case["group"]], share)
+
+    def let_count(self, case: Case, **values: Any) -> None:
+        if not case["turn"]:
+            self._turns += 1
+        self.save(case, turn=case["turn"] or self._turns, **values)
+
+    def admit(self) -> None:
+        """Drawn cases count up to the first without a label. Past it, readers could have picked the easy ones."""
+        after = self.monitor.queue_after
+        while found := self.cases(cases.c.turn == WAITING, cases.c.id > after, most=1):
+            if found[0]["label"] is None:
+                return
+            self.let_count(found[0])
+            after = found[0]["id"]
+
+    def change_monitor(self, **values: Any) -> None:
+        change = monitors.update().where(monitors.c.id == self.monitor.id).values(**values).returning(monitors)
+        self.monitor = self.connection.execute(change).one()
+
+    def close(self) -> None:
+        if self._turns != self.monitor.turns:
+            self.change_monitor(turns=self._turns)
+        for (day, group), change in self._changes.items():
+            key = {"monitor": self.monitor.id, "day": day, "group": group}
+            if any(change.values()):
+                earlier = self.connection.scalar(tallies.delete().filter_by(**key).returning(tallies.c.counts))
+                change.update(earlier or {})
+                if left := +change:
+                    self.connection.execute(tallies.insert(), key | {"counts": left})
+
+    def _of(self, case: Case) -> dict[str, Any]:
+        return self.outline(case["calibration"])
+
+
+@contextmanager
+def open_book(engine: Engine, monitor: int) -> Iterator[Book]:
+    """One transaction. It locks the monitor, so cases are committed in the order of their ids on any database."""
+    lock = monitors.update().where(monitors.c.id == monitor).values(turns=monitors.c.turns).returning(monitors)
+    with engine.begin() as connection:
+        book = Book(connection, connection.execute(lock).one())
+        yield book
+        book.close()

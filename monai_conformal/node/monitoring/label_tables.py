@@ -1,0 +1,177 @@
+"""Labels from a table, and the table of those that are still wanted."""
+
+import re
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sqlalchemy import ColumnElement, Engine, Row, and_, select
+
+from monai_conformal.calibration.cases import labels_by_name
+from monai_conformal.calibration.fitted import Calibration
+from monai_conformal.calibration.names import comparable
+from monai_conformal.calibration.tables import Table, naming, read_table, write_table
+from monai_conformal.errors import InputError, listed
+from monai_conformal.node.actions import log_action
+from monai_conformal.node.monitoring.book import open_book
+from monai_conformal.node.monitoring.labelling import checked_reference, listing
+from monai_conformal.node.monitoring.state import Record, find_monitor, is_waiting
+from monai_conformal.node.monitoring.versions import load_calibration
+from monai_conformal.node.schema import cases, studies
+
+Period = tuple[float, float]
+_Item = TypeVar("_Item")
+
+_TRUTHS = ("label", "reference", "aligned")
+_VERDICTS = {"": None, "1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_AT_ONCE = 200  # the node waits while they are written
+
+
+@dataclass(frozen=True)
+class Imported:
+    cases: int
+    corrected: int
+    counted: int  # how many more cases count now
+
+
+def export_wanted(engine: Engine, model: str | None, out: Path, complete: Period | None = None) -> int:
+    """The drawn cases that wait, or all that a complete import of a period still needs. How many."""
+    monitor = find_monitor(engine, model)
+    which = is_waiting(monitor)
+    if complete:
+        which = _in_period(load_calibration(engine, monitor), monitor, complete) & cases.c.label.is_(None)
+    with engine.connect() as connection:
+        wanted = listing(connection, monitor, which)
+    blanks = ["label", *({monitor.judged_by} - {"", "label"})]
+
+    def row(one: Record) -> list[str]:
+        day = time.strftime("%Y-%m-%d", time.localtime(one["time"]))
+        return [one["case"], one["study_uid"], one["accession"], day, " and ".join(one["needs"]), *[""] * len(blanks)]
+
+    write_table(out, ["id", "study_uid", "accession", "scored", "needs", *blanks], map(row, wanted))
+    return len(wanted)
+
+
+def import_labels(engine: Engine, model: str | None, path: Path, user: str, complete: Period | None = None) -> Imported:
+    """Nothing is written unless the whole table is sound. An empty cell changes nothing."""
+    table, monitor = read_table(path), find_monitor(engine, model)
+    calibration = load_calibration(engine, monitor)
+    if not any(map(table.has, _TRUTHS)):
+        raise InputError(f"{path} has none of the columns {listed(_TRUTHS)}. It has {listed(table.columns, 12)}.")
+    with naming(path):
+        truths = _by_case(engine, monitor, table, _truths(table, calibration, monitor))
+        whole = _checked_whole(engine, _in_period(calibration, monitor, complete), truths) if complete else set()
+    corrected = 0
+    for some in _batches(sorted(truths.keys() | whole)):
+        with open_book(engine, monitor.id) as book:
+            for case in book.cases(cases.c.id.in_(some)):
+                given = truths.get(case["id"], {})
+                if earlier := {key: case[key] for key, value in given.items() if case[key] not in (None, value)}:
+                    corrected += 1
+                    told = {"model": monitor.model, "earlier": {case["uid"]: earlier}, **given}
+                    log_action(book.connection, user, "label", case["study"], **told)
+                if case["id"] in whole:
+                    book.let_count(case, sample=case["sample"] or "complete", **given)
+                else:
+                    book.save(case, **given)
+            book.admit()
+    with open_book(engine, monitor.id) as book:
+        result = Imported(len(truths), corrected, book.monitor.turns - monitor.turns)
+        told = {"model": monitor.model, "file": ascii(path.name)[1:-1], "complete": complete, **vars(result)}
+        log_action(book.connection, user, "import labels", **told)
+    return result
+
+
+def _truths(table: Table, calibration: Calibration, monitor: Row[Any]) -> dict[int, Record]:
+    """By row, for those that say anything."""
+    labels, references, verdicts = (table.column(key) if table.has(key) else [""] * len(table) for key in _TRUTHS)
+    rows, classes = [row for row, label in enumerate(labels) if label], calibration.classes
+    found = labels_by_name(
+        [labels[row] for row in rows], monitor.classes, classes, calibration.policy, lambda at: table.where(rows[at])
+    )
+    truths: dict[int, Record] = defaultdict(dict)
+    for row, own in zip(rows, found.tolist(), strict=True):
+        truths[row]["label"] = (
+            [classes[own]] if found.ndim == 1 else [c for c, has in zip(classes, own, strict=True) if has]
+        )
+    for row, (reference, verdict) in enumerate(zip(references, verdicts, strict=True)):
+        if comparable(verdict) not in _VERDICTS:
+            raise InputError(f"{table.where(row)}: aligned is {verdict!r:.40}. Give 1 or 0, or leave it empty.")
+        try:
+            given = {"reference": checked_reference(reference), "aligned": _VERDICTS[comparable(verdict)]}
+        except InputError as error:
+            raise InputError(f"{table.where(row)}: {error}") from None
+        if given := {key: value for key, value in given.items() if value is not None}:
+            truths[row] |= given
+    if not truths:
+        raise InputError("no row has a label, a reference or a verdict. Fill them in.")
+    if empty := len(table) - len(truths):
+        cure = " For a case with no label, write No Finding." * (calibration.policy.task == "multilabel")
+        warnings.warn(f"{table.path}: {empty:,} rows have no label, and are left out.{cure}", stacklevel=2)
+    return truths
+
+
+def _by_case(engine: Engine, monitor: Row[Any], table: Table, truths: dict[int, Record]) -> dict[int, Record]:
+    ids = table.column("id")
+    # A file that is named by its UID will do.
+    names = {row: re.sub(r"(?i)^(?:.*[/\\])?([\d.]+)\.dcm$", r"\1", ids[row]) for row in sorted(truths)}
+    named = _named(engine, monitor, sorted({name for name in names.values() if name and name.isprintable()}))
+    given: dict[int, Record] = defaultdict(dict)
+    first_row: dict[int, int] = {}
+    for row, name in names.items():
+        if len(set(named[name].values())) > 1:
+            raise InputError(f"{table.where(row)}: the id {name!r} fits several patients. Give the study's UID.")
+        for case in named[name]:
+            other = first_row.setdefault(case, row)
+            if any(given[case].setdefault(key, value) != value for key, value in truths[row].items()):
+                raise InputError(f"{table.where(other)} and {table.where(row)} name one case, but differ. Keep one.")
+    unmatched = [f"{ids[row]!r:.70} ({table.where(row)})" for row, name in names.items() if not named[name]]
+    if not given:
+        raise InputError(
+            f"no id names a case that {monitor.model} scored: {listed(unmatched, 3)}. Use SOP, series or study UIDs, "
+            "or accession numbers."
+        )
+    if unmatched:
+        warnings.warn(f"{table.path}: {len(unmatched):,} of the ids name no case: {listed(unmatched)}.", stacklevel=2)
+    return given
+
+
+def _named(engine: Engine, monitor: Row[Any], names: list[str]) -> dict[str, dict[int, str]]:
+    """Per name, the cases that it may mean, and their patients."""
+    named: dict[str, dict[int, str]] = defaultdict(dict)
+    with engine.connect() as connection:
+        for column in (cases.c.uid, cases.c.series, studies.c.uid, studies.c.accession):
+            query = select(column.label("name"), *cases.c["id", "patient", "monitor", "standing"])
+            for some in _batches(names):
+                for row in connection.execute(query.select_from(cases.join(studies)).where(column.in_(some))):
+                    if row.monitor == monitor.id and row.standing:
+                        named[row.name][row.id] = row.patient
+    return named
+
+
+def _in_period(calibration: Calibration, monitor: Row[Any], period: Period) -> ColumnElement[bool]:
+    """The cases that would have been in the sample, had every study been drawn."""
+    scored = (cases.c.monitor == monitor.id) & (cases.c.time >= period[0]) & (cases.c.time < period[1])
+    usable = and_(scored, cases.c.standing, cases.c.logits.is_not(None))
+    return usable & cases.c.first if calibration.policy.one_per_patient else usable
+
+
+def _checked_whole(engine: Engine, period: ColumnElement[bool], truths: dict[int, Record]) -> set[int]:
+    with engine.connect() as connection:
+        rows = connection.execute(select(*cases.c["id", "uid", "label"]).where(period)).all()
+    if not rows:
+        raise InputError("the model scored no new patient in that period. Give the days on which the node scored them.")
+    if missing := [row.uid for row in rows if row.label is None and "label" not in truths.get(row.id, {})]:
+        raise InputError(
+            f"it is not complete: {len(missing):,} of the period's {len(rows):,} cases have no label: "
+            f"{listed(missing, 3)}. `labels export --complete` lists the cases that it needs. Nothing was imported."
+        )
+    return {row.id for row in rows}
+
+
+def _batches(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
+    return (items[start : start + _AT_ONCE] for start in range(0, len(items), _AT_ONCE))

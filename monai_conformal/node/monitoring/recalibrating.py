@@ -1,0 +1,138 @@
+"""Propose a calibration and a gate from the ledger's labelled cases, and compare them with those in use."""
+
+import warnings
+from collections import Counter
+from math import ceil, log
+from typing import Any
+
+from sqlalchemy import Engine, Row, select
+
+from monai_conformal.alignment import promises as gate_promises
+from monai_conformal.alignment.fitted import Gate
+from monai_conformal.alignment.fitting import calibrate_gate
+from monai_conformal.calibration.deciding import decide
+from monai_conformal.calibration.fitted import Calibration
+from monai_conformal.calibration.fitting import fit
+from monai_conformal.calibration.grounds import has_enough
+from monai_conformal.calibration.groups import assign_groups, group_name
+from monai_conformal.calibration.names import comparable
+from monai_conformal.calibration.promises import summary
+from monai_conformal.errors import InputError
+from monai_conformal.node.actions import log_action
+from monai_conformal.node.monitoring.arrays import Rows, fits, scored_cases, true_labels
+from monai_conformal.node.monitoring.book import counts, open_book
+from monai_conformal.node.monitoring.figures import by_group, contribution, shown
+from monai_conformal.node.monitoring.regating import drafts_under, judged, released
+from monai_conformal.node.monitoring.scored import tallied
+from monai_conformal.node.monitoring.state import Record, find_monitor, newest
+from monai_conformal.node.monitoring.versions import keep, load_calibration, load_gate, outline_of
+from monai_conformal.node.monitoring.watching import Watcher
+from monai_conformal.node.schema import alarms, cases
+
+# A patient's key fixes their part for good, so no calibration or gate is ever fitted on those who compare.
+_GATE_FROM, _COMPARE_FROM = 0.45, 0.8
+
+_MORE = "Label the cases that `labels export` lists, or import a complete period."
+
+
+def propose(engine: Engine, model: str | None, user: str, since: float = 0) -> str:
+    """Keep a new calibration in the ledger, without switching to it, and give its id. Cases begin at `since`."""
+    watcher = Watcher(engine, find_monitor(engine, model).id)
+    while watcher() is not None:  # the newest labels may hold an alarm
+        pass
+    monitor = find_monitor(engine, model)
+    with engine.connect() as connection:
+        start = newest(connection, monitor)
+    old = load_calibration(engine, monitor)
+    rows = [case for case in _eligible(engine, monitor, start) if case["time"] >= since and fits(old, case)]
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
+        new, gate, no_gate, comparison = _made(engine, monitor, old, rows)
+    comparison["warnings"] = list(dict.fromkeys(str(warning.message) for warning in raised))
+    with open_book(engine, monitor.id) as book:
+        if new.id == book.monitor.calibration:
+            raise InputError(f"These cases give the calibration in use, {new.id}. {_MORE}")
+        keep(book, new, gate, "ledger", start, no_gate=no_gate, comparison=comparison)
+        told = {"model": monitor.model, "new": new.id, "gate": gate and gate.id, **comparison["cases"]}
+        log_action(book.connection, user, "propose calibration", **told)
+    return new.id
+
+
+def _eligible(engine: Engine, monitor: Row[Any], start: Record) -> Rows:
+    """Those that count, and came after the first alarm of every calibration, and after their own group's alarms."""
+    with engine.connect() as connection:
+        known = select(alarms).where(alarms.c.monitor == monitor.id, alarms.c.id <= start["after_alarm"])
+        raised = connection.execute(known.order_by(alarms.c.last_case)).all()
+        firsts = {alarm.calibration: alarm.last_case for alarm in reversed(raised)}
+        after = {comparable(alarm.group): alarm.last_case for alarm in raised}
+        query = select(cases).where(cases.c.monitor == monitor.id, cases.c.turn.between(1, monitor.turns))
+        rows = connection.execute(query.order_by(cases.c.turn)).mappings().all()
+    earliest = max(firsts.values(), default=0)
+    return [one for one in rows if counts(one) and one["id"] > max(earliest, after.get(comparable(one["group"]), 0))]
+
+
+def _part(rows: Rows, low: float, high: float) -> Rows:
+    return [case for case in rows if low <= int(case["patient"][:8], 16) / 16**8 < high]
+
+
+def _made(
+    engine: Engine, monitor: Row[Any], old: Calibration, rows: Rows
+) -> tuple[Calibration, Gate | None, str, Record]:
+    like, _ = load_gate(engine, monitor, monitor.configured)
+    referenced = judged(monitor, like, rows) if like else []
+    for_gate, no_gate = _part(referenced, _GATE_FROM, _COMPARE_FROM), ""
+    if like and len(for_gate) < (needed := 2 * ceil(log(1 - like.policy.confidence) / log(1 - like.policy.fdr))):
+        no_gate = (
+            f"The calibration in use has no gate: {len(for_gate)} drafts could be judged for one, of {needed} needed."
+        )
+        for_gate = []
+    fitting, held = _part(rows, 0, _GATE_FROM if for_gate else _COMPARE_FROM), _part(rows, _COMPARE_FROM, 1)
+    new = _fitted(old, monitor, fitting, len(rows))
+    gate = calibrate_gate(like.policy, drafts_under(new, monitor, for_gate)) if like and for_gate else None
+    before, after = (_figures(calibration, monitor, held) for calibration in (old, new))
+    comparison: Record = {
+        "old": old.id,
+        "new": new.id,
+        "cases": {"calibrate": len(fitting), "gate": len(for_gate), "compare": len(held)},
+        "promises": summary(new),
+        "groups": [
+            {"name": name, "old": one, "new": two}
+            for (name, one), two in zip(before.items(), after.values(), strict=True)
+        ],
+        "gate": None,
+    }
+    if like:
+        tried, in_use = _part(referenced, _COMPARE_FROM, 1), load_gate(engine, monitor)[0]
+        comparison["gate"] = {
+            "promises": gate_promises.summary(gate) if gate else no_gate.replace("The calibration in use", "It"),
+            "old": released(
+                in_use if in_use and in_use.inputs.drafter == like.inputs.drafter else None,
+                drafts_under(old, monitor, tried),
+            ),
+            "new": released(gate, drafts_under(new, monitor, tried)),
+        }
+    return new, gate, no_gate, comparison
+
+
+def _fitted(old: Calibration, monitor: Row[Any], rows: Rows, eligible: int) -> Calibration:
+    new = fit(old.policy, scored_cases(old, monitor, rows), true_labels(old, rows)) if rows else None
+    if not new or not any(has_enough(new.policy, group) for group in new.groups):
+        raise InputError(
+            f"{eligible:,} labelled cases of {monitor.model} can be used, which is too few for any group. Only drawn "
+            f"cases count, up to the first without a label, and after an alarm only later ones. {_MORE}"
+        )
+    return new
+
+
+def _figures(calibration: Calibration, monitor: Row[Any], rows: Rows) -> dict[str, Record]:
+    if not rows:
+        return {}
+    outline, scored = outline_of(calibration), scored_cases(calibration, monitor, rows)
+    index, groups = assign_groups(calibration.policy.groups, scored.attributes, len(rows))
+    parts = (
+        (group_name(groups[number]), contribution(tallied(one), case["label"], outline) + Counter(size=len(one.set)))
+        for number, case, one in zip(index.tolist(), rows, decide(calibration, scored), strict=True)
+    )
+    return {
+        name: shown(sums, outline) | {"set_size": sums["size"] / sums["cases"]}
+        for name, sums in by_group(parts).items()
+    }

@@ -1,0 +1,71 @@
+"""From a study's outcome to what the ledger keeps of its cases."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from math import isfinite
+from typing import Any
+
+from monai_conformal.calibration.cases import are_unscored
+from monai_conformal.calibration.decision import Decision
+from monai_conformal.calibration.groups import group_name
+from monai_conformal.dicom.values import text_of
+from monai_conformal.node.monitoring.arrays import packed
+from monai_conformal.node.monitoring.recording import NewCase
+from monai_conformal.pipeline.drafting import Drafted, StudyDrafter
+from monai_conformal.pipeline.studies import Evidence
+from monai_conformal.pipeline.top_class import TopClass
+from monai_conformal.reports.content import Report
+
+_DRIFT = "Drift alarm: this group's recent cases differ from those that it was calibrated on."
+IN_ALARM = f"{_DRIFT} The promised rates may not hold."
+SUSPENDED = f"{_DRIFT} Nothing is ruled out, and every class is kept, until it is recalibrated."
+DRAFTS_SUSPENDED = "Drafts are suspended for this group by a drift alarm, until it is recalibrated."
+
+_IDENTIFIERS = ("id", "study_uid", "patient_id")
+
+
+def is_suspended(decision: Decision) -> bool:
+    return SUSPENDED in decision.notes
+
+
+def tallied(decision: Decision) -> dict[str, Any]:
+    told = {key: value for key, value in decision.record().items() if key in ("set", "findings", "confidence")}
+    return told | {"suspended": is_suspended(decision)}
+
+
+def new_cases(report: Report, evidence: Sequence[Evidence], draft: dict[str, Any] | None) -> tuple[NewCase, ...]:
+    def new(case: Evidence, series: str, decision: Decision) -> NewCase:
+        patient, outlier_score = case.attributes["patient_id"], case.outlier_score
+        is_unscored = are_unscored(case.logits[None], report.calibration.policy).item()
+        return NewCase(
+            uid=decision.id,
+            series=series,
+            patient=f"patient {patient}" if patient else f"study {report.study_uid}",
+            logits=None if is_unscored else packed(case.logits),
+            outlier_score=outlier_score if outlier_score is not None and isfinite(outlier_score) else None,
+            attributes={name: value for name, value in case.attributes.items() if name not in _IDENTIFIERS},
+            group=group_name(decision.group).replace("\0", ""),
+            calibration=report.calibration.id,
+            decision=tallied(decision),
+            draft=draft,
+        )
+
+    pairs = zip(evidence, report.images, strict=True)
+    return tuple(new(case, text_of(image.header, "SeriesInstanceUID"), image.decision) for case, image in pairs)
+
+
+def lasting_draft(drafter: StudyDrafter, report: Report, drafted: Drafted) -> dict[str, Any] | None:
+    """The parts that no calibration changes, for a later gate. None if none could make the draft eligible."""
+    if len(report.images) > 1:
+        return None
+    if isinstance(drafter.writer, TopClass):  # written again from the logits
+        return {"text": "", "drafter": drafted.draft.drafter, "attributes": drafted.draft.attributes}
+    if report.decision.confidence == "non_diagnostic":  # perhaps not under the next calibration
+        drafted = drafter(replace(report, decision=replace(report.decision, confidence="uncertain")))
+    parts = ("text", "samples", "likelihood", "features", "score", "drafter", "attributes")
+    try:
+        text = json.dumps({key: getattr(drafted.draft, key) for key in parts}, allow_nan=False, default=float)
+    except ValueError:
+        return None
+    return None if drafted.obstacle else dict(json.loads(text))

@@ -1,0 +1,85 @@
+"""A worker on a ledger. It takes DICOM files, or simulated cases like those that calibrated the tiny bundle."""
+
+from itertools import count
+
+import numpy as np
+import torch
+from sqlalchemy import select
+
+from monai_conformal.calibration.arrays import predict
+from monai_conformal.calibration.groups import group_name
+from monai_conformal.node.intake import Intake
+from monai_conformal.node.ledger import Ledger, Revision
+from monai_conformal.node.monitoring.arrays import packed
+from monai_conformal.node.monitoring.label_tables import import_labels
+from monai_conformal.node.monitoring.recording import NewCase
+from monai_conformal.node.monitoring.scored import tallied
+from monai_conformal.node.monitoring.settings import Monitoring
+from monai_conformal.node.monitoring.state import find_monitor, monitoring_status
+from monai_conformal.node.monitoring.versions import load_calibration
+from monai_conformal.node.monitoring.watching import Watcher
+from monai_conformal.node.reporting import Reporter
+from monai_conformal.node.schema import cases, studies
+from tests.images import save
+
+WOMEN = "sex F, age <50"
+
+
+class Site:
+    def __init__(self, engine, spool, scorer):
+        self.engine, self.spool, self.truth = engine, spool, {}
+        self._random, self._numbers = np.random.default_rng(0), count(1)
+        self.start(scorer)
+
+    def start(self, scorer, **settings):
+        self.scorer, self.live = scorer, scorer.monitored("tiny", self.engine, Monitoring(**settings))
+        self.watcher = Watcher(self.engine, find_monitor(self.engine, None).id)
+
+    def send(self, dataset, share=1):
+        """Gives the study's current report."""
+        ledger = Ledger(self.engine, share)
+        Intake(ledger, self.spool, lambda: None)(save(dataset, self.spool.incoming / "file"), "MODALITY")
+        with self.engine.connect() as connection:
+            query = select(studies.c.id, studies.c.revision).where(studies.c.uid == dataset.StudyInstanceUID)
+            revision = Revision(*connection.execute(query).one())
+        Reporter(ledger, self.spool, {"tiny": self.live}, {}, lambda: None)(revision)
+        return ledger.current_report(revision.study, "tiny")
+
+    def simulate(self, number, share=1, spread=2, sex="F", truth=None, draft=None):
+        """New patients under 50; gives their cases' ids. Another `spread` is another scanner."""
+        ledger, classes = Ledger(self.engine, share), self.scorer.model.classes
+        logits = np.array([0, 0, 0, 0, 1.5]) + spread * self._random.normal(size=(number, 5))
+        labels = (logits + self._random.gumbel(size=logits.shape)).argmax(axis=1)
+        calibration = load_calibration(self.engine, find_monitor(self.engine, None))
+        attributes, uids = {"sex": sex, "age": "40"}, []
+        decisions = predict(calibration, logits=logits, classes=classes, attributes=[attributes] * number)
+        for row, label, decision in zip(torch.tensor(logits), labels, decisions, strict=True):
+            n = next(self._numbers)
+            uids.append(uid := f"9.{n}.1")
+            self.truth[uid] = truth or classes[label]
+            decided = group_name(decision.group), calibration.id, tallied(decision), draft and draft(self.truth[uid])
+            case = NewCase(uid, f"9.{n}.2", f"simulated {n}", packed(row), None, attributes, *decided)
+            self.live.record(ledger.record_arrival(f"9.{n}", uid, "file", "MODALITY", f"A{n}"), [case])
+        return uids
+
+    def label(self, uids, reference=lambda _: "", **options):
+        table = self.spool.root.with_name("labels.csv")
+        rows = (f"{uid},{self.truth[uid]},{reference(self.truth[uid])}\n" for uid in uids)
+        table.write_text("id,label,reference\n" + "".join(rows))
+        return import_labels(self.engine, None, table, "reader", **options)
+
+    def status(self):
+        """Once the martingales have seen all."""
+        while self.watcher() is not None:
+            pass
+        return monitoring_status(self.engine)[0]
+
+    def alarms(self):
+        return [(alarm["group"], alarm["kind"]) for alarm in self.status()["alarms"]]
+
+    def watched(self, kind):
+        return sum(one["cases"] for one in self.status()["martingales"] if one["kind"] == kind)
+
+    def cases(self):
+        with self.engine.connect() as connection:
+            return connection.execute(select(cases).order_by(cases.c.id)).mappings().all()

@@ -1,0 +1,99 @@
+import csv
+from datetime import date
+
+import pytest
+
+from monai_conformal.errors import InputError
+from monai_conformal.node.actions import recent_actions
+from monai_conformal.node.monitoring.labelling import cases_of, record_label, waiting
+
+ALWAYS = ("--complete", "2000-01-01", date.max.replace(year=2999))
+
+
+def test_drawn_cases_count_up_to_the_first_without_a_label(site):
+    uids = site.simulate(5)
+    assert site.label([uids[0], *uids[2:]]).counted == 1
+    assert [one["case"] for one in waiting(site.engine)] == [uids[1]]
+    assert site.watched("labels") == 1
+    assert site.label([uids[1]]).counted == 4
+    assert [case["turn"] for case in site.cases()] == [1, 2, 3, 4, 5]
+    assert site.watched("labels") == 5
+
+
+def test_labels_of_cases_that_were_not_drawn_never_count(site, run):
+    uids = site.simulate(30, share=0)
+    record_label(site.engine, 1, "tiny", "reader", label=[" Effusion"], reference="Small effusion.")
+    site.label(uids[1:])
+    [case] = cases_of(site.engine, 1, "tiny")["cases"]
+    assert (case["label"], case["reference"], case["counts"]) == (["effusion"], "Small effusion.", False)
+    assert site.watched("labels") == 0
+    assert "0 labelled cases of tiny can be used" in run("recalibrate", code=1)
+    assert "label by reader" in run("status", "--study", "1")
+
+
+@pytest.mark.parametrize("label", [[], ["effusion", "other"], ["efusion"]])
+def test_a_label_must_be_one_class(site, label):
+    site.simulate(1)
+    with pytest.raises(InputError, match="Give one of pneumothorax"):
+        record_label(site.engine, 1, "tiny", "reader", label=label)
+
+
+def test_the_exported_list_can_be_filled_in_and_imported(site, run, tmp_path):
+    site.simulate(2, share=0)
+    uids, table = site.simulate(3), tmp_path / "wanted.csv"
+    assert "Cases to label: 3" in run("labels", "export", "--out", table)
+    assert [row["id"] for row in csv.DictReader(table.read_text().splitlines())] == uids
+    table.write_text(table.read_text().replace(",\n", ",Other\n", 2))
+    output = run("labels", "import", table)
+    assert "1 rows have no label" in output
+    assert "2 cases have counted, 1 drawn ones wait" in output
+
+
+def test_any_id_of_a_case_will_do(site, run, tmp_path):
+    site.simulate(5)
+    ids = ["9.1.1", "9.2.2", "9.3", "A4", "export/9.5.1.dcm", "nobody"]
+    (table := tmp_path / "labels.csv").write_text("ID;Label\n" + "".join(f"{one};other\n" for one in ids))
+    assert "1 of the ids name no case: 'nobody' (row 7)" in run("labels", "import", table)
+    assert [case["label"] for case in site.cases()] == [["other"]] * 5
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("id,label\nA1,other\nA2,oter", "row 3: the label is 'oter'"),
+        ("id,label\nA1,other\n9.1,effusion", "row 2 and row 3 name one case, but differ"),
+        ("id,label\nB1,other", "no id names a case"),
+        ("id,label\nA1,", "no row has a label"),
+        ("id,aligned\nA1,perhaps", "row 2: aligned is 'perhaps'"),
+        ("id,diagnosis\nA1,other", "none of the columns"),
+        pytest.param(f"id,reference\nA1,{'x' * 20_001}", "row 2: The reference is longer", id="long"),
+    ],
+)
+def test_a_bad_table_changes_nothing(site, run, tmp_path, text, complaint):
+    site.simulate(2)
+    before = site.cases()
+    (table := tmp_path / "labels.csv").write_text(text)
+    [line] = run("labels", "import", table, code=1).splitlines()
+    assert complaint in line
+    assert site.cases() == before
+
+
+def test_a_complete_import_must_be_complete(site, run, tmp_path):
+    uids, table = [*site.simulate(1), *site.simulate(3, share=0)], tmp_path / "labels.csv"
+    table.write_text("id,label\n" + "".join(f"{uid},other\n" for uid in uids[:3]))
+    assert f"1 of the period's 4 cases have no label: {uids[3]}" in run("labels", "import", table, *ALWAYS, code=1)
+    assert site.status()["counted"] == 0
+    assert "Cases to label: 4" in run("labels", "export", "--out", tmp_path / "all.xlsx", *ALWAYS)
+    record_label(site.engine, 4, "tiny", "reader", label=["other"])
+    assert "Newly counted: 4" in run("labels", "import", table, *ALWAYS)
+    assert "Newly counted: 0" in run("labels", "import", table, *ALWAYS)
+    assert site.watched("labels") == 4
+    assert "no new patient" in run("labels", "import", table, "--complete", "2001-01-01", "2001-01-31", code=1)
+
+
+def test_a_restart_drops_all_that_wait_and_frees_later_ones(site, run):
+    uids = site.simulate(3)
+    site.label(uids[1:])
+    assert "0 drawn ones wait" in run("labels", "restart")
+    assert site.label([*uids, *site.simulate(2)]).counted == 2
+    assert "restart sample" in [one["action"] for one in recent_actions(site.engine)]
