@@ -4,7 +4,8 @@ import json
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -51,9 +52,11 @@ class Result:
     failed: bool = False
 
 
-def run_demo(
+@contextmanager
+def running_demo(
     folder: Path | None, bundle: str, out: Path, say: Callable[[str], None], progress: Progress
-) -> tuple[Found, list[Result]]:
+) -> Iterator[tuple[Found, list[Result], NodeConfig, Node]]:
+    """The node and the PACS run on inside the block."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give a folder for the reports.")
     with TemporaryDirectory(prefix="monai-conformal-demo-") as name:
@@ -85,7 +88,7 @@ def run_demo(
                 _clear(out)
                 for number, result in enumerate(results, 1):
                     _collect(result, node, Spool(config.storage), received, out / f"study-{number}")
-    return found, results
+                yield found, results, config, node
 
 
 def _entry(bundle: str) -> ModelEntry:

@@ -1,12 +1,17 @@
 """The commands that run a DICOM node."""
 
 import logging
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from monai_conformal.cli.console import progress, say
+
+users = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Say who may log in to the dashboard.")
+
+_UsersFile = Annotated[Path, typer.Option("--users", help="The file that the node file names under web.users.")]
 
 
 def serve(
@@ -37,16 +42,53 @@ def demo(
     ] = None,
     bundle: Annotated[str, typer.Option(help="A bundle's folder, or the name of a shipped one.")] = "chest_xray",
     out: Annotated[Path, typer.Option(help="The folder for the reports.")] = Path("demo-output"),
+    keep_running: Annotated[
+        bool, typer.Option("--keep-running", help="Then leave the node running, with its dashboard, until Ctrl-C.")
+    ] = False,
 ) -> None:
     """Start a node and a small PACS, send studies over DICOM, and show what comes back."""
-    from monai_conformal.app.demo import run_demo
+    from monai_conformal.app.demo import running_demo
     from monai_conformal.app.demo_text import describe
 
     _show_log(logging.ERROR)
-    found, results = run_demo(folder, bundle, out, say, progress)
-    typer.echo("\n" + describe(found, results, out))
+    with running_demo(folder, bundle, out, say, progress) as (found, results, config, node):
+        typer.echo("\n" + describe(found, results, out))
+        if keep_running:
+            from monai_conformal.app.demo_dashboard import show_dashboard
+
+            show_dashboard(config, node, typer.echo)
     if found.unreadable or any(result.failed for result in results):
         raise typer.Exit(1)
+
+
+@users.command("add")
+def add_user(
+    login: Annotated[str, typer.Argument(metavar="LOGIN")],
+    file: _UsersFile = Path("users.yaml"),
+    role: Annotated[
+        list[str] | None,
+        typer.Option(help="reviewer (labels and signs) or admin (recalibrates); may be repeated. Any user may look."),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="As a reviewer signs, such as Doe^Jane^^Dr.")] = None,
+    organization: Annotated[str | None, typer.Option(help="For which a reviewer signs.")] = None,
+) -> None:
+    """Add a user, or change one. The password is asked for, or read from a pipe."""
+    from monai_conformal.web import users
+
+    if sys.stdin.isatty():
+        password = typer.prompt("Password", hide_input=True, confirmation_prompt=True, err=True)
+    else:
+        password = sys.stdin.readline().rstrip("\r\n")
+    user = users.add_user(file, password, login=login, roles=role, name=name, organization=organization)
+    typer.echo(f"{user.login} is in {file}, as {' and '.join(user.roles) or 'one who may only look'}.")
+
+
+@users.command("remove")
+def remove_user(login: Annotated[str, typer.Argument(metavar="LOGIN")], file: _UsersFile = Path("users.yaml")) -> None:
+    """Remove a user. Their sessions end at once."""
+    from monai_conformal.web import users
+
+    users.remove_user(file, login)
 
 
 def _show_log(level: int) -> None:

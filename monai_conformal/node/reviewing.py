@@ -1,0 +1,142 @@
+"""A person approves, edits or rejects a draft. The report that results replaces the current one, or nothing changes."""
+
+import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from sqlalchemy import Connection, literal, select
+
+from monai_conformal.alignment.drafts import MAX_CHARACTERS
+from monai_conformal.calibration.fitted import Calibration
+from monai_conformal.dicom.header import read_header
+from monai_conformal.errors import InputError, listed
+from monai_conformal.node.actions import log_action
+from monai_conformal.node.destinations import Destination, outgoing
+from monai_conformal.node.ledger import KeptReport, Ledger, Revision, insert_report
+from monai_conformal.node.schema import runs, studies
+from monai_conformal.node.seals import seal
+from monai_conformal.node.spool import Spool
+from monai_conformal.reports.content import Report, ReportedImage
+from monai_conformal.reports.draft import ReportedDraft
+from monai_conformal.reports.reissuing import reissued, stored_images
+from monai_conformal.reports.valid import text_lines
+from monai_conformal.reports.verification import Verification
+from monai_conformal.reports.writing import write_report
+
+
+class StaleError(InputError):
+    def __init__(self) -> None:
+        super().__init__(
+            "Nothing was recorded: since you opened the page, an image has come or somebody else has acted on this "
+            "study. Look at it again as it now stands."
+        )
+
+
+@dataclass(frozen=True)
+class Review:
+    """`revision` is the one that the reviewer saw. With a `signature` its text is approved; without, it is rejected."""
+
+    user: str
+    revision: Revision
+    model: str
+    signature: tuple[str, str] | None  # DICOM person name and organization
+    text: str
+    keep_findings: bool
+    label: Collection[str] = ()  # the true classes, if they are known
+
+
+@dataclass(frozen=True)
+class Reviewer:
+    ledger: Ledger
+    spool: Spool
+    destinations: Mapping[str, Destination]
+
+    def __call__(self, review: Review, calibration: Calibration) -> str:
+        """Returns what was done: approved, edited or rejected. `calibration` is that of the current report."""
+        images = self.ledger.images(review.revision)
+        current = self.ledger.current_report(review.revision.study, review.model)
+        if not (images and current and current.draft and current.calibration == calibration.id):
+            raise StaleError
+        before = current.draft.get("review", {})
+        keep_findings = review.keep_findings and before.get("findings_kept", True)
+        if keep_findings:
+            _check_label(calibration, current.record["findings"], review.label)
+        drafter = before.get("drafter") or current.record["draft"]["drafter"]
+        cases = stored_cases(self.spool, current.record, current.files)
+        report = reissued(calibration, current.record, cases, keep_findings)
+        if review.signature:
+            self._check_signable(review, current, cases)
+            text = _checked_text(review.text)
+            edited = text != plain_text(current.draft["draft"]["text"])
+            report = replace(report, verification=Verification(*review.signature, text, edited))
+            action = "edited" if edited else "approved"
+        else:
+            notes = ("A reviewer rejected it.",)
+            rejected = ReportedDraft(drafter["name"], drafter["fingerprint"], current.draft["gate"], notes=notes)
+            report, action = replace(report, draft=rejected), "rejected"
+        done = {"action": action, "user": review.user, "findings_kept": keep_findings}
+        draft = current.draft | {"review": done | {"drafter": drafter, "images": seal(self.spool, images, current)}}
+        # A changed study must lose the signature even if the model says the same, but must not undo a rejection.
+        digest = f"{current.digest.split()[0]}{' verified' if review.signature else ''}"
+        self._post(review, report, replace(current, digest=digest, record=report.record(), draft=draft), done)
+        return action
+
+    def _check_signable(self, review: Review, current: KeptReport, cases: list[ReportedImage]) -> None:
+        states = {run.model: run.state for run in self.ledger.latest_runs(current.record["study_uid"])}
+        if states.get(review.model) == "failed":
+            raise InputError("The model failed on the study as it now stands, so this draft may not fit its images.")
+        if not all(source.file.exists() for case in cases for source in case.sources):
+            raise InputError("The images are no longer stored, so nothing can be verified. Send the study again.")
+
+    def _post(self, review: Review, report: Report, kept: KeptReport, done: dict[str, Any]) -> None:
+        study, seen = review.revision
+        folder = self.spool.new_report_folder(study, seen + 1)
+        try:
+            written, sends = outgoing(self.destinations, write_report(report, folder))
+            kept = replace(kept, files=self.spool.keep_report(folder, written))
+            with self.ledger.engine.begin() as connection:
+                _advance(connection, review.revision)
+                number = insert_report(connection, Revision(study, seen + 1), review.model, kept, sends)
+                detail = {"model": review.model, "report": number, "findings_kept": done["findings_kept"]}
+                log_action(connection, review.user, f"{done['action']} the draft", study, **detail)
+        except (InputError, OSError):  # after a database's error the commit may have gone through, so the files stay
+            shutil.rmtree(folder)
+            raise
+
+
+def stored_cases(spool: Spool, record: Mapping[str, Any], files: Mapping[str, str]) -> list[ReportedImage]:
+    return stored_images(record, read_header(spool.root / files["sr"]), partial(spool.image_path, record["study_uid"]))
+
+
+def plain_text(text: str) -> str:
+    """As a report holds it, whichever line ends the browser sent."""
+    return "\n".join(line.rstrip() for line in text_lines(text)).strip()
+
+
+def _checked_text(typed: str) -> str:
+    if not 0 < len(text := plain_text(typed)) <= MAX_CHARACTERS:
+        raise InputError(f"A report's text has 1 to {MAX_CHARACTERS:,} characters, and this one has {len(text):,}.")
+    return text
+
+
+def _check_label(calibration: Calibration, states: Mapping[str, str], label: Collection[str]) -> None:
+    missed = [
+        calibration.finding_title(name)
+        for name, finding in calibration.findings.items()
+        if states[name] == "ruled_out" and not set(finding.classes).isdisjoint(label)
+    ]
+    if missed:
+        raise InputError(f"The model ruled out {listed(missed)}, but the label says otherwise. Withdraw its findings.")
+
+
+def _advance(connection: Connection, seen: Revision) -> None:
+    """The next revision, with the same images and runs. Only one of several people who saw `seen` gets it."""
+    untouched = (studies.c.id == seen.study) & (studies.c.revision == seen.number) & (studies.c.state == "done")
+    if not connection.execute(studies.update().where(untouched).values(revision=seen.number + 1)).rowcount:
+        raise StaleError
+    same = ("study", "model", "state", "tries", "reason")
+    copies = select(literal(seen.number + 1), *runs.c[same])
+    copies = copies.where(runs.c.study == seen.study, runs.c.revision == seen.number)
+    connection.execute(runs.insert().from_select(["revision", *same], copies))

@@ -1,0 +1,81 @@
+"""What a reviewer sends: a label or reference report, or a verdict on a draft."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi.responses import RedirectResponse
+from sqlalchemy import select
+from starlette.datastructures import FormData
+
+from monai_conformal.errors import InputError
+from monai_conformal.node.ledger import Revision
+from monai_conformal.node.monitoring.labelling import record_label
+from monai_conformal.node.reviewing import Review, Reviewer, StaleError, plain_text
+from monai_conformal.node.schema import studies, worklist
+from monai_conformal.web.site import Form, Number, Site, Visitor, field, number_in
+from monai_conformal.web.stored import StoredReport
+from monai_conformal.web.study import show_images, show_study
+
+routes = APIRouter()
+
+
+@routes.post("/reports/{report}/label")
+def label(visit: Visitor, report: Number, form: Form) -> Response:
+    visit.require("reviewer")
+    site, stored, is_blind = visit.site, StoredReport.numbered(visit.site, report), "blind" in form
+    try:
+        study = _seen(site, stored, form).study
+        record_label(site.engine, study, stored.row.model, visit.user.login, **_truth(stored, form))
+    except InputError as error:
+        refusal = (_status(error), str(error), form)
+        return show_images(visit, stored, *refusal) if is_blind else show_study(visit, stored.row.study, *refusal)
+    if not is_blind:
+        return RedirectResponse(f"/studies/{study}", 303)
+    more_cases = StoredReport.numbered(site, report).is_blind
+    return RedirectResponse(f"/reports/{report}/label" if more_cases else "/review/drawn", 303)
+
+
+@routes.post("/reports/{report}/review")
+def review(visit: Visitor, report: Number, form: Form) -> Response:
+    visit.require("reviewer")
+    site, user, stored = visit.site, visit.user, StoredReport.numbered(visit.site, report)
+    try:
+        revision = _seen(site, stored, form)
+        if field(form, "verdict") not in ("approve", "reject") or field(form, "findings") not in ("keep", "withdraw"):
+            raise InputError("Say whether the model's findings stay in the report, then approve or reject.")
+        signature = (str(user.name), str(user.organization)) if form["verdict"] == "approve" else None
+        truth = [name for case in stored.cases for name in case["label"] or ()]
+        text, keep = field(form, "text"), form["findings"] == "keep"
+        reviewer = Reviewer(site.ledger, site.spool, site.config.named_destinations())
+        reviewer(Review(user.login, revision, stored.row.model, signature, text, keep, truth), stored.calibration)
+    except InputError as error:
+        return show_study(visit, stored.row.study, _status(error), str(error), form)
+    return RedirectResponse(f"/studies/{revision.study}", 303)
+
+
+def _seen(site: Site, stored: StoredReport, form: FormData) -> Revision:
+    """The study as the page showed it, if it still stands so."""
+    seen = Revision(stored.row.study, number_in(form, "revision"))
+    same = select(studies.c.id).join(worklist).where(studies.c.id == seen.study, studies.c.revision == seen.number)
+    if not site.rows(same.where(studies.c.state == "done", worklist.c.report == stored.row.id)):
+        raise StaleError
+    return seen
+
+
+def _truth(stored: StoredReport, form: FormData) -> dict[str, Any]:
+    """No tick is no label: that none of the labels applies has a box of its own."""
+    ticked, reference = [str(name) for name in form.getlist("label")], plain_text(field(form, "reference"))
+    if ticked and "none" in form:
+        raise InputError("Tick either labels or “None of these”, not both.")
+    truth = {
+        "label": ticked if ticked or "none" in form else None,
+        "reference": reference or None,
+        "aligned": {"yes": True, "no": False}.get(field(form, "aligned")),
+    }
+    if all(value is None for value in truth.values()):
+        raise InputError("Choose the true label, or give the reference report.")
+    return truth | {"case": field(form, "case") or None}
+
+
+def _status(error: InputError) -> int:
+    return 409 if isinstance(error, StaleError) else 422

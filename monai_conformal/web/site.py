@@ -1,0 +1,116 @@
+"""What every page needs: the node's parts, who is asking, and the form that they sent."""
+
+import hashlib
+import hmac
+from dataclasses import dataclass
+from typing import Annotated, Any
+from urllib.parse import parse_qsl
+
+from fastapi import Depends, HTTPException, Path, Query, Request
+from sqlalchemy import Engine, Executable, Row
+from starlette.datastructures import FormData
+
+from monai_conformal.node.config import NodeConfig
+from monai_conformal.node.ledger import Ledger
+from monai_conformal.node.spool import Spool
+from monai_conformal.node.web_settings import Web
+from monai_conformal.web.sessions import Sessions
+from monai_conformal.web.users import Role, User
+
+LARGEST_NUMBER = 2**31 - 1
+_LARGEST_FORM, _LARGEST_LOGIN = 2**19, 2**12
+_MOST_FIELDS = 2000
+
+Number = Annotated[int, Path(ge=0, le=LARGEST_NUMBER)]
+Before = Annotated[int, Query(ge=1, le=LARGEST_NUMBER)]
+
+
+@dataclass(frozen=True)
+class Site:
+    config: NodeConfig
+    web: Web
+    ledger: Ledger
+    spool: Spool
+    sessions: Sessions
+
+    @property
+    def engine(self) -> Engine:
+        return self.ledger.engine
+
+    @property
+    def cookie(self) -> str:
+        """With this prefix, browsers let no other host of the domain set it."""
+        return "__Host-conformal" if self.web.is_encrypted else "conformal"
+
+    def rows(self, query: Executable) -> list[Row[Any]]:
+        with self.engine.connect() as connection:
+            return list(connection.execute(query))
+
+
+@dataclass(frozen=True)
+class Visit:
+    site: Site
+    request: Request
+    user: User
+
+    def require(self, role: Role) -> None:
+        if role not in self.user.roles:
+            raise HTTPException(403, f"This needs the role {role}, which your account does not have.")
+
+
+def site_of(request: Request) -> Site:
+    site: Site = request.app.state.site
+    return site
+
+
+def token_of(request: Request) -> str:
+    return request.cookies.get(site_of(request).cookie, "")
+
+
+def form_token(token: str) -> str:
+    """Only a page that was served to the cookie's holder knows it."""
+    return hmac.new(token.encode(errors="replace"), b"form", hashlib.sha256).hexdigest()
+
+
+def visit(request: Request) -> Visit:
+    site = site_of(request)
+    if not (user := site.sessions.user(token_of(request))):
+        raise HTTPException(401)
+    request.state.login = user.login
+    return Visit(site, request, user)
+
+
+async def checked_form(request: Request) -> FormData:
+    """Every route depends on it, so that no form can be added without the check."""
+    if request.method != "POST":
+        return FormData()
+    most = _LARGEST_FORM if hasattr(request.state, "login") else _LARGEST_LOGIN
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > most:
+            raise HTTPException(413, f"The form is larger than the limit of {most // 1024} KiB.")
+    try:
+        fields = parse_qsl(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=_MOST_FIELDS)
+    except ValueError:
+        raise HTTPException(400, "The form is not in UTF-8, or has too many fields.") from None
+    token, sent = token_of(request), dict(fields).get("csrf", "")
+    # Cookies know no ports, so another service on this host could plant one. The browser tells who sent the form.
+    is_own = request.headers.get("sec-fetch-site", "same-origin") in ("same-origin", "none")
+    if not (is_own and token and hmac.compare_digest(sent.encode(), form_token(token).encode())):
+        raise HTTPException(403, "The form has expired, or came from another site. Open the page again.")
+    return FormData([(key, value.replace("\0", "")) for key, value in fields])
+
+
+Visitor = Annotated[Visit, Depends(visit)]
+Form = Annotated[FormData, Depends(checked_form)]
+
+
+def field(form: FormData, name: str) -> str:
+    return str(form.get(name, ""))
+
+
+def number_in(form: FormData, name: str) -> int:
+    if not ((text := field(form, name)).isdecimal() and len(text) < 11 and int(text) <= LARGEST_NUMBER):
+        raise HTTPException(400, "The form is incomplete. Open the page again.")
+    return int(text)

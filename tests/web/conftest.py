@@ -1,0 +1,27 @@
+import pytest
+
+from monai_conformal.node.config import ModelEntry
+from monai_conformal.node.scoring import open_scorers
+from tests.node.conftest import postgresql, postgresql_server  # noqa: F401
+from tests.web.rig import drafting_entry, running_rig, write_users
+
+
+@pytest.fixture(scope="session")
+def entry(tmp_path_factory):
+    return drafting_entry(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def scorers(entry):
+    return open_scorers([ModelEntry(**entry)])
+
+
+@pytest.fixture(scope="session")
+def users(tmp_path_factory):
+    return write_users(tmp_path_factory.mktemp("users") / "users.yaml")
+
+
+@pytest.fixture
+def rig(tmp_path, scorers, users):
+    with running_rig(tmp_path, scorers, users) as rig:
+        yield rig

@@ -1,0 +1,106 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from monai_conformal.calibration.arrays import calibrate
+from monai_conformal.node.config import ModelEntry
+from monai_conformal.node.monitoring.labelling import cases_of
+from monai_conformal.node.scoring import open_scorers
+from monai_conformal.web.charts import rate
+from tests.web.rig import CLEAR, FLAGGED, OPEN, running_rig, study
+
+
+def listed(client, address):
+    """The studies of each section that has some, in the page's order."""
+    sections = re.findall(r'<section[^>]* id="(\w+)">(.*?)</section>', client.get(address).text, re.S)
+    found = {name: [*map(int, re.findall(r"tudy (\d+)</a>", inside))] for name, inside in sections}
+    return {name: numbers for name, numbers in found.items() if numbers}
+
+
+def clear(number, **tags):
+    return study(CLEAR, **{"StudyInstanceUID": f"1.{number}", "SOPInstanceUID": f"1.{number}.1"} | tags)
+
+
+def test_only_a_study_on_which_nothing_casts_doubt_is_listed_as_ruled_out(rig):
+    client = rig.client("jane")
+    flagged, undetermined, blank = map(rig.score, [study(FLAGGED), study(OPEN), study(9, pixels=np.zeros((64, 64)))])
+    cleared, withdrawn, failed, signed, late = (rig.score(clear(number)) for number in range(1, 6))
+    assert listed(client, "/?only=ruled_out") == {"ruled_out": [late, signed, failed, withdrawn, cleared]}
+
+    rig.score(clear(2, ViewPosition="LL"))
+    cannot_withdraw = replace(rig.reporter, scorers={"tiny": lambda *_: 1 / 0})
+    replace(rig, reporter=cannot_withdraw).score(clear(3))
+    client.form(f"/studies/{signed}", "/review")(verdict="approve", findings="keep", text="A fracture.")
+    rig.arrive(clear(5, SOPInstanceUID="1.9"))
+    assert list(listed(client, "/").items()) == [
+        ("ruled_in", [flagged]),
+        ("unscored", [failed]),
+        ("no_result", [withdrawn, blank]),
+        ("undetermined", [undetermined]),
+        ("verified", [signed]),
+    ]
+    assert listed(client, "/?only=ruled_out") == {"ruled_out": [cleared]}
+    assert client.get("/studies").text.count("ruled out") == 1
+
+    rig.raise_alarm()
+    assert listed(client, "/?only=ruled_out") == {}
+    assert cleared in listed(client, "/")["in_alarm"]
+    assert "ruled out" not in client.get("/studies").text
+    assert "Rely on no rule-out" in client.get(f"/studies/{cleared}").text
+    rig.reporter(revision := rig.ledger.longest_waiting()[0])
+    rig.ledger.mark_done(revision)
+    suspended = rig.score(clear(6))
+    assert suspended in listed(client, "/")["undetermined"]
+
+
+def test_drawn_studies_are_kept_apart_and_labelled_without_the_answer(rig, monkeypatch):
+    client = rig.client("jane")
+    drawn, *others = (rig.score(study(seed), drawn=seed == FLAGGED) for seed in (FLAGGED, OPEN, 3, 4))
+    assert (listed(client, "/review/drawn"), listed(client, "/review")) == (
+        {"drawn": [drawn]},
+        {"drafts": others[::-1]},
+    )
+    page = client.get("/reports/1/label").text.partition("<main")[2]
+    assert not re.search("(?i)ruled|impression|picture.png|checked", page)
+    client.form("/reports/1/label", "/label")(label="effusion")
+    assert listed(client, "/review/drawn") == {}
+    assert cases_of(rig.ledger.engine, drawn, "tiny")["cases"][0]["counts"]
+
+    monkeypatch.setattr("monai_conformal.web.lists.PAGE", 3)
+    assert listed(client, "/review?only=drafts") == {"drafts": others[::-1]}
+    older = re.search(r'href="([^"]*)">Older', client.get("/review?only=drafts").text)[1]
+    assert listed(client, older.replace("&amp;", "&")) == {"drafts": [drawn]}
+
+
+def test_several_labels_for_one_of_two_images_and_another_models_doubt(tmp_path, entry, scorers, users):
+    model, random = scorers["tiny"].model, np.random.default_rng(0)
+    scores = {"logits": random.normal(size=(200, 5)), "labels": random.random((200, 5)) < 0.5}
+    fitted = calibrate({"task": "multilabel", "alpha": 0.01}, **scores, classes=model.classes, model=model.fingerprint)
+    fitted.save(tmp_path / "labels.json")
+    both = scorers | open_scorers(
+        [ModelEntry(bundle=entry["bundle"], name="<a/b>", calibration=tmp_path / "labels.json")]
+    )
+    with running_rig(tmp_path, both, users) as rig:
+        client, number = rig.client("jane"), rig.score(clear(1))
+        assert listed(client, "/?only=ruled_out") == {}
+        rig.score(clear(1, SOPInstanceUID="1.9"))
+        assert listed(client, "/review")["labels"] == [number]
+        send = client.form(f"/studies/{number}", "/label")
+        assert send().status_code == send(label="effusion", none="").status_code == 422
+        send(label=["effusion", "pneumothorax"], case="1.9")
+        send(none="", case="1.1.1")
+        labels = {one["uid"]: sorted(one["label"]) for one in cases_of(rig.ledger.engine, number, "<a/b>")["cases"]}
+        assert labels == {"1.9": ["effusion", "pneumothorax"], "1.1.1": []}
+        assert "labels" not in listed(client, "/review")
+        assert client.form(f"/studies/{number}", "/review")(
+            verdict="approve", findings="withdraw", text="Two."
+        ).is_redirect
+        for page in ("/", "/coverage", "/alarms", "/calibrations", f"/studies/{number}"):
+            assert "&lt;a/b&gt;" in client.get(page).text
+
+
+@pytest.mark.parametrize(("count", "is_floor", "broken"), [(8, False, False), (12, False, True), (1, True, False)])
+def test_a_promise_is_broken_only_if_the_whole_interval_is_past_it(count, is_floor, broken):
+    assert rate({"count": count, "of": 100}, 0.05, is_floor).breaks_promise is broken
