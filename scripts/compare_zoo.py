@@ -5,7 +5,7 @@
 Each bundle is copied and given random weights; no other file of it changes, and nothing is downloaded. Per bundle it
 prints the largest difference for the files that it was written for, and for the same pixels as DICOM. Then it
 calibrates and decides with the overlays under `python -m monai.bundle run`, and compares those decisions with ours.
-breast_density_classification needs torchvision.
+breast_density_classification needs torchvision, and pathology_nuclei_classification needs tensorboard.
 """
 
 import json
