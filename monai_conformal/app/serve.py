@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from monai_conformal.errors import InputError
 from monai_conformal.node.config import NodeConfig
@@ -26,8 +26,14 @@ def serve(config: NodeConfig, role: Role = Role.BOTH) -> None:
     signals = (signal.SIGINT, signal.SIGTERM)
     if role != Role.BOTH and config.database is None:
         raise InputError(f"--role {role} needs PostgreSQL. Name it under database in the node file, or drop --role.")
+    if web := config.web if role != Role.WORKER else None:
+        from monai_conformal.web.server import check_web, dashboard  # it needs torch
+
+        check_web(web)
     scorers = {} if role == Role.LISTENER else _scorers(config)
-    with running_node(config, scorers, role, _restart) as node:
+    with running_node(config, scorers, role, _restart) as node, ExitStack() as parts:
+        if web:
+            log.info("The dashboard is at %s", parts.enter_context(dashboard(config, web, node.ledger)))
         gc.freeze()  # pynetdicom runs the collector twice a minute, and it would walk all of torch each time
         with suppress(KeyboardInterrupt):
             for number in signals:

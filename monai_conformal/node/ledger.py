@@ -10,6 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Engine, Table, func, select, t
 from sqlalchemy.dialects import postgresql, sqlite
 
 from monai_conformal.node.schema import arrivals, deliveries, reports, runs, studies
+from monai_conformal.node.worklist import list_report
 
 _LONGEST_ACCESSION = 64
 _AGAIN = {"state": "waiting", "revision": studies.c.revision + 1}
@@ -143,18 +144,13 @@ class Ledger:
 
         Only the newest revision can add a report, so each one replaces exactly the one before it.
         """
-        now = time.time()
         with self.engine.begin() as connection:
             # A write, so that the study stays locked until the commit, on SQLite too.
             is_newest = connection.execute(studies.update().where(_is(revision)).values(uid=studies.c.uid)).rowcount
             ending = runs.update().values(state=state if is_newest else "overtaken", reason=reason)
             if not (connection.execute(ending.where(_is_running(revision, model))).rowcount and is_newest):
                 return False
-            row = {"study": revision.study, "revision": revision.number, "model": model, "time": now, **asdict(report)}
-            number = connection.execute(reports.insert().returning(reports.c.id), row).scalar_one()
-            pending = {"report": number, "state": "pending", "attempts": 0, "next_try": now, "reason": ""}
-            for destination, kind in sends:
-                connection.execute(deliveries.insert(), {"destination": destination, "kind": kind, **pending})
+            insert_report(connection, revision, model, report, sends)
         return True
 
     def current_report(self, study: int, model: str) -> KeptReport | None:
@@ -183,6 +179,20 @@ class Ledger:
 
     def _insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
         return sqlite.insert(table) if self.engine.name == "sqlite" else postgresql.insert(table)
+
+
+def insert_report(
+    connection: Connection, revision: Revision, model: str, report: KeptReport, sends: Iterable[tuple[str, str]]
+) -> int:
+    """With the study locked at this revision. Gives the report's number."""
+    now = time.time()
+    row = {"study": revision.study, "revision": revision.number, "model": model, "time": now, **asdict(report)}
+    number: int = connection.execute(reports.insert().returning(reports.c.id), row).scalar_one()
+    pending = {"report": number, "state": "pending", "attempts": 0, "next_try": now, "reason": ""}
+    for destination, kind in sends:
+        connection.execute(deliveries.insert(), {"destination": destination, "kind": kind, **pending})
+    list_report(connection, number, revision.study, model, report.record, reviewed="review" in (report.draft or {}))
+    return number
 
 
 def _take_from_other_studies(connection: Connection, image_uid: str, study: int) -> None:
