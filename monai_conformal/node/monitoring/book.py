@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Row, select
+from sqlalchemy import ColumnElement, Connection, Engine, Row, select
 
 from monai_conformal.node.monitoring.figures import DAY, contribution
 from monai_conformal.node.schema import calibrations, cases, monitors, tallies
@@ -45,9 +45,10 @@ class Book:
             self._outlines[calibration] = self.connection.scalars(select(calibrations.c.outline).where(which)).one()
         return self._outlines[calibration]
 
-    def cases(self, *conditions: Any, most: int | None = None) -> list[Case]:
-        query = select(cases).where(cases.c.monitor == self.monitor.id, *conditions).order_by(cases.c.id).limit(most)
-        return [dict(row) for row in self.connection.execute(query).mappings()]
+    def cases(self, which: ColumnElement[bool]) -> list[Case]:
+        """Sorted here, since for an order by id SQLite would walk all of the model's cases."""
+        rows = self.connection.execute(select(cases).where(cases.c.monitor == self.monitor.id, which))
+        return sorted(map(dict, rows.mappings()), key=lambda case: case["id"])
 
     def save(self, old: Case | None, **values: Any) -> None:
         new = {**(old or {}), **values}
@@ -70,12 +71,10 @@ class Book:
 
     def admit(self) -> None:
         """Drawn cases count up to the first without a label. Past it, readers could have picked the easy ones."""
-        after = self.monitor.queue_after
-        while found := self.cases(cases.c.turn == WAITING, cases.c.id > after, most=1):
-            if found[0]["label"] is None:
-                return
-            self.let_count(found[0])
-            after = found[0]["id"]
+        queue = select(cases).filter_by(monitor=self.monitor.id, turn=WAITING).order_by(cases.c.id).limit(1)
+        queue = queue.where(cases.c.id > self.monitor.queue_after)
+        while (case := self.connection.execute(queue).mappings().first()) and case["label"] is not None:
+            self.let_count(dict(case))
 
     def change_monitor(self, **values: Any) -> None:
         change = monitors.update().where(monitors.c.id == self.monitor.id).values(**values).returning(monitors)

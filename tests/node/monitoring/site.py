@@ -45,7 +45,7 @@ class Site:
         Reporter(ledger, self.spool, {"tiny": self.live}, {}, lambda: None)(revision)
         return ledger.current_report(revision.study, "tiny")
 
-    def simulate(self, number, share=1, spread=2, sex="F", truth=None, draft=None):
+    def simulate(self, number, share=1, spread=2, sex="F", truth=None, draft=None, outlier_score=None):
         """New patients under 50; gives their cases' ids. Another `spread` is another scanner."""
         ledger, classes = Ledger(self.engine, share), self.scorer.model.classes
         logits = np.array([0, 0, 0, 0, 1.5]) + spread * self._random.normal(size=(number, 5))
@@ -58,7 +58,7 @@ class Site:
             uids.append(uid := f"9.{n}.1")
             self.truth[uid] = truth or classes[label]
             decided = group_name(decision.group), calibration.id, tallied(decision), draft and draft(self.truth[uid])
-            case = NewCase(uid, f"9.{n}.2", f"simulated {n}", packed(row), None, attributes, *decided)
+            case = NewCase(uid, f"9.{n}.2", f"simulated {n}", packed(row), outlier_score, attributes, *decided)
             self.live.record(ledger.record_arrival(f"9.{n}", uid, "file", "MODALITY", f"A{n}"), [case])
         return uids
 

@@ -1,26 +1,33 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from monai_conformal.alignment.draft_tables import read_drafts
 from monai_conformal.alignment.drafts import Draft
 from monai_conformal.alignment.fitting import calibrate_gate
+from monai_conformal.calibration.arrays import calibrate
 from monai_conformal.node.actions import recent_actions
 from monai_conformal.node.config import ModelEntry
 from monai_conformal.node.monitoring import recalibrating
+from monai_conformal.node.monitoring.label_tables import import_labels
 from monai_conformal.node.monitoring.labelling import waiting
 from monai_conformal.node.monitoring.recalibrating import propose
 from monai_conformal.node.monitoring.scored import DRAFTS_SUSPENDED, SUSPENDED
 from monai_conformal.node.monitoring.state import find_monitor
 from monai_conformal.node.monitoring.switching import find_calibration, roll_back, switch
-from monai_conformal.node.monitoring.versions import load_gate
+from monai_conformal.node.monitoring.versions import load_calibration, load_gate
 from monai_conformal.node.schema import alarms
 from monai_conformal.node.scoring import open_scorers
+from monai_conformal.pipeline.draft_folder import draft_folder
 from monai_conformal.pipeline.top_class import TopClass
-from tests.images import radiograph
+from tests.images import radiograph, save
 from tests.node.monitoring.site import WOMEN
 from tests.node.peers import rows
+from tests.pipeline.test_drafting import gate_for
 from tests.tiny_bundle import make_bundle
+from tests.tiny_drafter import REPORTS, make_drafter_bundle, showing
 
 
 def recalibrated(site):
@@ -158,3 +165,37 @@ def test_without_enough_references_drafts_are_withheld_and_not_left_to_the_old_g
     for _ in range(2):
         roll_back(site.engine, None, "physicist")
     assert any(one["released"] for one in drafts(site))
+
+
+def test_a_written_draft_is_kept_for_the_next_gate_even_if_its_group_is_not_calibrated(site, scorer, tmp_path):
+    drafter, bundle = str(make_drafter_bundle(tmp_path / "drafter")), str(scorer.model.root)
+    save(showing(0), tmp_path / "in/0.dcm")
+    draft_folder(tmp_path / "in", bundle, drafter, tmp_path / "drafts.csv")
+    policy = {"fdr": 0.4, "alignment": {"function": "word_overlap", "cutoff": 1}}
+    gate = gate_for(read_drafts(tmp_path / "drafts.csv"), tmp_path / "gate.json", lambda _: True, **policy)
+    site.start(open_scorers([ModelEntry(bundle=bundle, drafter=drafter, gate=gate)])["tiny"])
+    assert site.send(showing(0, PatientSex="O")).record["draft"]["notes"] == ["The study is non-diagnostic."]
+    [case] = site.cases()
+    assert case["draft"]["text"] == next(iter(REPORTS))
+
+    uids = [case["uid"], *site.simulate(80, sex="O", draft=lambda _: case["draft"])]
+    (table := tmp_path / "labels.csv").write_text("id,aligned\n" + "".join(f"{uid},yes\n" for uid in uids))
+    import_labels(site.engine, None, table, "reader")
+    site.truth[case["uid"]] = "other"
+    site.label(uids)
+    recalibrated(site)
+    assert site.send(showing(0, PatientSex="O")).record["draft"]["released"]
+
+
+def test_a_multilabel_model_with_an_outlier_test_is_recalibrated(site, scorer, run):
+    random, classes = np.random.default_rng(1), scorer.model.classes
+    logits, policy = 2 * random.normal(size=(30, 5)), {"task": "multilabel", "alpha": 0.2, "outlier_rate": 0.1}
+    known = {"classes": classes, "model": scorer.model.fingerprint, "outlier_scores": np.ones(30)}
+    site.start(replace(scorer, calibration=calibrate(policy, logits=logits, labels=logits > 0, **known)))
+    uids = [*site.simulate(15, truth="effusion|other", outlier_score=7), *site.simulate(15, outlier_score=7)]
+    site.label(uids)
+    assert site.cases()[0]["label"] == ["effusion", "other"]
+    recalibrated(site)
+    new = load_calibration(site.engine, find_monitor(site.engine, None))
+    assert (new.outlier_above, new.policy.task) == (7, "multilabel")
+    assert "covered" not in run("calibration", "compare", new.id)
