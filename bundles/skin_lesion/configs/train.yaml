@@ -2,7 +2,7 @@
 bundle_root: .
 dataset_dir: $@bundle_root + '/data'
 table: $@dataset_dir + '/train.csv'
-penalty: 0.001 # that of chest_xray; not tuned on skin
+penalty: 0.00003 # the best of 0.001, 0.0001, 0.00003 and 0.00001 on a quarter of 2,800 training lesions, held out
 bfloat16: true # faster on processors that have it; set false on others
 
 inference:
