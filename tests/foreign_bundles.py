@@ -62,7 +62,7 @@ QUIRKS = {
         "RGB",
         {
             "preprocessing": _composed(*_loaded(channel_dim=-1), SCALE, RESIZE),
-            "handlers": [],
+            "handlers": [{"_target_": "StatsHandler", "iteration_log": True}],
             "load_pretrain": True,
             "checkpointloader": LOADER,
             "initialize": ["$@checkpointloader(@evaluator) if @load_pretrain else None"],

@@ -95,7 +95,7 @@ class Overlay:
 
         def add_decisions(engine: Any) -> None:
             data = decide({**engine.state.batch, _LOGITS: engine.state.output[_LOGITS]})
-            engine.state.output[_DECISION] = data[_DECISION]
+            engine.state.batch[_DECISION] = data[_DECISION]  # StatsHandler fails on text in the output
             records.extend(as_decision(record).record() for record in read_decisions(data, _DECISION)[0])
 
         self._take_logits(evaluator)

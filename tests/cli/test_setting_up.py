@@ -225,7 +225,7 @@ def test_check_tries_every_destination(run, tiny):
         "HTTP 401",
         "not that of a DICOMweb",
     ):
-        assert cause in said
+        assert cause in said, said
 
 
 def test_check_finds_what_would_stop_the_node(run, tiny):
@@ -250,4 +250,4 @@ def test_check_fails_if_nothing_is_promised_or_dicom_does_not_get_through(run):
         "names no model",
         "no selection",
     ):
-        assert cause in said
+        assert cause in said, said
