@@ -13,7 +13,7 @@ from monai_conformal.alignment.fitting import calibrate_gate
 from monai_conformal.calibration.deciding import decide
 from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.calibration.fitting import fit
-from monai_conformal.calibration.grounds import has_enough
+from monai_conformal.calibration.grounds import grounds_for, has_enough
 from monai_conformal.calibration.groups import assign_groups, group_name
 from monai_conformal.calibration.names import comparable
 from monai_conformal.calibration.promises import summary
@@ -47,7 +47,7 @@ def propose(engine: Engine, model: str | None, user: str, since: float = 0) -> s
     rows = [case for case in _eligible(engine, monitor, start) if case["time"] >= since and fits(old, case)]
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
         new, gate, no_gate, comparison = _made(engine, monitor, old, rows)
-    comparison["warnings"] = list(dict.fromkeys(str(warning.message) for warning in raised))
+    comparison["warnings"] = [*_lost_groups(old, new), *dict.fromkeys(str(warning.message) for warning in raised)]
     with open_book(engine, monitor.id) as book:
         if new.id == book.monitor.calibration:
             raise InputError(f"These cases give the calibration in use, {new.id}. {_MORE}")
@@ -121,6 +121,15 @@ def _fitted(old: Calibration, monitor: Row[Any], rows: Rows, eligible: int) -> C
             f"cases count, up to the first without a label, and after an alarm only later ones. {_MORE}"
         )
     return new
+
+
+def _lost_groups(old: Calibration, new: Calibration) -> list[str]:
+    """A group without new cases is in no table, and yet a switch would end its promises."""
+    return [
+        f"The group ({group_name(own.group)}) is calibrated now, and would not be: it has too few new cases."
+        for own in old.groups
+        if has_enough(old.policy, own) and grounds_for(new, own.group).basis != "group"
+    ]
 
 
 def _figures(calibration: Calibration, monitor: Row[Any], rows: Rows) -> dict[str, Record]:

@@ -48,6 +48,7 @@ def test_from_alarm_to_switch_and_back(site, run):
     output = run("recalibrate")
     new = re.search(r"calibration switch (\w+)", output)[1]
     assert re.search(rf"old {old} +new {new}", output)
+    assert output.count("is calibrated now, and would not be") == 3
     used = find_calibration(site.engine, None, new)["comparison"]["cases"]
     assert used["calibrate"] + used["compare"] == 105 - max(case for (case,) in rows(site, alarms, "last_case"))
     assert SUSPENDED in site.send(radiograph(seed=1)).record["text"]["notes"]

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from monai_conformal.errors import InputError
+from monai_conformal.node.config import read_config
 from monai_conformal.node.ledger import Ledger
 from monai_conformal.node.monitoring.figures import live_figures
 from monai_conformal.node.monitoring.labelling import record_label, waiting
@@ -83,6 +85,16 @@ def test_the_draw_is_made_once_at_the_share_asked(site):
     for number in range(50):
         Ledger(site.engine, number % 2).record_arrival(f"1.{number}", f"1.{number}.1", "file", "MODALITY")
     assert rows(ledger, studies, "uid", "drawn") == drawn
+
+
+def test_the_share_is_written_like_any_rate(tmp_path):
+    def share(text):
+        (tmp_path / "node.yaml").write_text(f"monitoring:\n  label_share: {text}")
+        return read_config(tmp_path / "node.yaml").monitoring.label_share
+
+    assert [share(text) for text in ("0", "5%", "0.2", "1", "100 %")] == [0, 0.05, 0.2, 1, 1]
+    with pytest.raises(InputError, match="label_share"):
+        share("5")
 
 
 def test_the_figures_equal_a_count_of_the_cases(site):
