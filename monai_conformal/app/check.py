@@ -26,7 +26,9 @@ from monai_conformal.node.endpoint import Endpoint
 from monai_conformal.node.scoring import open_scorers
 from monai_conformal.node.sending import RefusedError, UnavailableError, echo
 from monai_conformal.node.stow import knock
+from monai_conformal.node.web_settings import Web
 from monai_conformal.reports.sr_forms import SR_CLASSES
+from monai_conformal.web.server import check_web
 
 Level = Literal["ok", "warning", "PROBLEM"]
 _Findings = Iterator[tuple[Level, str]]
@@ -46,6 +48,8 @@ def check_node(config: NodeConfig) -> Iterator[Result]:
     for entry in config.models:
         yield from _results(f"model {entry.name or Path(entry.bundle).name}", _model(entry, names))
     yield from _results("listener", _listener(config))
+    if config.web:
+        yield from _results("dashboard", _dashboard(config.web))
     yield from _results("storage", _storage(config))
     yield from _results("destinations", _destinations(config))
     for destination in config.destinations:
@@ -113,9 +117,17 @@ def _expected_groups(calibration: Calibration) -> list[Group]:
 
 
 def _listener(config: NodeConfig) -> _Findings:
-    host, port = config.listen.host, config.listen.port
     if config.tls:
         config.tls.context(ssl.Purpose.CLIENT_AUTH)
+    yield from _port(config.listen.host, config.listen.port)
+
+
+def _dashboard(web: Web) -> _Findings:
+    check_web(web)
+    yield from _port(web.host, web.port)
+
+
+def _port(host: str, port: int) -> _Findings:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:

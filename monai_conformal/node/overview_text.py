@@ -90,6 +90,8 @@ def _draft_lines(kept: Record) -> Iterator[str]:
     yield " ".join([f"  Draft, machine-written and unverified: {state} by gate {kept['gate']}.", *release["notes"]])
     for line in kept["draft"]["text"].splitlines():
         yield from (f"    | {part}" for part in wrap(line, 100))
+    if review := kept.get("review"):
+        yield f"  Then {review['action']} by {review['user']}{'' if review['action'] == 'rejected' else ', and verified'}."
 
 
 def _because(record: Record) -> str:

@@ -61,8 +61,10 @@ class Reviewer:
             raise StaleError
         before = current.draft.get("review", {})
         keep_findings = review.keep_findings and before.get("findings_kept", True)
-        if keep_findings:
-            _check_label(calibration, current.record["findings"], review.label)
+        if keep_findings and (missed := missed_findings(calibration, current.record["findings"], review.label)):
+            raise InputError(
+                f"The model ruled out {listed(missed)}, but the label says otherwise. Withdraw its findings."
+            )
         drafter = before.get("drafter") or current.record["draft"]["drafter"]
         cases = stored_cases(self.spool, current.record, current.files)
         report = reissued(calibration, current.record, cases, keep_findings)
@@ -121,14 +123,13 @@ def _checked_text(typed: str) -> str:
     return text
 
 
-def _check_label(calibration: Calibration, states: Mapping[str, str], label: Collection[str]) -> None:
-    missed = [
+def missed_findings(calibration: Calibration, states: Mapping[str, str], label: Collection[str]) -> list[str]:
+    """The titles of those that are ruled out, though the label has them."""
+    return [
         calibration.finding_title(name)
         for name, finding in calibration.findings.items()
         if states[name] == "ruled_out" and not set(finding.classes).isdisjoint(label)
     ]
-    if missed:
-        raise InputError(f"The model ruled out {listed(missed)}, but the label says otherwise. Withdraw its findings.")
 
 
 def _advance(connection: Connection, seen: Revision) -> None:

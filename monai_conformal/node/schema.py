@@ -247,7 +247,7 @@ worklist = Table(
     Column("model", Text, primary_key=True),
     Column("report", ForeignKey("reports.id"), nullable=False),
     Column("time", Double, nullable=False, index=True),
-    Column("triage", Text, nullable=False),  # ruled_in, no_result, undetermined, verified or ruled_out
+    Column("triage", Text, nullable=False),  # ruled_in, missed, no_result, undetermined, verified or ruled_out
     Column("awaits", Text, nullable=False),  # from a reviewer: draft, label or nothing
     Index("worklist_by_triage", "triage", "report"),
     Index("worklist_by_review", "awaits", "report"),

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Engine
 
 from monai_conformal.node.schema import worklist
 
@@ -18,6 +18,14 @@ def list_report(
     connection.execute(
         worklist.insert(), row | {"triage": _triage(record), "awaits": "" if reviewed else _awaits(record)}
     )
+
+
+def mark_missed(engine: Engine, study: int, number: int, record: Mapping[str, Any], is_missed: bool) -> None:
+    """Whether a label contradicts one of the report's rule-outs."""
+    usual = _triage(record)
+    change = worklist.update().values(triage="missed" if is_missed and usual != "ruled_in" else usual)
+    with engine.begin() as connection:
+        connection.execute(change.where(worklist.c.study == study, worklist.c.report == number))
 
 
 def _triage(record: Mapping[str, Any]) -> str:

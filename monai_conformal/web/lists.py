@@ -17,7 +17,7 @@ from monai_conformal.web.site import LARGEST_NUMBER, Before, Form, Visit, Visito
 routes = APIRouter()
 
 _Days = Annotated[int, Query(ge=1, le=366)]
-_TRIAGE = ("ruled_in", "no_result", "in_alarm", "undetermined", "verified", "ruled_out")
+_TRIAGE = ("ruled_in", "missed", "no_result", "in_alarm", "undetermined", "verified", "ruled_out")
 _REVIEW = ("drafts", "labels")
 _BESIDE_OTHERS = 15
 

@@ -51,7 +51,9 @@ def group_in_alarm(site: Site, status: list[Record]) -> ColumnElement[bool]:
 
 def conditions(site: Site, status: list[Record]) -> dict[str, ColumnElement[bool]]:
     """What belongs in each list. "ruled_out" takes only studies on which nothing at all casts doubt."""
-    found = {name: worklist.c.triage == name for name in ("ruled_in", "no_result", "undetermined", "verified")}
+    found = {
+        name: worklist.c.triage == name for name in ("ruled_in", "missed", "no_result", "undetermined", "verified")
+    }
     cleared = worklist.c.triage == "ruled_out"
     # The concatenation keeps the database off the index by state, which nearly all studies would match.
     settled = (studies.c.state.concat("") == "done") & ~_HAS_FAILED & ~_ANOTHER_MODEL_DIFFERS

@@ -1,6 +1,7 @@
 """Pages from templates. They hold no script, and their one style sheet is inline."""
 
 import hashlib
+import re
 from base64 import b64encode
 from datetime import datetime
 from importlib import resources
@@ -30,6 +31,7 @@ _templates = Environment(
 )
 _templates.filters |= {"moment": _moment, "readable_name": readable_name, "percent": "{:.1%}".format}
 _templates.filters["pick"] = lambda record, key: record and record.get(key)  # `attribute` would split a name at dots
+_templates.filters["day"] = lambda text: re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text)
 _templates.globals |= {"style": _STYLE, "user": None, "problem": ""}
 
 

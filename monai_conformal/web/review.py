@@ -12,6 +12,7 @@ from monai_conformal.node.ledger import Revision
 from monai_conformal.node.monitoring.labelling import record_label
 from monai_conformal.node.reviewing import Review, Reviewer, StaleError, plain_text
 from monai_conformal.node.schema import studies, worklist
+from monai_conformal.node.worklist import mark_missed
 from monai_conformal.web.site import Form, Number, Site, Visitor, field, number_in
 from monai_conformal.web.stored import StoredReport
 from monai_conformal.web.study import show_images, show_study
@@ -29,10 +30,11 @@ def label(visit: Visitor, report: Number, form: Form) -> Response:
     except InputError as error:
         refusal = (_status(error), str(error), form)
         return show_images(visit, stored, *refusal) if is_blind else show_study(visit, stored.row.study, *refusal)
-    if not is_blind:
+    stored = StoredReport(site, stored.row)  # with the new label
+    mark_missed(site.engine, study, report, stored.row.record, bool(stored.missed))
+    if not is_blind or stored.missed:
         return RedirectResponse(f"/studies/{study}", 303)
-    more_cases = StoredReport.numbered(site, report).is_blind
-    return RedirectResponse(f"/reports/{report}/label" if more_cases else "/review/drawn", 303)
+    return RedirectResponse(f"/reports/{report}/label" if stored.is_blind else "/review/drawn", 303)
 
 
 @routes.post("/reports/{report}/review")
@@ -44,10 +46,11 @@ def review(visit: Visitor, report: Number, form: Form) -> Response:
         if field(form, "verdict") not in ("approve", "reject") or field(form, "findings") not in ("keep", "withdraw"):
             raise InputError("Say whether the model's findings stay in the report, then approve or reject.")
         signature = (str(user.name), str(user.organization)) if form["verdict"] == "approve" else None
-        truth = [name for case in stored.cases for name in case["label"] or ()]
         text, keep = field(form, "text"), form["findings"] == "keep"
         reviewer = Reviewer(site.ledger, site.spool, site.config.named_destinations())
-        reviewer(Review(user.login, revision, stored.row.model, signature, text, keep, truth), stored.calibration)
+        reviewer(
+            Review(user.login, revision, stored.row.model, signature, text, keep, stored.truth), stored.calibration
+        )
     except InputError as error:
         return show_study(visit, stored.row.study, _status(error), str(error), form)
     return RedirectResponse(f"/studies/{revision.study}", 303)

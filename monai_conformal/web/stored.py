@@ -10,7 +10,7 @@ from sqlalchemy import Row, select
 from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.node.monitoring.labelling import cases_of
 from monai_conformal.node.overview import Record
-from monai_conformal.node.reviewing import stored_cases
+from monai_conformal.node.reviewing import missed_findings, stored_cases
 from monai_conformal.node.schema import calibrations, reports, worklist
 from monai_conformal.reports.content import ReportedImage, Source
 from monai_conformal.reports.previews import captioned
@@ -54,6 +54,14 @@ class StoredReport:
         numbers = {one["id"]: number for number, one in enumerate(self.row.record["decisions"], 1)}
         known = self.labelling["cases"] if self.labelling else []
         return [case | {"number": numbers[case["uid"]]} for case in known if case["uid"] in numbers]
+
+    @property
+    def truth(self) -> list[str]:
+        return [name for case in self.cases for name in case["label"] or ()]
+
+    @property
+    def missed(self) -> list[str]:
+        return missed_findings(self.calibration, self.row.record["findings"], self.truth)
 
     @property
     def is_blind(self) -> bool:

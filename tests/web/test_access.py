@@ -76,15 +76,15 @@ def test_a_session_ends(tmp_path, scorers):
     add_user(file, PASSWORD, login="sam")
     with running_rig(tmp_path, scorers, file) as rig:
         for end in (
-            lambda: rig.execute(sessions.update().values(seen=time.time() - 31 * 60)),
-            lambda: rig.execute(sessions.update().values(began=time.time() - 13 * 3600)),
-            lambda: client.post("/logout", data={"csrf": client.csrf()}),
-            lambda: add_user(file, PASSWORD, login="sam"),
-            lambda: remove_user(file, "sam"),
+            lambda _: rig.execute(sessions.update().values(seen=time.time() - 31 * 60)),
+            lambda _: rig.execute(sessions.update().values(began=time.time() - 13 * 3600)),
+            lambda client: client.post("/logout", data={"csrf": client.csrf()}),
+            lambda _: add_user(file, PASSWORD, login="sam"),
+            lambda _: remove_user(file, "sam"),
         ):
             client = rig.client("sam")
             assert client.get("/queue").status_code == 200
-            end()
+            end(client)
             assert client.get("/queue").headers["location"] == "/login"
 
 

@@ -44,6 +44,11 @@ def test_only_a_study_on_which_nothing_casts_doubt_is_listed_as_ruled_out(rig):
     assert listed(client, "/?only=ruled_out") == {"ruled_out": [cleared]}
     assert client.get("/studies").text.count("ruled out") == 1
 
+    client.form(f"/studies/{cleared}", "/label")(label="effusion")
+    assert (listed(client, "/?only=ruled_out"), listed(client, "/")["missed"]) == ({}, [cleared])
+    client.form(f"/studies/{cleared}", "/label")(label="no_finding")
+    assert listed(client, "/?only=ruled_out") == {"ruled_out": [cleared]}
+
     rig.raise_alarm()
     assert listed(client, "/?only=ruled_out") == {}
     assert cleared in listed(client, "/")["in_alarm"]

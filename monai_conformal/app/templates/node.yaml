@@ -10,6 +10,8 @@ listen:
 storage: node-data  # images, reports and the ledger: patients' data
 quiet_seconds: 5    # a study is complete when nothing came for this long
 
+#web: {users: users.yaml}  # the dashboard, on 127.0.0.1:8080; make the file with `monai-conformal user add`
+
 models:
   - bundle: $bundle
     $calibration
