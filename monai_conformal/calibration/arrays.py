@@ -95,7 +95,8 @@ def predict(
 
 def _tensor(values: Any, name: str) -> Tensor:
     if isinstance(values, Tensor):
-        return values.as_subclass(Tensor).detach()  # MONAI's MetaTensor slows every operation
+        # MONAI's MetaTensor slows every operation.
+        return (values if type(values) is Tensor else values.as_subclass(Tensor)).detach()
     try:
         return torch.from_numpy(np.require(values, requirements=["C", "W"]))
     except (TypeError, ValueError):
@@ -121,7 +122,7 @@ def _outlier_scores(values: Any, count: int) -> Tensor | None:
 def _column_names(scores: Tensor, given: Sequence[Any] | None, default: Sequence[str], policy: Policy) -> list[str]:
     width = scores.shape[1]
     binary = width == 1 and policy.task != "multilabel"
-    names = [as_text(name) for name in (default if given is None else given)]
+    names = list(default if given is None else map(as_text, given))
     names = names or [str(position) for position in range(2 if binary else width)]
     if binary and len(names) == 2:
         return names[1:]
@@ -144,7 +145,9 @@ def _texts(values: Any, count: int, name: str) -> list[str] | None:
 def _label_texts(labels: Any, count: int, numbers_are_names: bool) -> list[str] | None:
     """The labels as text, or None if they are positions or masks."""
     values = as_list(labels, count, "labels")
-    if any(isinstance(value, str) for value in values) or (numbers_are_names and np.ndim(values[:1]) == 1):
+    if any(issubclass(kind, str) for kind in set(map(type, values))) or (
+        numbers_are_names and np.ndim(values[:1]) == 1
+    ):
         return [as_text(value) for value in values]
     return None
 
@@ -176,6 +179,8 @@ def _labels_by_position(labels: Tensor, names: Sequence[str], classes: Sequence[
 
 def _check_not_names(positions: Tensor, keys: Sequence[str]) -> None:
     """With the classes "1", "2" and "3", the label 1 could be the first or the second."""
+    if all(key == str(position) for position, key in enumerate(keys)):
+        return
     numbers = [as_text(position) for position in positions.unique().tolist()]
     if set(numbers) <= set(keys) and any(str(keys.index(number)) != number for number in numbers):
         raise InputError("The labels could be the classes' names or their positions. Give the names as text.")

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from monai_conformal.calibration.names import comparable
 from monai_conformal.calibration.policy import MAX_CLASSES, Policy
 from monai_conformal.errors import InputError, listed
 from monai_conformal.stats.hashing import stable_uniform
-from monai_conformal.stats.sets import LOG_ZERO, log_probabilities
+from monai_conformal.stats.sets import LOG_ZERO
 
 Where = Callable[[int], str]
 
@@ -59,12 +60,17 @@ class ScoredCases:
         return stable_uniform(self.ids, "boundary").to(self.logits.device)
 
 
-def prepared(logits: Tensor, policy: Policy, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
-    """Log probabilities (in a multi-label task, logits) in float64, and which cases could not be scored."""
-    if policy.task == "multilabel":
-        return logits.double(), ~(logits < torch.inf).all(dim=1)
-    log_p = log_probabilities(logits, temperature)
-    return log_p, log_p[:, 0].isnan()
+def prepared(logits: Tensor, temperature: float) -> Tensor:
+    """Logits in at least single precision, scaled by the temperature."""
+    if temperature != 1:
+        return logits.double() / temperature
+    return logits if logits.dtype == torch.float64 else logits.float()
+
+
+def are_unscored(logits: Tensor, policy: Policy) -> Tensor:
+    """A case with NaN or +inf, or in which no class is possible."""
+    top = logits.amax(dim=1)
+    return ~((top if policy.task == "multilabel" else top.abs()) < torch.inf)
 
 
 def rows_named(mask: Tensor, where: Where) -> str:
@@ -88,17 +94,18 @@ def as_logits(
     scores: Tensor, are_probabilities: bool, names: Sequence[str], classes: Sequence[str], policy: Policy, where: Where
 ) -> Tensor:
     """Scores in columns called `names`, as logits in the order of `classes`."""
-    keys = [comparable(name) for name in names]
-    _check_names(keys)
     independent = policy.task == "multilabel" or len(names) == 1
+    _check_names(tuple(names))
     if are_probabilities:
         _check_probabilities(scores, independent, where)
         scores = scores.double()
         logits = scores.logit().clamp(LOG_ZERO, -LOG_ZERO) if independent else scores.log()
         scores = logits.where(scores.isfinite(), torch.nan)
-    elif not independent and _look_like_probabilities(scores[:100]):
+    elif not independent and len(scores) > 1 and _look_like_probabilities(scores[:100]):
         warnings.warn("These logits look like probabilities. If they are, give them as such.", stacklevel=2)
-    wanted = [comparable(name) for name in classes]
+    if tuple(names) == tuple(classes):
+        return scores
+    keys, wanted = [comparable(name) for name in names], [comparable(name) for name in classes]
     if len(keys) == 1 and len(wanted) == 2 and keys[0] in wanted and policy.task != "multilabel":
         scores = torch.cat([torch.zeros_like(scores), scores], dim=1)
         keys.insert(0, wanted[1 - wanted.index(keys[0])])
@@ -110,7 +117,9 @@ def as_logits(
     return scores if keys == wanted else scores[:, [keys.index(key) for key in wanted]]
 
 
-def _check_names(keys: Sequence[str]) -> None:
+@lru_cache(maxsize=16)
+def _check_names(names: tuple[str, ...]) -> None:
+    keys = [comparable(name) for name in names]
     if len(keys) > MAX_CLASSES:
         raise InputError(f"There are {len(keys):,} classes, and the limit is {MAX_CLASSES:,}.")
     if twice := [key for key, count in Counter(keys).items() if count > 1]:
@@ -135,7 +144,7 @@ def _check_probabilities(scores: Tensor, independent: bool, where: Where) -> Non
 
 
 def _look_like_probabilities(scores: Tensor) -> bool:
-    return len(scores) > 1 and bool((scores >= 0).all()) and bool(((scores.sum(dim=1) - 1).abs() < 0.01).all())
+    return bool((scores >= 0).all()) and bool(((scores.sum(dim=1) - 1).abs() < 0.01).all())
 
 
 def label_parts(label: str, classes: Container[str]) -> list[str]:

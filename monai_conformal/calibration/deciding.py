@@ -6,12 +6,13 @@ from math import inf
 import torch
 from torch import Tensor
 
-from monai_conformal.calibration.cases import ScoredCases, prepared
+from monai_conformal.calibration.cases import ScoredCases, are_unscored, prepared
 from monai_conformal.calibration.decision import Decisions
 from monai_conformal.calibration.fitted import Calibration, members_of
 from monai_conformal.calibration.grounds import Grounds, grounds_for
 from monai_conformal.calibration.groups import assign_groups
 from monai_conformal.stats.findings import beyond_thresholds, consistent, finding_scores, labels_not_ruled_out
+from monai_conformal.stats.kernels import copied
 from monai_conformal.stats.sets import LOG_ZERO, prediction_sets
 
 _UNVERIFIED_MODEL = "The calibration names no model. The promises hold only if it was made from this model's scores."
@@ -22,32 +23,43 @@ def decide(calibration: Calibration, cases: ScoredCases) -> Decisions:
     """`cases` has its columns in the order of the calibration's classes."""
     calibration.check_model(cases.model)
     policy, device = calibration.policy, cases.logits.device
-    multilabel = policy.task == "multilabel"
     index, groups = assign_groups(policy.groups, cases.attributes, len(cases), cases.where)
     grounds = [grounds_for(calibration, group) for group in groups]
     if cases.model and not calibration.model:
         grounds = [replace(each, notes=(*each.notes, _UNVERIFIED_MODEL)) for each in grounds]
-    scores, unscored = prepared(cases.logits, policy, calibration.temperature)
+    scores = copied(prepared(cases.logits, calibration.temperature))  # the decisions read them later
+    unscored = are_unscored(scores, policy)
     outlying = torch.zeros_like(unscored)
     if calibration.outlier_above is not None and cases.outlier_scores is None:
         grounds = [replace(each, notes=(*each.notes, _UNTESTED)) for each in grounds]
     elif calibration.outlier_above is not None and cases.outlier_scores is not None:
         outlying = ~(cases.outlier_scores <= calibration.outlier_above).to(device) & ~unscored  # NaN too
-    unscored = unscored | outlying
-    scores = scores.masked_fill(unscored[:, None], 0)
+        unscored = unscored | outlying
     index = index.to(device)
-    # The last row stands for no grounds at all.
-    thresholds = _threshold_table(calibration, [*grounds, None], device)[index.masked_fill(unscored, len(grounds))]
-    members = members_of(calibration.findings, calibration.classes, device)
+    table = _threshold_table(calibration, [*grounds, None], device)
+    thresholds = table.index_select(0, index)
+    if unscored.any():
+        scores[unscored], thresholds[unscored] = 0, table[-1]  # the last row stands for no grounds at all
+    sets, ruled_in, ruled_out = _masks(calibration, cases, scores, thresholds)
+    return Decisions(sets, ruled_in, ruled_out, calibration, scores, unscored, outlying, cases.ids, grounds, index)
+
+
+def _masks(
+    calibration: Calibration, cases: ScoredCases, scores: Tensor, thresholds: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sets, and the findings ruled in and out."""
+    multilabel = calibration.policy.task == "multilabel"
+    if not multilabel:
+        sets = prediction_sets(calibration.rule, scores, thresholds[:, :2], cases.boundary(calibration.policy))
+        if not calibration.findings:
+            return sets, sets[:, :0], sets[:, :0]
+    members = members_of(calibration.findings, calibration.classes, scores.device)
     ruled_in, ruled_out = beyond_thresholds(
         finding_scores(scores, members, multilabel), thresholds[:, 2::2], thresholds[:, 3::2]
     )
     if multilabel:
         sets = labels_not_ruled_out(ruled_out, members)
-    else:
-        sets = prediction_sets(calibration.rule, scores, thresholds[:, :2], cases.boundary(policy))
-    ruled_in, ruled_out = consistent(ruled_in, ruled_out, sets, members)
-    return Decisions(sets, ruled_in, ruled_out, calibration, scores, unscored, outlying, cases.ids, grounds, index)
+    return sets, *consistent(ruled_in, ruled_out, sets, members)
 
 
 def _threshold_table(calibration: Calibration, grounds: list[Grounds | None], device: torch.device) -> Tensor:

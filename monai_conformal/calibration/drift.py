@@ -10,6 +10,7 @@ from monai_conformal.calibration.cases import prepared
 from monai_conformal.calibration.fitted import Calibration, Thresholds
 from monai_conformal.stats.drift import Martingale
 from monai_conformal.stats.hashing import stable_uniform
+from monai_conformal.stats.sets import log_probabilities
 
 Kind = Literal["scores", "labels"]
 
@@ -41,23 +42,28 @@ class DriftWatch:
 
 def drift_scores(calibration: Calibration, logits: Tensor, labels: Tensor | None = None) -> list[float]:
     """Per scored case, for the kind "scores"; or with labels, as `fit` takes them, for the kind "labels"."""
-    scores, _ = prepared(logits, calibration.policy, calibration.temperature)
-    return [*map(float, of_prepared(scores, calibration.policy.task == "multilabel", labels))]
+    scaled = prepared(logits, calibration.temperature)
+    return list(_surprise(scaled, calibration.policy.task == "multilabel", labels).tolist())
 
 
-def of_prepared(scores: Tensor, multilabel: bool, labels: Tensor | None = None) -> np.ndarray:
-    """Rising with 1 − max p, or with the surprise at the truth. Logs keep a confident network's cases apart."""
+def drift_reference(logits: Tensor, labels: Tensor, rows: Tensor) -> dict[Kind, tuple[float, ...]]:
+    """The sorted scores of a group's rows, or of a random part, which is as exchangeable as the whole."""
+    if len(rows) > _MOST_STORED:
+        ordered = np.argsort(logits[rows, -1].cpu().numpy())  # so that the order of the rows does not matter
+        rows = rows[torch.from_numpy(np.random.default_rng(0).choice(ordered, _MOST_STORED, replace=False))]
+    truths: dict[Kind, Tensor | None] = {"scores": None, "labels": labels[rows]}
+    return {
+        kind: tuple(np.sort(_surprise(logits[rows], labels.ndim == 2, truth)).tolist())
+        for kind, truth in truths.items()
+    }
+
+
+def _surprise(logits: Tensor, multilabel: bool, labels: Tensor | None) -> np.ndarray:
+    """Rising with 1 − max p, or with 1 − p of the truth. Logs keep a confident network's cases apart."""
     if multilabel:
-        signed = scores.amax(dim=1, keepdim=True) if labels is None else scores.where(labels, -scores)
-        surprise = -torch.nn.functional.logsigmoid(signed).sum(dim=1)
+        signed = logits.amax(dim=1, keepdim=True) if labels is None else logits.where(labels, -logits)
+        surprise = -torch.nn.functional.logsigmoid(signed.double()).sum(dim=1)
     else:
-        surprise = -(scores.amax(dim=1) if labels is None else scores.gather(1, labels[:, None])[:, 0])
+        log_p = log_probabilities(logits)
+        surprise = -(log_p.amax(dim=1) if labels is None else log_p.gather(1, labels[:, None])[:, 0])
     return surprise.clamp(1e-15, 1e30).log().cpu().numpy().round(5)
-
-
-def as_reference(scores: np.ndarray) -> list[float]:
-    """A random part is as exchangeable as the whole. It is drawn after sorting, so the rows' order does not matter."""
-    ordered = np.sort(scores)
-    if len(ordered) > _MOST_STORED:
-        ordered = ordered[np.sort(np.random.default_rng(0).choice(len(ordered), _MOST_STORED, replace=False))]
-    return list(ordered.tolist())

@@ -94,6 +94,8 @@ class Calibration(StoredFile):
         """The order of scores that come without names. A single column scores the second of two classes."""
         if len(self.columns) > 1:
             raise InputError("The policy and the calibration's scores order the classes differently. Give `classes`.")
+        if not self.columns:
+            return self.classes
         return tuple(sorted(self.classes, key=lambda name: comparable(name) in map(comparable, self.columns)))
 
     def class_code(self, name: str) -> Code | None:

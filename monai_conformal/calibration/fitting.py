@@ -4,12 +4,11 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from monai_conformal.calibration.cases import ScoredCases, prepared, rows_named
-from monai_conformal.calibration.drift import Kind, as_reference, of_prepared
+from monai_conformal.calibration.cases import ScoredCases, are_unscored, prepared, rows_named
+from monai_conformal.calibration.drift import drift_reference
 from monai_conformal.calibration.fitted import (
     Calibration,
     FindingThresholds,
@@ -41,7 +40,8 @@ class _Evidence:
     set_scores: Tensor | None
     finding_scores: Tensor
     has_finding: Tensor
-    drift_scores: dict[Kind, np.ndarray]
+    logits: Tensor
+    labels: Tensor
 
     def thresholds(self, group: Group, rows: Tensor, watched: bool = True) -> Thresholds:
         j = tail_rank(len(rows), self.policy.alpha, self.policy.confidence)
@@ -51,7 +51,7 @@ class _Evidence:
             threshold = SetThreshold(penalty=penalty, log_remaining=log_remaining)
         columns = zip(self.findings.items(), self.finding_scores[rows].T, self.has_finding[rows].T, strict=True)
         findings = {name: self._of_finding(finding, f[has], f[~has]) for (name, finding), f, has in columns}
-        drift = {kind: as_reference(own[rows.cpu().numpy()]) for kind, own in self.drift_scores.items() if watched}
+        drift = drift_reference(self.logits, self.labels, rows) if watched else {}
         return Thresholds(group=group, cases=len(rows), set=threshold, findings=findings, drift_reference=drift)
 
     def _of_finding(self, finding: Finding, with_it: Tensor, without_it: Tensor) -> FindingThresholds:
@@ -79,18 +79,19 @@ def fit(policy: Policy, cases: ScoredCases, labels: Tensor) -> Calibration:
     check_group_count(groups)
     rows, tuning = (part.to(device) for part in split_rows(cases, policy))
     temperature, rule = _tuned(policy, cases.logits[tuning], labels[tuning], u[tuning])
-    scores, _ = prepared(cases.logits, policy, temperature)
+    scores = prepared(cases.logits, temperature)
     evidence = _Evidence(
         policy,
         findings,
         set_scores=None if multilabel else true_class_scores(rule, scores, labels, u),
         finding_scores=finding_scores(scores, members, multilabel),
         has_finding=has_findings(labels, members),
-        drift_scores={"scores": of_prepared(scores, multilabel), "labels": of_prepared(scores, multilabel, labels)},
+        logits=scores,
+        labels=labels,
     )
     _warn_of_absent(cases.classes, labels[rows])
     index = index.to(device)[rows]
-    parts = rows[index.argsort()].split(torch.bincount(index, minlength=len(groups)).tolist())
+    parts = rows[index.argsort(stable=True)].split(torch.bincount(index, minlength=len(groups)).tolist())
     return Calibration(
         format="calibration",
         format_version=1,
@@ -117,7 +118,7 @@ def check_group_count(groups: list[Group]) -> None:
 def _check_cases(policy: Policy, cases: ScoredCases) -> None:
     if not len(cases):
         raise InputError("There are no cases to calibrate on.")
-    if not cases.logits.isfinite().all() and (unscored := prepared(cases.logits, policy)[1]).any():
+    if (unscored := are_unscored(cases.logits, policy)).any():
         raise InputError(
             f"{rows_named(unscored, cases.where)}: a score is empty, NaN or infinite. "
             "Score those cases again, or remove them."

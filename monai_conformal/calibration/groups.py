@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Any, Self
 
+import numpy as np
 import torch
 from pydantic import Field, model_validator
 
@@ -148,7 +149,15 @@ def assign_groups(
     """Each case's position in the list of groups, and that list: bands in order, `unknown` last."""
     if not groupings or not count:
         return torch.zeros(count, dtype=torch.long), [{}] * bool(count)
-    cases = list(zip(*(_values(grouping, columns, count, where) for grouping in groupings), strict=True))
+    index = np.zeros(count, dtype=np.int64)
+    found: list[tuple[str, ...]] = [()]
+    for grouping in groupings:
+        codes, values = _coded(grouping, columns, count, where)
+        if len(found) == 1:
+            index, found = codes, [(*found[0], value) for value in values]
+        else:
+            pairs, index = np.unique(index * len(values) + codes, return_inverse=True)
+            found = [(*found[pair // len(values)], values[pair % len(values)]) for pair in pairs.tolist()]
 
     def place(values: tuple[str, ...]) -> list[tuple[bool, int, str]]:
         return [
@@ -156,16 +165,20 @@ def assign_groups(
             for grouping, value in zip(groupings, values, strict=True)
         ]
 
-    positions = {values: position for position, values in enumerate(sorted(set(cases), key=place))}
+    positions = {values: position for position, values in enumerate(sorted(found, key=place))}
     names = [grouping.attribute for grouping in groupings]
     groups = [dict(zip(names, values, strict=True)) for values in positions]
-    return torch.tensor([positions[values] for values in cases]), groups
+    return torch.from_numpy(np.array([positions[values] for values in found])[index]), groups
 
 
-def _values(grouping: Grouping, columns: Columns, count: int, where: Callable[[int], str]) -> list[str]:
+def _coded(
+    grouping: Grouping, columns: Columns, count: int, where: Callable[[int], str]
+) -> tuple[np.ndarray, list[str]]:
+    """Each case's position in the list of this attribute's values, and that list."""
     cells = as_list(columns[_column_for(grouping, columns)], count, grouping.attribute)
     spellings: dict[str, str] = {}
-    value_of_cell = {}
+    codes: dict[str, int] = {}
+    code_of_cell = {}
     # Of several spellings the commonest is shown, whatever the order of the rows.
     for cell, _ in sorted(Counter(cells).items(), key=lambda item: (-item[1], str(item[0]))):
         value = grouping.value_of(cell)
@@ -174,8 +187,8 @@ def _values(grouping: Grouping, columns: Columns, count: int, where: Callable[[i
                 f"{where(cells.index(cell))}: {grouping.attribute} is {cell!r}, which is no number to put in a bin. "
                 "Correct it, or leave it empty if unknown."
             )
-        value_of_cell[cell] = spellings.setdefault(comparable(value), value)
-    return [value_of_cell[cell] for cell in cells]
+        code_of_cell[cell] = codes.setdefault(spellings.setdefault(comparable(value), value), len(codes))
+    return np.fromiter(map(code_of_cell.__getitem__, cells), np.int64, count), list(codes)
 
 
 def needed_columns(groupings: Sequence[Grouping], columns: Columns) -> Columns:

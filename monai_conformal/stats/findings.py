@@ -8,11 +8,11 @@ from monai_conformal.stats.sets import LOG_ZERO, TOLERANCE
 
 def finding_scores(logits: Tensor, members: Tensor, multilabel: bool) -> Tensor:
     """(cases, findings): rises with the summed probability of a finding's classes, but does not saturate."""
-    scores = logits.new_empty(len(logits), len(members))
+    scores = logits.new_empty(len(logits), len(members), dtype=torch.float64)
     for finding, inside in enumerate(members):
-        own = logits[:, inside]
+        own = logits[:, inside].double()
         if not multilabel:
-            scores[:, finding] = own.logsumexp(dim=1) - logits[:, ~inside].logsumexp(dim=1)
+            scores[:, finding] = own.logsumexp(dim=1) - logits[:, ~inside].double().logsumexp(dim=1)
         elif own.shape[1] == 1:
             scores[:, finding] = own[:, 0]
         else:

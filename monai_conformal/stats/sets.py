@@ -5,16 +5,21 @@ makes that sum round to 1, so a score is kept as the pair (penalty, log of remai
 """
 
 from dataclasses import dataclass
+from functools import partial
 from math import exp
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from monai_conformal.stats.kernels import ascending, exp_below, in_blocks
+
 # Stands for the log of zero, and can be written to JSON.
 LOG_ZERO = -1e30
 # Rounding differs between devices and batch sizes. Within this much of a threshold, the cautious side wins.
 TOLERANCE = 1e-9
+# Masses are summed as they are, which is quick. Below this they would vanish, and are summed as logs.
+_LOG_UNDERFLOW = -600
 
 
 @dataclass(frozen=True)
@@ -32,19 +37,25 @@ def log_probabilities(logits: Tensor, temperature: float = 1.0) -> Tensor:
     return (logits.double() / temperature).log_softmax(dim=1)
 
 
-def true_class_scores(rule: SetRule, log_p: Tensor, labels: Tensor, u: Tensor) -> Tensor:
+def true_class_scores(rule: SetRule, logits: Tensor, labels: Tensor, u: Tensor) -> Tensor:
     """(cases, 2): the penalty and the log of the remaining mass. `u` is the share of the class's own mass gathered."""
-    label = labels[:, None]
-    own = log_p.gather(1, label)
+    return in_blocks(partial(_true_class_scores, rule), logits, labels[:, None], u[:, None])
+
+
+def _true_class_scores(rule: SetRule, logits: Tensor, label: Tensor, u: Tensor) -> Tensor:
+    own = logits.gather(1, label)
     if rule.kind == "lac":
-        remaining = own[:, 0]
+        remaining = log_probabilities(logits).gather(1, label)[:, 0]
     elif rule.kind == "ordinal":
-        order = _interval_order(log_p)
-        remaining = _remaining_along(log_p.gather(1, order), u)[order == label]
+        order = _interval_order(logits)
+        remaining = _remaining_along(log_probabilities(logits).gather(1, order), u[:, 0])[order == label]
     else:
-        others = log_p.masked_fill(log_p > own, -torch.inf).scatter_(1, label, -torch.inf).logsumexp(dim=1)
-        remaining = torch.logaddexp(others, own[:, 0] + torch.log1p(-u))
-    penalty = rule.penalty(1 + (log_p > own).sum(dim=1)) if rule.raps_lambda else torch.zeros_like(remaining)
+        mass = exp_below(logits, logits.amax(dim=1, keepdim=True))
+        share = logits.to(torch.float64, copy=True).le_(own.double()).scatter_(1, label, 1 - u)
+        remaining = (mass * share).sum(dim=1).div_(mass.sum(dim=1)).log_()
+        if (deep := remaining < _LOG_UNDERFLOW).any():
+            remaining[deep] = (log_probabilities(logits[deep]) + share[deep].log()).logsumexp(dim=1)
+    penalty = rule.penalty(1 + (logits > own).sum(dim=1)) if rule.raps_lambda else torch.zeros_like(remaining)
     return torch.stack([penalty, remaining.clamp(min=LOG_ZERO)], dim=1)
 
 
@@ -55,9 +66,9 @@ def class_scores(rule: SetRule, log_p: Tensor, u: Tensor) -> Tensor:
     if rule.kind == "ordinal":
         order = _interval_order(log_p)
         return torch.empty_like(log_p).scatter_(1, order, -_remaining_along(log_p.gather(1, order), u))
-    ascending = log_p.sort(dim=1).values
-    likelier = log_p.shape[1] - torch.searchsorted(ascending, log_p.contiguous(), right=True)
-    scores = -_remaining_along(ascending.flip(1), u).gather(1, likelier)
+    ordered = ascending(log_p)
+    likelier = log_p.shape[1] - torch.searchsorted(ordered, log_p.contiguous(), right=True)
+    scores = -_remaining_along(ordered.flip(1), u).gather(1, likelier)
     if not rule.raps_lambda:
         return scores
     rounded, exact = (
@@ -80,18 +91,33 @@ def score_order(penalty: float, log_remaining: float) -> tuple[float, float]:
     return penalty - exp(log_remaining), -log_remaining
 
 
-def prediction_sets(rule: SetRule, log_p: Tensor, thresholds: Tensor, u: Tensor) -> Tensor:
+def prediction_sets(rule: SetRule, logits: Tensor, thresholds: Tensor, u: Tensor) -> Tensor:
     """(cases, classes): whether a class scores at most its case's threshold, or is the top class."""
+    return in_blocks(partial(_prediction_sets, rule), logits, thresholds.expand(len(logits), 2), u)
+
+
+def _prediction_sets(rule: SetRule, logits: Tensor, thresholds: Tensor, u: Tensor) -> Tensor:
+    least = thresholds[:, 1:]
     if rule.kind == "lac":
-        return (log_p.clamp(min=LOG_ZERO) >= thresholds[:, 1:] - TOLERANCE) | (log_p == log_p.amax(1, keepdim=True))
+        within = log_probabilities(logits).clamp(min=LOG_ZERO) >= least - TOLERANCE
+        return within | (logits == logits.amax(dim=1, keepdim=True))
     if rule.kind == "ordinal":
-        order = _interval_order(log_p)
-        within = _within(rule, _remaining_along(log_p.gather(1, order), u), thresholds)
+        order = _interval_order(logits)
+        within = _within(rule, _remaining_along(log_probabilities(logits).gather(1, order), u), thresholds)
         return torch.zeros_like(within).scatter_(1, order, within)
-    descending = log_p.sort(dim=1, descending=True).values
-    within = _within(rule, _remaining_along(descending, u), thresholds)
-    # Equally likely classes share the score of the first of them, so the set ends at a probability, not a position.
-    return log_p >= descending.gather(1, within.sum(dim=1, keepdim=True) - 1)
+    ordered, classes = ascending(logits), logits.shape[1]
+    if rule.raps_lambda or ((least < _LOG_UNDERFLOW) & (least > LOG_ZERO)).any():
+        remaining = _remaining_along(log_probabilities(ordered.flip(1)), u)
+        left_out = classes - _within(rule, remaining, thresholds).sum(dim=1, keepdim=True)
+    else:
+        mass = exp_below(ordered, ordered[:, -1:])
+        remaining = mass.cumsum(dim=1)
+        needed = (least - TOLERANCE).exp_().mul_(remaining[:, -1:])
+        if u.any():
+            remaining = torch.nn.functional.pad(remaining[:, :-1], (1, 0)).addcmul_(mass, 1 - u[:, None])
+        left_out = torch.searchsorted(remaining, needed).clamp_(max=classes - 1)
+    # Equally likely classes share the score of the first of them, so the set ends at a logit, not a position.
+    return logits >= ordered.gather(1, left_out)
 
 
 def _within(rule: SetRule, remaining: Tensor, thresholds: Tensor) -> Tensor:
@@ -112,13 +138,13 @@ def _remaining_along(log_p: Tensor, u: Tensor) -> Tensor:
     return torch.logaddexp(after, log_p + torch.log1p(-u)[:, None]).clamp(min=LOG_ZERO)
 
 
-def _interval_order(log_p: Tensor) -> Tensor:
+def _interval_order(logits: Tensor) -> Tensor:
     """The grades as they join an interval that grows by its likelier neighbour. Ties go to the lower grade."""
-    last = log_p.shape[1] - 1
-    low = high = log_p.argmax(dim=1, keepdim=True)
+    last = logits.shape[1] - 1
+    low = high = logits.argmax(dim=1, keepdim=True)
     order = [low]
     for _ in range(last):
-        below, above = log_p.gather(1, (low - 1).clamp(min=0)), log_p.gather(1, (high + 1).clamp(max=last))
+        below, above = logits.gather(1, (low - 1).clamp(min=0)), logits.gather(1, (high + 1).clamp(max=last))
         down = (low > 0) & ((high == last) | (below >= above))
         low, high = low - down.long(), high + (~down).long()
         order.append(torch.where(down, low, high))

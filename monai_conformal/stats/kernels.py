@@ -1,0 +1,35 @@
+"""Row-wise work on large arrays of scores. On the CPU, NumPy's vector code is several times faster than torch's."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_VALUES_PER_BLOCK = 2**16
+
+
+def in_blocks(work: Callable[..., Tensor], scores: Tensor, *per_row: Tensor) -> Tensor:
+    """`work` on a few rows at a time, so that what it makes along the way stays in the processor's cache."""
+    rows = max(1, (_VALUES_PER_BLOCK if scores.is_cpu else 256 * _VALUES_PER_BLOCK) // scores.shape[1])
+    if len(scores) <= rows:
+        return work(scores, *per_row)
+    blocks = zip(*(each.split(rows) for each in (scores, *per_row)), strict=True)
+    return torch.cat([work(*block) for block in blocks])
+
+
+def ascending(scores: Tensor) -> Tensor:
+    return torch.from_numpy(np.sort(scores.numpy(), axis=1)) if scores.is_cpu else scores.sort(dim=1).values
+
+
+def copied(scores: Tensor) -> Tensor:
+    return torch.from_numpy(scores.numpy().copy()) if scores.is_cpu else scores.clone()
+
+
+def exp_below(scores: Tensor, top: Tensor) -> Tensor:
+    """exp(scores - top), in float64."""
+    if not scores.is_cpu:
+        return (scores.double() - top).exp_()
+    values = scores.numpy().astype(np.float64)
+    values -= top.numpy().astype(np.float64)
+    return torch.from_numpy(np.exp(values, out=values))
