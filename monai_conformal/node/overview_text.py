@@ -91,7 +91,7 @@ def _draft_lines(kept: Record) -> Iterator[str]:
     for line in kept["draft"]["text"].splitlines():
         yield from (f"    | {part}" for part in wrap(line, 100))
     if review := kept.get("review"):
-        yield f"  Then {review['action']} by {review['user']}{'' if review['action'] == 'rejected' else ', and verified'}."
+        yield f"  Then {review['action']} by {review['user']}."
 
 
 def _because(record: Record) -> str:

@@ -66,7 +66,7 @@ class Client(httpx2.Client):
 
     def form(self, page, ending):
         """The address and the hidden fields of the page's form, to be sent later."""
-        address, inside = re.search(rf'action="([^"]*{ending})">(.*?)</form>', self.get(page).text, re.S).groups()
+        address, inside = re.search(rf'action="([^"]*{ending})"[^>]*>(.*?)</form>', self.get(page).text, re.S).groups()
         hidden = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', inside))
         return lambda **fields: self.post(address, data=hidden | fields)
 
@@ -82,7 +82,7 @@ class Rig:
         return self.reporter.ledger
 
     def client(self, login=None, **options):
-        client = Client(base_url=self.address, trust_env=False, timeout=60, **{"verify": False} | options)
+        client = Client(base_url=self.address, trust_env=False, timeout=60, **options)
         assert login is None or client.log_in(login).status_code == 303
         return client
 

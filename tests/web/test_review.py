@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
-from pydicom import dcmread
+from pydicom import dcmread, uid
 from sqlalchemy import select
 
 from monai_conformal.node.actions import recent_actions
@@ -23,8 +23,7 @@ REJECT = {"verdict": "reject", "findings": "keep"}
 
 @pytest.fixture
 def jane(rig):
-    with rig.client("jane") as client:
-        yield client
+    return rig.client("jane")
 
 
 def review(client, number, **fields):
@@ -95,7 +94,7 @@ def test_only_a_change_of_the_images_ends_the_signature(rig, jane):
     review(jane, number, **APPROVE)
     failing = replace(rig, reporter=replace(rig.reporter, scorers={"tiny": lambda *_: 1 / 0}))
     failing.score(study(CLEAR, StationName="ROUTER"))
-    rig.score(study(CLEAR, SOPInstanceUID="1.8", Modality="PR", Rows=None, PixelData=None))
+    rig.score(study(CLEAR, SOPInstanceUID="1.8", SOPClassUID=uid.BasicTextSRStorage, Rows=None, PixelData=None))
     assert report_count(rig) == 2
 
     one_pixel = radiograph(seed=CLEAR).pixel_array.copy()
