@@ -45,6 +45,7 @@ class Review:
     text: str
     keep_findings: bool
     label: Collection[str] = ()  # the true classes, if they are known
+    suspended: bool = False  # whether a drift alarm has suspended rule-outs for the patient's group
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,15 @@ class Reviewer:
             raise StaleError
         before = current.draft.get("review", {})
         keep_findings = review.keep_findings and before.get("findings_kept", True)
-        if keep_findings and (missed := missed_findings(calibration, current.record["findings"], review.label)):
-            raise InputError(
-                f"The model ruled out {listed(missed)}, but the label says otherwise. Withdraw its findings."
-            )
+        runs_now = self.ledger.latest_runs(current.record["study_uid"])
+        has_failed = any((run.model, run.state) == (review.model, "failed") for run in runs_now)
+        if keep_findings:
+            _check_rule_outs(review, calibration, current.record["findings"], has_failed)
         drafter = before.get("drafter") or current.record["draft"]["drafter"]
         cases = stored_cases(self.spool, current.record, current.files)
         report = reissued(calibration, current.record, cases, keep_findings)
         if review.signature:
-            self._check_signable(review, current, cases)
+            _check_signable(cases, has_failed)
             text = _checked_text(review.text)
             edited = text != plain_text(current.draft["draft"]["text"])
             report = replace(report, verification=Verification(*review.signature, text, edited))
@@ -84,13 +85,6 @@ class Reviewer:
         digest = f"{current.digest.split()[0]}{' verified' if review.signature else ''}"
         self._post(review, report, replace(current, digest=digest, record=report.record(), draft=draft), done)
         return action
-
-    def _check_signable(self, review: Review, current: KeptReport, cases: list[ReportedImage]) -> None:
-        states = {run.model: run.state for run in self.ledger.latest_runs(current.record["study_uid"])}
-        if states.get(review.model) == "failed":
-            raise InputError("The model failed on the study as it now stands, so this draft may not fit its images.")
-        if not all(source.file.exists() for case in cases for source in case.sources):
-            raise InputError("The images are no longer stored, so nothing can be verified. Send the study again.")
 
     def _post(self, review: Review, report: Report, kept: KeptReport, done: dict[str, Any]) -> None:
         study, seen = review.revision
@@ -115,6 +109,23 @@ def stored_cases(spool: Spool, record: Mapping[str, Any], files: Mapping[str, st
 def plain_text(text: str) -> str:
     """As a report holds it, whichever line ends the browser sent."""
     return "\n".join(line.rstrip() for line in text_lines(text)).strip()
+
+
+def _check_rule_outs(review: Review, calibration: Calibration, states: Mapping[str, str], has_failed: bool) -> None:
+    """The new report would send them again."""
+    cure = "Withdraw its findings."
+    if missed := missed_findings(calibration, states, review.label):
+        raise InputError(f"The model ruled out {listed(missed)}, but the label says otherwise. {cure}")
+    if "ruled_out" in states.values() and (review.suspended or has_failed):
+        cause = "it has since failed on the study" if has_failed else "a drift alarm concerns this patient's group"
+        raise InputError(f"The model's rule-outs can't be sent again: {cause}. {cure}")
+
+
+def _check_signable(cases: list[ReportedImage], has_failed: bool) -> None:
+    if has_failed:
+        raise InputError("The model failed on the study as it now stands, so this draft may not fit its images.")
+    if not all(source.file.exists() for case in cases for source in case.sources):
+        raise InputError("The images are no longer stored, so nothing can be verified. Send the study again.")
 
 
 def _checked_text(typed: str) -> str:

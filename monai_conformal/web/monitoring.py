@@ -5,6 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import RedirectResponse
+from sqlalchemy import select
 
 from monai_conformal.errors import InputError
 from monai_conformal.node.monitoring.comparison_text import comparison_lines
@@ -12,6 +13,7 @@ from monai_conformal.node.monitoring.figures import live_figures
 from monai_conformal.node.monitoring.recalibrating import propose
 from monai_conformal.node.monitoring.state import martingale_path, monitoring_status
 from monai_conformal.node.monitoring.switching import list_calibrations, roll_back, switch
+from monai_conformal.node.schema import calibrations, monitors
 from monai_conformal.web.charts import every_period, evidence_line, rate, rate_axis
 from monai_conformal.web.rendering import page
 from monai_conformal.web.site import Form, Visit, Visitor, field
@@ -45,7 +47,7 @@ def alarms(visit: Visitor) -> Response:
 
 
 @routes.get("/calibrations")
-def calibrations(visit: Visitor) -> Response:
+def recalibration(visit: Visitor) -> Response:
     return _calibrations(visit)
 
 
@@ -70,4 +72,7 @@ def recalibrate(visit: Visitor, form: Form) -> Response:
 
 def _calibrations(visit: Visit, status: int = 200, problem: str = "") -> Response:
     known = partial(list_calibrations, visit.site.engine)
-    return page(visit, "calibrations", status, problem=problem, calibrations_of=known, lines_of=comparison_lines)
+    switched = select(monitors.c.model).join(calibrations).where(calibrations.c.id == monitors.c.calibration)
+    can_go_back = [row.model for row in visit.site.rows(switched.where(calibrations.c.replaced.is_not(None)))]
+    values = {"calibrations_of": known, "lines_of": comparison_lines, "can_go_back": can_go_back}
+    return page(visit, "calibrations", status, problem=problem, **values)

@@ -46,11 +46,10 @@ def review(visit: Visitor, report: Number, form: Form) -> Response:
         if field(form, "verdict") not in ("approve", "reject") or field(form, "findings") not in ("keep", "withdraw"):
             raise InputError("Say whether the model's findings stay in the report, then approve or reject.")
         signature = (str(user.name), str(user.organization)) if form["verdict"] == "approve" else None
-        text, keep = field(form, "text"), form["findings"] == "keep"
+        verdict = (signature, field(form, "text"), form["findings"] == "keep")
+        suspended = site.config.monitoring.suspend and stored.in_alarm
         reviewer = Reviewer(site.ledger, site.spool, site.config.named_destinations())
-        reviewer(
-            Review(user.login, revision, stored.row.model, signature, text, keep, stored.truth), stored.calibration
-        )
+        reviewer(Review(user.login, revision, stored.row.model, *verdict, stored.truth, suspended), stored.calibration)
     except InputError as error:
         return show_study(visit, stored.row.study, _status(error), str(error), form)
     return RedirectResponse(f"/studies/{revision.study}", 303)

@@ -9,12 +9,13 @@ from sqlalchemy import Row, select
 
 from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.node.monitoring.labelling import cases_of
+from monai_conformal.node.monitoring.state import monitoring_status
 from monai_conformal.node.overview import Record
 from monai_conformal.node.reviewing import missed_findings, stored_cases
 from monai_conformal.node.schema import calibrations, reports, worklist
 from monai_conformal.reports.content import ReportedImage, Source
 from monai_conformal.reports.previews import captioned
-from monai_conformal.web.queries import BLIND
+from monai_conformal.web.queries import BLIND, group_in_alarm
 from monai_conformal.web.site import Site
 
 MOST_TILES = 12
@@ -67,6 +68,11 @@ class StoredReport:
     def is_blind(self) -> bool:
         """Whether it was drawn for labelling and lacks its label, or the reference that its gate needs."""
         return bool(self.site.rows(select(worklist).filter_by(study=self.row.study, model=self.row.model).where(BLIND)))
+
+    @cached_property
+    def in_alarm(self) -> bool:
+        concerned = group_in_alarm(self.site, monitoring_status(self.site.engine))
+        return bool(self.site.rows(select(worklist).where(worklist.c.study == self.row.study, concerned)))
 
     @property
     def has_picture(self) -> bool:

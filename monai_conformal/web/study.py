@@ -8,10 +8,8 @@ from starlette.datastructures import FormData
 
 from monai_conformal.dicom.header import peek_header
 from monai_conformal.dicom.values import text_of
-from monai_conformal.node.monitoring.state import monitoring_status
 from monai_conformal.node.overview import MOST_LISTED, history
 from monai_conformal.node.schema import actions, arrivals, reports, studies, worklist
-from monai_conformal.web.queries import group_in_alarm
 from monai_conformal.web.rendering import page
 from monai_conformal.web.site import Number, Site, Visit, Visitor
 from monai_conformal.web.stored import StoredReport
@@ -41,8 +39,6 @@ def show_study(
     current = select(reports).join(worklist).where(worklist.c.study == number).order_by(worklist.c.model)
     shown = [StoredReport(site, row) for row in site.rows(current)]
     done = select(actions).where(actions.c.study == number).order_by(actions.c.id.desc()).limit(5 * MOST_LISTED)
-    standing = monitoring_status(site.engine)
-    doubted = site.rows(select(worklist.c.model).where(worklist.c.study == number, group_in_alarm(site, standing)))
     past = history(site.engine, number)
     return page(
         visit,
@@ -51,8 +47,6 @@ def show_study(
         study=study,
         patient=_patient(site, number),
         shown=shown,
-        monitors=standing,
-        in_alarm=bool(doubted),
         runs=[run for run in past["runs"] if run["revision"] == study.revision],
         history=past,
         actions=site.rows(done),

@@ -7,6 +7,7 @@ import pytest
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import select
+from sqlalchemy.exc import OperationalError
 
 from monai_conformal.cli import main
 from monai_conformal.errors import InputError
@@ -55,6 +56,14 @@ def test_every_route_needs_a_login_and_every_form_its_token(rig):
         "/coverage?model=x",
     ):
         assert jane.get(path).status_code == 404, path
+
+
+def test_health_fails_with_the_ledger(rig, monkeypatch):
+    def unreachable(*_):
+        raise OperationalError("", None, OSError())
+
+    monkeypatch.setattr("monai_conformal.web.site.Site.rows", unreachable)
+    assert rig.client().get("/healthz").status_code == 503
 
 
 def test_guessing_is_stopped_for_every_process_until_time_has_passed(rig):

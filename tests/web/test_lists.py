@@ -43,6 +43,8 @@ def test_only_a_study_on_which_nothing_casts_doubt_is_listed_as_ruled_out(rig):
     ]
     assert listed(client, "/?only=ruled_out") == {"ruled_out": [cleared]}
     assert client.get("/studies").text.count("ruled out") == 1
+    assert all(client.get(f"/studies/{number}").is_success for number in (blank, withdrawn, failed, late))
+    assert client.form(f"/studies/{failed}", "/review")(verdict="reject", findings="keep").status_code == 422
 
     client.form(f"/studies/{cleared}", "/label")(label="effusion")
     assert (listed(client, "/?only=ruled_out"), listed(client, "/")["missed"]) == ({}, [cleared])

@@ -169,6 +169,14 @@ def test_a_rule_out_that_the_label_contradicts_must_be_withdrawn_and_stays_so(ri
         assert review(jane, number, **REJECT).status_code == 303
 
 
+def test_no_review_sends_a_rule_out_again_under_an_alarm(rig, jane):
+    number = rig.score(study(CLEAR))
+    send = jane.form(f"/studies/{number}", "/review")
+    rig.raise_alarm()
+    assert send(**APPROVE).status_code == send(**REJECT).status_code == 422
+    assert send(**APPROVE | {"findings": "withdraw"}).status_code == 303
+
+
 def test_incomplete_forms_and_other_roles_change_nothing(rig, jane):
     number = rig.score(study(OPEN))
     approve, label = (jane.form(f"/studies/{number}", ending) for ending in ("/review", "/label"))
