@@ -149,7 +149,8 @@ def combine(calibration: Calibration, decisions: Sequence[Decision]) -> StudyDec
 
 def suspended(calibration: Calibration, decision: Decision, reason: str) -> Decision:
     """Without a rule-out or a promise. A class left out of the set would read as ruled out, so all are kept."""
-    members = (*decision.set, *(name for name in calibration.classes if name not in decision.set))
+    chances = decision.probabilities or {}
+    members = tuple(sorted(calibration.classes, key=lambda name: -chances.get(name, 0)))
     findings: dict[str, State] = {
         name: "undetermined" if state == "ruled_out" else state for name, state in decision.findings.items()
     }

@@ -81,7 +81,8 @@ def test_an_alarm_suspends_its_group_and_those_who_borrow_from_it(site, run, cap
             *kept.record["findings"].values(),
             *read_sr(dcmread(files["sr"]))["findings"].values(),
         ]
-        assert len(kept.record["set"]) == 5
+        [chances] = kept.record["probabilities"].values()
+        assert kept.record["set"] == sorted(chances, key=chances.get, reverse=True)
         assert SUSPENDED in text["notes"]
         assert "No error rate is promised" in text["promises"][0]
         assert "at most" not in json.dumps(text)
