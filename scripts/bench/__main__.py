@@ -1,0 +1,25 @@
+"""Measure us and our peers side by side, and print a table. Run it on a quiet machine."""
+
+import argparse
+import os
+import platform
+from importlib import import_module
+
+BENCHMARKS = ["sets", "startup", "large_tables"]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m scripts.bench", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; by default all")
+    names = parser.parse_args().names or BENCHMARKS
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {', '.join(unknown)}")
+    print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
+    print("| work | ours | beside | ratio | target |\n|---|---|---|---|---|")
+    for name in names:
+        for row in import_module(f"scripts.bench.{name}").run():
+            verdict = {True: ": met", False: ": **missed**", None: ""}[row.met]
+            print(f"| {row.work} | {row.ours} | {row.peer} | {row.ratio} | {row.target}{verdict} |", flush=True)
+
+
+main()

@@ -1,0 +1,61 @@
+"""What every benchmark shares: interleaved timing, and a row of the result."""
+
+import time
+from dataclasses import dataclass
+from statistics import median
+
+
+@dataclass(frozen=True)
+class Row:
+    """`met` is None for a figure without a target, or one that could not be measured."""
+
+    work: str
+    ours: str
+    peer: str
+    ratio: str
+    target: str = ""
+    met: bool | None = None
+
+
+def timed(work):
+    """Turn `work` into a contender: it returns its seconds and its answer."""
+
+    def contender():
+        start = time.perf_counter()
+        answer = work()
+        return time.perf_counter() - start, answer
+
+    return contender
+
+
+def interleaved(contenders, rounds=5):
+    """Per name, the median seconds and the last answer. They take turns, after one round to warm up."""
+    runs = [{name: contender() for name, contender in contenders.items()} for _ in range(rounds + 1)][1:]
+    seconds = {name: median(run[name][0] for run in runs) for name in contenders}
+    return seconds, {name: answer for name, (_, answer) in runs[-1].items()}
+
+
+def duration(seconds):
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def speedup(work, ours, peer_name, peer, at_least):
+    """A row for two times in seconds."""
+    ratio = peer / ours
+    return Row(
+        work,
+        duration(ours),
+        f"{peer_name}: {duration(peer)}",
+        f"{ratio:.2f}× as fast",
+        f"{at_least:g}×",
+        ratio >= at_least,
+    )
+
+
+def growth(work, small, large):
+    """A row for (seconds, megabytes added) at the usual size and at ten times that. Sorting may cost a bit more."""
+    times, memory = large[0] / small[0], large[1] / max(small[1], 10)
+    ours, usual = (f"{duration(seconds)}, {megabytes:.0f} MB" for seconds, megabytes in (large, small))
+    ratio = f"{times:.1f}× the time, {memory:.1f}× the memory"
+    return Row(work, ours, f"a tenth: {usual}", ratio, "13× at most", max(times, memory) <= 13)
