@@ -17,6 +17,7 @@ from monai_conformal.dicom.inputs import Input
 from monai_conformal.dicom.pixels import TREATMENT
 from monai_conformal.dicom.volumes import VOLUME_TREATMENT
 from monai_conformal.errors import InputError
+from monai_conformal.inferers.outliers import IN_BUNDLE
 from monai_conformal.settings import validated
 
 # These say where a model runs, not what it computes.
@@ -24,6 +25,7 @@ _LOCAL_IDS = {"bundle_root", "device"}
 
 # Bundles name their parts as they like, but the evaluator shows what is used. These ids are ours, for its choice.
 USED_NETWORK, USED_INFERER = "conformal_used_network", "conformal_used_inferer"
+_DATASETS_TRANSFORM = "conformal_datasets_transform"
 
 
 class BundleFingerprint:
@@ -39,14 +41,18 @@ class BundleFingerprint:
     def __init__(self, bundle_root: str | Path, network: torch.nn.Module, preprocessing: Transform) -> None:
         self._network = network
         self._config = read_inference_config(bundle_root)
-        if _settings(preprocessing) != _settings(self._config.get_parsed_content("preprocessing")):
-            raise InputError(
-                f"This run's preprocessing differs from that of the inference config in {bundle_root}, so its "
-                "results would not hold for that bundle. Change the preprocessing in that file, not by an override."
-            )
+        check_preprocessing(preprocessing, self._config)
 
     def __call__(self) -> str:
         return fingerprint(self._network, self._config)
+
+
+def check_preprocessing(preprocessing: Transform, config: ConfigParser) -> None:
+    if _settings(preprocessing) != _settings(config.get_parsed_content("preprocessing")):
+        raise InputError(
+            f"This run's preprocessing differs from that of the inference config in {config['bundle_root']}, so its "
+            "results would not hold for that bundle. Change the preprocessing in that file, not by an override."
+        )
 
 
 def read_inference_config(bundle_root: str | Path) -> ConfigParser:
@@ -63,9 +69,17 @@ def read_inference_config(bundle_root: str | Path) -> ConfigParser:
     config.resolve_macro_and_relative_ids()
     config[USED_NETWORK] = _first(config, "evaluator::network", "network", "network_def")
     config[USED_INFERER] = _first(config, "evaluator::inferer", "inferer")
-    if "preprocessing" not in config and (used := _first(config, "dataset::transform")):
+    used = _first(config, "dataset::transform")
+    if used and "preprocessing" not in config:
         config["preprocessing"] = used
+    elif used and "ReadDemographics" not in str(spelled_out(used, config)):  # it may add to the preprocessing
+        config[_DATASETS_TRANSFORM] = used
     return config
+
+
+def preprocessing_id(config: ConfigParser) -> str:
+    """Of what makes the network's input in the bundle's own run."""
+    return _DATASETS_TRANSFORM if _DATASETS_TRANSFORM in config else "preprocessing"
 
 
 def _first(config: ConfigParser, *names: str) -> Any:
@@ -81,22 +95,29 @@ def fingerprint(network: torch.nn.Module, config: ConfigParser, changes: Mapping
         changes: what is done otherwise than the config says.
     """
     config.resolve_macro_and_relative_ids()
-    preprocessing = spelled_out(config["preprocessing"], config)
+    preprocessing = spelled_out(config[preprocessing_id(config)], config)
     further = _definitions(config) | dict(changes or {})
+    outputs = config.get("_meta_::network_data_format::outputs")
+    if isinstance(outputs, dict) and not config.get("_meta_::conformal::classes"):  # they say which logit is which
+        further["channels"] = [one.get("channel_def") for one in outputs.values() if isinstance(one, dict)]
     # Once installed, itk takes over DICOM from MONAI's default reader, with another polarity and shape.
     if "loader" not in further and "LoadImage" in json.dumps(preprocessing) and find_spec("itk"):
         further["itk"] = True
+    if "bundle_root" in config and (outliers := Path(config["bundle_root"], IN_BUNDLE)).exists():
+        further["outliers"] = hashlib.sha256(outliers.read_bytes()).hexdigest()  # its threshold is calibrated too
     description = [weight_digests(network), preprocessing, _loading(config), *([further] if further else [])]
     return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def weight_digests(network: torch.nn.Module) -> list[str]:
-    return sorted(_weight_digest(name, tensor) for name, tensor in network.state_dict().items())
+    return sorted(weight_digest(name, tensor) for name, tensor in network.state_dict().items())
 
 
 def _definitions(config: ConfigParser) -> dict[str, Any]:
     """An activation or a window size changes logits and no weight. Our own networks' arguments name only files."""
     written = {name: spelled_out(config.get(name), config) for name in (USED_NETWORK, USED_INFERER)}
+    if isinstance(inferer := written[USED_INFERER], dict) and "MonteCarloDropoutInferer" in inferer.get("_target_", ""):
+        written[USED_INFERER] = inferer.get("inferer")  # its logits are those of the one that it wraps
     plain = ("monai_conformal.networks.", "SimpleInferer")
     return {name: item for name, item in written.items() if item and not any(one in str(item) for one in plain)}
 
@@ -109,7 +130,7 @@ def _loading(config: ConfigParser) -> Any:
     return VOLUME_TREATMENT if wanted.kind == "volume" else TREATMENT
 
 
-def _weight_digest(name: str, tensor: torch.Tensor) -> str:
+def weight_digest(name: str, tensor: torch.Tensor) -> str:
     # Libraries rename and reorder parameters between versions, so of the name only the layer numbers count.
     layers = [part for part in name.split(".") if part.isdigit()]
     values = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()

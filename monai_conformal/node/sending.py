@@ -7,8 +7,9 @@ from functools import partial
 from itertools import product
 
 from pydicom import Dataset, uid
-from pynetdicom import build_context
+from pynetdicom import build_context, evt
 from pynetdicom.association import Association
+from pynetdicom.pdu import A_ASSOCIATE_RJ
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 from pynetdicom.status import STATUS_SUCCESS, STATUS_WARNING, code_to_category
 
@@ -62,13 +63,20 @@ def _associated(caller: Endpoint, peer: Destination, offers: Iterable[tuple[str,
     host, port, title = peer.host or "", peer.port or 0, peer.ae_title or ""
     failures: list[str] = []
     tls = (_noting_failures(peer.tls_context(), failures), host) if peer.tls else None
+    rejections: list[A_ASSOCIATE_RJ] = []
+
+    def note_rejection(event: evt.Event) -> None:
+        """pynetdicom takes one that comes before it has begun to wait for a failure to connect."""
+        if isinstance(event.pdu, A_ASSOCIATE_RJ):
+            rejections.append(event.pdu)
+
+    handlers: list[evt.EventHandlerType] = [*caller.handlers, (evt.EVT_PDU_RECV, note_rejection)]
     try:
-        association = caller.associate(host, port, contexts, title, tls_args=tls, evt_handlers=caller.handlers)
+        association = caller.associate(host, port, contexts, title, tls_args=tls, evt_handlers=handlers)
     except OSError as error:
         raise UnavailableError(f"its host can't be reached ({error.strerror})") from None
-    if association.is_rejected:
-        answer = association.acceptor.primitive
-        raise UnavailableError(f"it turned {caller.ae_title} away ({answer.reason_str if answer else 'no reason'})")
+    if rejections:
+        raise UnavailableError(f"it turned {caller.ae_title} away ({rejections[0].to_primitive().reason_str})")
     if not association.is_established and not association.rejected_contexts:
         raise UnavailableError(f"TLS failed ({failures[0]})" if failures else "it does not answer")
     try:

@@ -13,7 +13,7 @@ from monai_conformal.dicom.header import find_files
 from monai_conformal.dicom.inputs import Input
 from monai_conformal.dicom.selection import Selection
 from monai_conformal.errors import InputError, listed
-from monai_conformal.pipeline.cases import Tally
+from monai_conformal.pipeline.cases import Case, Tally
 from monai_conformal.pipeline.grouping import gather_cases
 from monai_conformal.settings import validated
 
@@ -100,9 +100,17 @@ def bundle_gate(name_or_folder: str | Path) -> Path | None:
 
 def selected_images(folder: str | Path, bundle_root: str | Path) -> list[dict[str, str | list[str]]]:
     """The cases under a folder that pass a bundle's selection, as the data of a MONAI dataset."""
-    tally = Tally()
     settings = read_metadata(Path(bundle_root)).conformal
-    cases, _ = gather_cases(find_files(folder), settings.selection, settings.input, (), tally)
+    return [{"image": as_data(case)} for case in selected_cases(folder, settings.selection, settings.input)]
+
+
+def as_data(case: Case) -> str | list[str]:
+    return list(map(str, case.files)) if case.members else str(case.files[0])
+
+
+def selected_cases(folder: str | Path, selection: Selection, wanted: Input) -> list[Case]:
+    tally = Tally()
+    cases, _ = gather_cases(find_files(folder), selection, wanted, (), tally)
     tally.unreadable += [case.refusal for case in cases if case.refusal]
     if tally.unreadable:  # such a file may belong to a study that would otherwise be decided without it
         raise InputError(listed(tally.unreadable))
@@ -111,4 +119,4 @@ def selected_images(folder: str | Path, bundle_root: str | Path) -> list[dict[st
         raise InputError(f"{folder} holds no image for this model: {skipped or 'it is empty'}. Give another folder.")
     if skipped:
         warnings.warn(f"Files skipped: {skipped}.", stacklevel=1)
-    return [{"image": list(map(str, case.files)) if case.members else str(case.files[0])} for case in cases]
+    return cases

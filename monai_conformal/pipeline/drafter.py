@@ -14,7 +14,7 @@ from monai_conformal.dicom.header import read_header
 from monai_conformal.dicom.volumes import is_blank_case
 from monai_conformal.errors import InputError
 from monai_conformal.handlers.draft_outputs import read_outputs
-from monai_conformal.handlers.fingerprint import fingerprint, read_inference_config
+from monai_conformal.handlers.fingerprint import fingerprint, preprocessing_id, read_inference_config
 from monai_conformal.networks.drafter import ReportDrafter
 from monai_conformal.pipeline.bundle import find_bundle, read_metadata
 from monai_conformal.pipeline.model import _as_input_error, _required, _usable_device
@@ -39,7 +39,7 @@ class BundleDrafter:
         try:
             config = read_inference_config(root)
             config["device"] = self.device
-            self.preprocessing, network = (_required(config, name) for name in ("preprocessing", "network"))
+            self.preprocessing, network = (_required(config, name) for name in (preprocessing_id(config), "network"))
         except Exception as error:  # a config can name any code
             raise _as_input_error(error, f"The bundle {root} could not be loaded", "Repair or copy it again") from error
         if not isinstance(network, ReportDrafter):

@@ -1,9 +1,10 @@
 """From a case's files to the network's input, through the bundle's own preprocessing."""
 
+import hashlib
 import re
 import threading
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from monai.transforms import LoadImaged, MapTransform, RepeatChanneld
 from monai.utils import CommonKeys, ensure_tuple
 
 from monai_conformal.dicom.decoding import is_picture
+from monai_conformal.dicom.nifti import is_nifti
 from monai_conformal.dicom.volumes import is_blank_case
 from monai_conformal.errors import InputError
 from monai_conformal.pipeline.bundle import ConformalSettings, Metadata
@@ -31,6 +33,14 @@ _UNDECLARED = (
     "This bundle reads DICOM with MONAI's default reader, which gives stored values and leaves MONOCHROME1 inverted. "
     "If it was written for PNG or JPEG, set model.loader to grey or rgb in the policy; if for DICOM, to own."
 )
+PICTURES_ONLY = (
+    "The scores are from PNG or JPEG files, and this bundle would read DICOM otherwise: as stored, and MONOCHROME1 "
+    "inverted. To decide on DICOM, set model.loader to grey or rgb in the policy, then score and calibrate again."
+)
+
+
+def for_pictures(fingerprint: str) -> str:
+    return hashlib.sha256(f"{fingerprint} on pictures".encode()).hexdigest()[: len(fingerprint)]
 
 
 class Preparation:
@@ -49,7 +59,7 @@ class Preparation:
             for step in keyed:
                 step.allow_missing_keys |= CommonKeys.LABEL in step.keys
         self.loader: str | None = None
-        self.is_undeclared = False
+        self.is_undeclared = self._has_warned = False
         loading = next((step for step in keyed if isinstance(step, LoadImaged) and self.key in step.keys), None)
         if loading and settings.input.kind != "volume":
             self._swap_loader(loading, steps, metadata)
@@ -74,6 +84,13 @@ class Preparation:
             raise InputError(f"model.loader stands in for PILReader, but this bundle names {type(reader).__name__}.")
         read_dicom_with(AsPicture(picture_reader(loading), 3 if self.loader == "rgb" else 1), loading)
 
+    def fingerprint_on(self, files: Iterable[Path | str], fingerprint: str) -> str:
+        """Until the loader is set, pictures and DICOM reach the network differently, so they are two models."""
+        if not (self.is_undeclared and any(map(is_picture, files))):
+            return fingerprint
+        warnings.warn(PICTURES_ONLY, stacklevel=1)
+        return for_pictures(fingerprint)
+
     def __getstate__(self) -> dict[str, Any]:
         """For a data loader's workers."""
         return vars(self) | {"_lock": None}
@@ -90,10 +107,12 @@ class Preparation:
         return views[0] | {self.key: stacked, BLANK_KEY: any(view[BLANK_KEY] for view in views)}
 
     def _prepare(self, data: Mapping[Hashable, Any], files: list[str]) -> dict[Hashable, Any]:
-        if self.is_undeclared and is_dicom(files[0]):
-            self.is_undeclared = False
+        if self.is_undeclared and not self._has_warned and is_dicom(files[0]):
+            self._has_warned = True
             warnings.warn(_UNDECLARED, stacklevel=1)
-        others = {key: _beside(files[0], pattern) for key, pattern in (self.settings.other_files or {}).items()}
+        others: dict[Hashable, Any] = {
+            key: _beside(files[0], pattern) for key, pattern in (self.settings.other_files or {}).items()
+        }
         with self._lock:  # MONAI's transforms keep state between calls
             result = self.preprocessing({**others, **data, self.key: files[0] if len(files) == 1 else files})
         if not isinstance(result, Mapping):
@@ -102,7 +121,7 @@ class Preparation:
         return {**result, BLANK_KEY: result[BLANK_KEY] if BLANK_KEY in result else self._is_blank(files, result)}
 
     def _is_blank(self, files: list[str], result: Mapping[Hashable, Any]) -> bool:
-        if is_picture(files[0]) or is_dicom(files[0]):
+        if is_picture(files[0]) or is_dicom(files[0]) or (is_nifti(files[0]) and self.settings.input.kind == "volume"):
             return is_blank_case(files, self.settings.input.kind)
         image = torch.as_tensor(result[self.key])
         return not bool(image.min() < image.max())

@@ -8,9 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from pydicom import dcmread, uid
-from pynetdicom import AE
+from pynetdicom import AE, _config
+from pynetdicom.acse import ACSE
 
+from monai_conformal.alignment.draft_tables import read_drafts
 from monai_conformal.calibration.policy import as_policy
 from monai_conformal.cli import main
 from monai_conformal.node.config import read_config
@@ -18,11 +21,13 @@ from monai_conformal.node.scoring import open_scorers
 from monai_conformal.node.service import running_node
 from monai_conformal.pipeline.bundle import shipped_folder
 from monai_conformal.reports.reading import read_sr
-from tests.foreign_bundles import dicom_of, make_foreign, run_stock
+from tests.foreign_bundles import dicom_of, make_foreign, picture, run_stock
 from tests.node.peers import eventually, free_port, store
 from tests.node.test_transports import web_server
+from tests.pipeline.test_drafting import gate_for
+from tests.postgresql import running_postgresql
 from tests.tiny_bundle import make_bundle
-from tests.volumes import VIEWS
+from tests.volumes import VIEWS, make_volume_bundle
 
 BREAST = shipped_folder("bundles") / "breast_density"
 VERIFICATION = "1.2.840.10008.1.1"
@@ -112,6 +117,26 @@ def test_settings_that_infer_was_not_given_are_refused_in_reports(run):
     Path("policy.yaml").write_text("alpha: 0.1\nmodel: {loader: grey}")
     calibrate_on_simulated(run, "multiclass")
     assert "the same policy" in run("report dicom --bundle theirs --calibration calibration.json --out reports", 1)
+
+
+def test_a_calibration_on_pictures_serves_dicom_only_once_the_loader_is_set(run):
+    root = make_foreign("theirs").resolve()
+    dicom_of(0, "dicom/0", inverted=True)
+    Path("png").mkdir()
+    Image.fromarray(picture(0)).save("png/0.png")
+    Path("labels.csv").write_text("id\n0.png")
+    infer = "infer png --bundle theirs --policy policy.yaml --labels labels.csv --out scores.csv"
+    report = "report dicom --bundle theirs --calibration calibration.json --out reports"
+    Path("policy.yaml").write_text("alpha: 0.1")
+    assert "set model.loader" in run(infer)
+    calibrate_on_simulated(run, "multiclass")
+    assert "from PNG or JPEG" in run(report, 1)
+    run_stock(root, shipped_folder("configs") / "predict.yaml", **{"dataset::data": [{"image": "png/0.png"}]}).run()
+    assert len(Path("conformal/decisions.jsonl").read_text().splitlines()) == 1
+    Path("policy.yaml").write_text("alpha: 0.1\nmodel: {loader: grey}")
+    assert "Warning" not in run(infer)
+    calibrate_on_simulated(run, "multiclass")
+    run(report)
 
 
 def mammograms(study, views=VIEWS, **tags):
@@ -210,7 +235,8 @@ def pacs(*sop_classes):
         server.shutdown()
 
 
-def test_check_tries_every_destination(run, tiny):
+def test_check_tries_every_destination(run, tiny, monkeypatch):
+    monkeypatch.setattr(_config, "UNRESTRICTED_STORAGE_SERVICE", False)  # an earlier test's listener switches it on
     with pacs(uid.Comprehensive3DSRStorage) as peer, web_server([], 400) as web:
         assert "Problems: 0. Warnings: 0." in checked(
             run, 0, {"bundle": tiny}, destinations=[peer | {"kinds": "sr"}, web]
@@ -226,6 +252,40 @@ def test_check_tries_every_destination(run, tiny):
         "not that of a DICOMweb",
     ):
         assert cause in said, said
+
+
+def test_a_rejection_is_told_however_soon_it_comes(run, tiny, monkeypatch):
+    send = ACSE.send_request
+
+    def send_and_dawdle(self):
+        send(self)
+        eventually(lambda: self.socket._ready.is_set() and not self.socket._is_connected)
+
+    monkeypatch.setattr(ACSE, "send_request", send_and_dawdle)
+    with pacs() as peer:
+        said = checked(run, 1, {"bundle": tiny}, destinations=[peer | {"ae_title": "OTHER"}])
+    assert "turned CONFORMAL away (Called AE title not recognised)" in said
+
+
+def test_check_passes_a_volume_model_and_a_gate_of_its_own_calibration(run):
+    assert "scores a constructed DICOM case" in checked(run, 0, {"bundle": make_volume_bundle(Path("ct"))})
+    make_foreign("theirs", "val_handlers_one_hot")
+    for seed in range(3):
+        dicom_of(seed, f"dicom/{seed}")
+    Path("policy.yaml").write_text("alpha: 0.1")
+    run("infer dicom --bundle theirs --out scores.csv")
+    calibrate_on_simulated(run, "multiclass")
+    run("draft dicom --bundle theirs --calibration calibration.json --drafter top_class --out drafts.csv")
+    gate = gate_for(read_drafts(Path("drafts.csv")), Path("gate.json"), bool, mode="stream", findings={})
+    entry = {"bundle": "theirs", "calibration": "calibration.json", "drafter": "top_class", "gate": gate}
+    assert "is for this calibration and the drafter top_class" in checked(run, 0, entry)
+
+
+def test_check_logs_in_to_postgresql(run, tiny):
+    with running_postgresql() as server:
+        url = server.new_database()
+        assert "The database answers" in checked(run, 0, {"bundle": tiny}, database=str(url))
+        assert "PROBLEM  storage" in checked(run, 1, {"bundle": tiny}, database=str(url.set(database="absent")))
 
 
 def test_check_finds_what_would_stop_the_node(run, tiny):

@@ -136,6 +136,45 @@ def test_a_loader_that_is_switched_off_is_an_error(tmp_path):
         Model(make_foreign(tmp_path, "loader_in_initialize", load_pretrain=False))
 
 
+@pytest.mark.parametrize(
+    "items",
+    [
+        {"handlers": [LOADER | {"strict": False}]},
+        {"handlers": [], "initialize": ["$@network.load_state_dict(torch.load('models/model.pt'), strict=False)"]},
+    ],
+)
+def test_weights_that_a_lenient_loader_leaves_random_are_an_error(tmp_path, items):
+    file = make_foreign(tmp_path, **items) / "models/model.pt"
+    Model(tmp_path)
+    state = torch.load(file)
+    torch.save({"module.1.weight": state["1.weight"], "1.bias": state["1.bias"]}, file)
+    with pytest.raises(InputError, match=r"leaves 1\.weight random"):
+        Model(tmp_path)
+
+
+def test_a_checkpoint_of_another_shape_is_an_error_even_if_the_loader_skips_it(tmp_path):
+    root = make_foreign(tmp_path, handlers=[LOADER | {"strict_shape": False}])
+    torch.save({"1.weight": torch.ones(9, 48), "1.bias": torch.ones(9)}, root / "models/model.pt")
+    with pytest.raises(InputError, match="random"):
+        Model(root)
+
+
+def test_a_checkpoint_must_go_into_the_network_that_is_run(tmp_path):
+    with pytest.raises(InputError, match="random"):
+        Model(make_foreign(tmp_path, **{"evaluator::network": "%network_def"}))
+
+
+def test_weights_that_the_checkpoint_lacks_may_be_fixed_ones(tmp_path):
+    assert Model(ending_in(tmp_path, "PReLU()")).fingerprint == Model(tmp_path).fingerprint
+
+
+def test_steps_that_the_dataset_adds_to_the_preprocessing_count(tmp_path, pngs):
+    flipped = {"_target_": "Compose", "transforms": ["@preprocessing", {"_target_": "Flipd", "keys": "image"}]}
+    root = make_foreign(tmp_path / "flipped", **{"dataset::transform": flipped})
+    same(scores(Model(root), pngs), own_logits(root, [{"image": str(file)} for file in pngs]))
+    assert Model(root).fingerprint != Model(make_foreign(tmp_path / "plain")).fingerprint
+
+
 def test_a_label_is_needed_only_if_the_input_is_made_of_it(tmp_path, pngs):
     load = {"_target_": "LoadImaged", "keys": ["image", "label"], "ensure_channel_first": True}
     root = make_foreign(tmp_path / "metrics", **{"preprocessing::transforms": [load, SCALE, RESIZE]})
@@ -202,6 +241,7 @@ def test_what_changes_the_logits_changes_the_fingerprint(tmp_path, monkeypatch):
         opened(root, outputs="sigmoid"),
         opened(root, list("wxyz")),
         opened(root, list("xwyz")),
+        Model(make_foreign(tmp_path / "swapped", classes="BACD")),
         Model(ending_in(tmp_path / "tanh", "Tanh()")),
         Model(ending_in(tmp_path / "relu", "ReLU()")),
         Model(make_foreign(tmp_path / "windows", inferer=windows)),

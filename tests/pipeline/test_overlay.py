@@ -49,6 +49,20 @@ def test_the_overlays_calibrate_and_decide_on_raw_logits(tmp_path, quirk, mode):
     assert differing <= 1  # the case that is the threshold may fall either way in a batch
 
 
+@pytest.mark.parametrize(("listed", "names"), [("", ["no_ill", "ill"]), ("classes: [well, ill]", ["well", "ill"])])
+def test_a_network_with_one_output_is_calibrated_as_a_binary_task(tmp_path, listed, names):
+    root = make_foreign(tmp_path / "bundle", "jpeg_sigmoids_no_run", classes=["ill"], outputs=1)
+    (tmp_path / "policy.yaml").write_text(f"alpha: 0.4\n{listed}")
+    data = pictures(tmp_path, "RGB")
+    labels = [int(logit > 0) for logit in Model(root).score(case["image"] for case in data)]
+    assert set(labels) == {0, 1}
+    data = [case | {"label": label} for case, label in zip(data, labels, strict=True)]
+    for overlay in (CALIBRATE, PREDICT):
+        run_stock(root, overlay, **{"dataset::data": data}).run()
+    assert [one["set"] for one in decided(tmp_path)] == [[names[label]] for label in labels]
+    assert open_model(root, "calibration.json")[1].classes == tuple(names)
+
+
 def test_a_dicom_folder_gets_reports(tmp_path):
     root = make_foreign(tmp_path / "bundle", "jpeg_sigmoids_no_run")
     for seed in range(5):
