@@ -65,11 +65,12 @@ def running_demo(
         models = (_entry(bundle),)
         say(f"Loading the model {bundle}...")
         scorers = open_scorers(models)
-        received: dict[str, Path] = {}
+        archived: dict[str, Path] = {}
 
-        def archive(file: Path, _: str) -> None:
-            uid = read_header(file).SOPInstanceUID
-            received[uid] = file.replace(file.with_suffix(".dcm"))
+        def archive(received: Path, caller: str, broken_off: bool = False) -> None:
+            if not broken_off:
+                uid = read_header(received).SOPInstanceUID
+                archived[uid] = received.replace(received.with_suffix(".dcm"))
 
         with Listener(Doors(listen=Listen(ae_title="DEMO_PACS", port=0)), scratch, archive) as pacs:
             config = NodeConfig(
@@ -87,7 +88,7 @@ def running_demo(
                     _wait(node, left)
                 _clear(out)
                 for number, result in enumerate(results, 1):
-                    _collect(result, node, Spool(config.storage), received, out / f"study-{number}")
+                    _collect(result, node, Spool(config.storage), archived, out / f"study-{number}")
                 yield found, results, config, node
 
 
