@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""False alarms and cases to alarm of the drift martingales, on random streams from score tables, one row per patient."""
+"""False alarms and cases to alarm of the drift martingales, on random streams of patients from a score table."""
 
 import argparse
 import warnings

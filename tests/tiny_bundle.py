@@ -51,7 +51,7 @@ def make_bundle(folder, seed=0, healthy=False):
     metadata = json.loads((CHEST / "configs/metadata.json").read_text()) | {"name": "tiny"}
     (folder / "configs/metadata.json").write_text(json.dumps(metadata))
     (folder / "configs/inference.json").write_text(json.dumps(INFERENCE))
-    (folder / "policy.yaml").write_text((CHEST / "policy.yaml").read_text())
+    (folder / "policy.yaml").write_text((CHEST / "policy.yaml").read_text().replace("outlier_rate", "# outlier_rate"))
 
     random = np.random.default_rng(seed)
     pixels = np.stack([load_pixels(radiograph(seed=n), SIZE).ravel() for n in range(100)])

@@ -109,6 +109,20 @@ def draft(
     _finish(tally, out)
 
 
+def fit_outliers(
+    folder: Folder,
+    bundle: Bundle,
+    out: Annotated[Path, typer.Option(help="The file to write. A bundle uses it as models/outliers.safetensors.")],
+    policy: Annotated[Path | None, typer.Option(help="For its settings of the model.")] = None,
+    device: Device = None,
+) -> None:
+    """Learn from a model's training images what an ordinary one looks like, for the outlier test."""
+    from monai_conformal.pipeline import outlier_fitting
+
+    check_out(out, *filter(None, [policy]))
+    _finish(outlier_fitting.fit_outliers(folder, bundle, out, policy, device, progress), out)
+
+
 def _finish(tally: "Tally", out: Path) -> None:
     for error in tally.unreadable:
         say(f"Error: {error}")

@@ -4,6 +4,7 @@ from monai_conformal.handlers.calibration import CalibrationSaver
 from monai_conformal.handlers.drafts import DraftSaver, ReleaseSaver
 from monai_conformal.handlers.fingerprint import BundleFingerprint
 from monai_conformal.handlers.groups import GroupCoverage, GroupDisparity, GroupSetSize
+from monai_conformal.handlers.outliers import OutlierScorer
 from monai_conformal.handlers.reports import ReportSaver
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "GroupCoverage",
     "GroupDisparity",
     "GroupSetSize",
+    "OutlierScorer",
     "ReleaseSaver",
     "ReportSaver",
 ]

@@ -20,7 +20,7 @@ from monai_conformal.calibration.promises import summary
 from monai_conformal.errors import InputError, listed
 from monai_conformal.handlers.engines import iteration_data, sampler_of
 from monai_conformal.metrics.ranks import gather, is_distributed, is_first_rank
-from monai_conformal.transforms.cases import Case, read_cases, read_labels, required
+from monai_conformal.transforms.cases import Case, outlier_scores, read_cases, read_labels, required
 from monai_conformal.transforms.outputs import ModelIdentity, ScoreKind, ScoreReader, fingerprint_of
 
 logger = get_logger(__name__)
@@ -139,6 +139,7 @@ class CalibrationSaver:
                 ids=[case.id for case in cases] if all(case.id for case in cases) else None,
                 patient_ids=[case.patient_id for case in cases],
                 model=fingerprint_of(self.model),
+                outlier_scores=outlier_scores(cases),
             )
         except InputError as error:  # it counts cases, which means nothing after shuffling and leaving out
             names = [case.file or f"case {case.id or number}" for number, case in enumerate(cases)]

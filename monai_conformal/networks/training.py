@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from monai_conformal.errors import InputError, listed
 from monai_conformal.files import replacing
+from monai_conformal.inferers.outliers import OutlierModel
 from monai_conformal.networks.probe import LinearProbe
 
 
@@ -21,6 +22,7 @@ def train_head(
     penalty: float,
     save_path: str | Path,
     bfloat16: bool = False,
+    outliers_path: str | Path | None = None,
 ) -> None:
     """Encode each image once, fit the head by logistic regression, and save it as safetensors.
 
@@ -30,6 +32,7 @@ def train_head(
         penalty: the weight of the L2 penalty.
         save_path: the file for `HeadCheckpointLoader`.
         bfloat16: encode in that precision, which is faster where the processor has it. The head is fitted in float32.
+        outliers_path: also fit an outlier test on the same features, and save it there.
     """
     device = network.head.weight.device
     features, labels = [], []
@@ -42,6 +45,8 @@ def train_head(
     network.head.load_state_dict(head)
     with replacing(Path(save_path)) as scratch:
         scratch.write_bytes(save(head))
+    if outliers_path:
+        OutlierModel.fit(torch.cat(features)).save(outliers_path)
 
 
 def fit_logistic(features: torch.Tensor, labels: torch.Tensor, classes: int, penalty: float) -> dict[str, torch.Tensor]:

@@ -162,7 +162,9 @@ class _Run:
                 journal.add(name, result)
 
     def _write(self, scored: Sequence[tuple[Case, list[float]]], scorer: Scorer) -> None:
-        tally, pseudonyms, model = self.tally, self.pseudonyms, scorer.model.fingerprint
+        tally, pseudonyms = self.tally, self.pseudonyms
+        files = (case.files[0] for case, _ in scored)
+        model = scorer.model.preparation.fingerprint_on(files, scorer.model.fingerprint)
         rows = [[*attribute_cells(case, self.columns, self.folder, pseudonyms), model, *row] for case, row in scored]
         if pseudonyms:
             rows.sort(key=lambda row: str(row[0]))  # the order of the files would tell of their names

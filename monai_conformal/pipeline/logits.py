@@ -14,8 +14,9 @@ _DECLARE = "Set model.outputs in the policy"
 class LogitReader:
     """Undoes a declared softmax or sigmoid, and tells when outputs do not look as declared."""
 
-    def __init__(self, kind: str | None, class_count: int, name: str) -> None:
+    def __init__(self, kind: str | None, class_count: int, name: str, is_multilabel: bool) -> None:
         self.kind, self.class_count, self.name = kind, class_count, name
+        self._widths = (1, 2) if class_count == 2 and not is_multilabel else (class_count,)
         self._is_trusted = kind is not None
         self._seen = 0
 
@@ -26,8 +27,7 @@ class LogitReader:
                 f"The network of {self.name} gives a {type(outputs).__name__}. Give a classifier's bundle."
             )
         rows = outputs.as_subclass(torch.Tensor).detach().cpu().reshape(len(outputs), -1)
-        widths = (1, 2) if self.class_count == 2 else (self.class_count,)
-        if rows.shape[1] not in widths or sum(side > 1 for side in outputs.shape[1:]) > 1:
+        if rows.shape[1] not in self._widths or sum(side > 1 for side in outputs.shape[1:]) > 1:
             raise InputError(
                 f"The network of {self.name} gives outputs of shape {list(outputs.shape[1:])} for {self.class_count} "
                 "classes. List one class per output, under classes in the policy or in the bundle's metadata."

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from monai.bundle import ConfigParser
@@ -13,8 +13,16 @@ from monai.utils import convert_to_tensor
 from monai_conformal.calibration.names import comparable
 from monai_conformal.calibration.policy import Policy, as_policy
 from monai_conformal.dicom.pixels import EXPORT_TREATMENT
+from monai_conformal.dicom.selection import Selection
 from monai_conformal.errors import InputError
-from monai_conformal.handlers.fingerprint import USED_INFERER, USED_NETWORK, fingerprint, read_inference_config
+from monai_conformal.handlers.fingerprint import (
+    USED_INFERER,
+    USED_NETWORK,
+    fingerprint,
+    preprocessing_id,
+    read_inference_config,
+)
+from monai_conformal.inferers.outliers import IN_BUNDLE, OutlierModel, recorded_features, stacked
 from monai_conformal.pipeline.bundle import find_bundle, read_metadata
 from monai_conformal.pipeline.bundle_settings import classes_of, own_classes, settings_of
 from monai_conformal.pipeline.cases import Case
@@ -22,8 +30,20 @@ from monai_conformal.pipeline.logits import LogitReader
 from monai_conformal.pipeline.preparing import Preparation
 from monai_conformal.pipeline.weights import Weights, own_code
 from monai_conformal.transforms.cases import BLANK_KEY
+from monai_conformal.transforms.readers import is_dicom
 
 _PICTURE_CURE = "If the bundle was written for PNG or JPEG, set model.loader in the policy to grey or rgb"
+
+
+class UnfitError(InputError):
+    """The network failed on one case, such as a colour image among grey ones. Others may still be scored."""
+
+
+class Scores(NamedTuple):
+    """`outlier_score` is None if the bundle has no outlier test."""
+
+    logits: torch.Tensor
+    outlier_score: float | None
 
 
 class Model:
@@ -61,17 +81,20 @@ class Model:
             raise _as_input_error(error, f"The bundle {root} could not be loaded", cure) from error
         self.preparation = Preparation(self.preprocessing, settings, metadata)
         self.changes = self._changes(own_classes(metadata))
-        config["_meta_::conformal::input"] = self.input.model_dump(exclude_defaults=True)
+        config.set(self.input.model_dump(exclude_defaults=True), "_meta_::conformal::input")
         self.fingerprint = fingerprint(self.network, config, self.changes)
-        self._read_logits = LogitReader(settings.outputs, len(self.classes), self.name)
-        self._lock = threading.Lock()
+        is_multilabel = bool(policy and policy.task == "multilabel")
+        self._read_logits = LogitReader(settings.outputs, len(self.classes), self.name, is_multilabel)
+        self.outliers = OutlierModel.load(root / IN_BUNDLE) if (root / IN_BUNDLE).exists() else None
+        self._lock = threading.RLock()
 
     def _build(self, config: ConfigParser) -> ConfigParser:
         config["device"] = self.device
         if config.get("evaluator::prepare_batch") and "PrepareBatchDefault" not in str(config["evaluator"]):
             raise InputError(f"The evaluator of {self.root} has a prepare_batch. Only the image can be the input.")
         weights = Weights(config)
-        self.preprocessing, network = _required(config, "preprocessing"), config.get_parsed_content(USED_NETWORK)
+        self.preprocessing = _required(config, preprocessing_id(config))
+        network = config.get_parsed_content(USED_NETWORK)
         self.inferer = config.get_parsed_content(USED_INFERER) or SimpleInferer()
         if network is None:
             raise ValueError("its inference config has no 'network'")
@@ -90,20 +113,27 @@ class Model:
         }
         return {key: value for key, value in changes.items() if value}
 
+    @property
+    def sees_everything(self) -> bool:
+        return self.selection == Selection() and not self.input.views
+
     def score(self, files: Iterable[str | Path]) -> list[torch.Tensor | InputError]:
         """Per file: its logits on the CPU, all NaN for a blank image, or the error that kept it from being read."""
-        return [self._score([file]) for file in files]
+        results = [self._score([file]) for file in files]
+        return [result if isinstance(result, InputError) else result.logits for result in results]
 
-    def score_case(self, case: Case) -> torch.Tensor | InputError:
-        """As `score`, for whatever the model takes as one case."""
+    def score_case(self, case: Case) -> Scores | InputError:
         return case.refusal or self._score(case.files)
 
-    def _score(self, files: Sequence[str | Path]) -> torch.Tensor | InputError:
+    def _score(self, files: Sequence[str | Path]) -> Scores | InputError:
         try:
             prepared = self.prepare(files)
         except InputError as error:
             return error
-        return self.logits(prepared)
+        try:
+            return self.scores(prepared)
+        except UnfitError as error:
+            return InputError(f"{files[0]}: {error}")
 
     def prepare(self, files: Sequence[str | Path]) -> torch.Tensor | None:
         """The network's input for one case's files, without a batch dimension, or None if it is blank."""
@@ -111,11 +141,19 @@ class Model:
             data = self.preparation({self.preparation.key: files})
             image: torch.Tensor = convert_to_tensor(data[self.preparation.key], track_meta=False)
         except Exception as error:
-            cure = _PICTURE_CURE if self.preparation.loader == "own" else "Check that it suits this model"
+            may_need_loader = self.preparation.loader == "own" and is_dicom(files[0])
+            cure = _PICTURE_CURE if may_need_loader else "Check that it suits this model"
             if isinstance(_innermost(error), KeyError):
                 cure = "The preprocessing needs that key too. Name its file under model.other_files in the policy"
             raise _as_input_error(error, f"{files[0]} could not be preprocessed", cure) from error
         return None if data[BLANK_KEY] else image
+
+    def scores(self, prepared: torch.Tensor | None) -> Scores:
+        if not self.outliers or prepared is None:
+            return Scores(self.logits(prepared), torch.nan if self.outliers else None)
+        with self._lock, recorded_features(self.network) as passes:
+            logits = self.logits(prepared)
+        return Scores(logits, float(self.outliers(stacked(passes, 1))))
 
     def logits(self, prepared: torch.Tensor | None, inferer: Any = None) -> torch.Tensor:
         """One logit per class, on the CPU, for what `prepare` gave; all NaN for a blank case."""
@@ -126,11 +164,11 @@ class Model:
             try:
                 return self.run(prepared[None].to(self.device), inferer or self.inferer, self.network)[1][0]
             except (RuntimeError, ValueError) as error:
-                if isinstance(error, torch.OutOfMemoryError):
+                if isinstance(error, torch.OutOfMemoryError | InputError):
                     raise
                 cure = _PICTURE_CURE if self.preparation.loader else "Check that the images suit this model"
                 what = f"The network of {self.name} failed on an input of shape {list(prepared.shape)}"
-                raise _as_input_error(error, what, cure) from error
+                raise UnfitError(str(_as_input_error(error, what, cure))) from error
 
     def run(self, batch: torch.Tensor, inferer: Any, network: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The network's own outputs for a batch of prepared cases, and the logits."""

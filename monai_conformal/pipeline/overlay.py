@@ -11,15 +11,17 @@ from monai.engines import IterationEvents, SupervisedEvaluator
 from monai.transforms import Compose, Transform
 from monai.utils import CommonKeys, ensure_tuple
 
+from monai_conformal.calibration.cases import task_classes
 from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.calibration.names import comparable
 from monai_conformal.calibration.policy import as_policy
 from monai_conformal.dicom.attributes import is_header_attribute
 from monai_conformal.errors import InputError
 from monai_conformal.files import write_text
-from monai_conformal.handlers import CalibrationSaver, ReportSaver
+from monai_conformal.handlers import CalibrationSaver, OutlierScorer, ReportSaver
 from monai_conformal.handlers.engines import sampler_of
 from monai_conformal.handlers.fingerprint import check_preprocessing, read_inference_config, weight_digests
+from monai_conformal.inferers.outliers import IN_BUNDLE
 from monai_conformal.metrics.ranks import gather, is_first_rank
 from monai_conformal.pipeline.bundle import as_data, selected_cases
 from monai_conformal.pipeline.labels import Labels
@@ -53,7 +55,12 @@ class Overlay:
         self.policy = fitted.policy if fitted else as_policy(policy or "")
         self.model = Model(bundle_root, "cpu", self.policy, (fitted.columns or fitted.classes) if fitted else ())
         check_preprocessing(preprocessing, read_inference_config(self.model.root))
-        self.key = self.model.preparation.key
+        self.key, self.classes = self.model.preparation.key, self.model.classes
+        if len(self.classes) == 1:  # the one score of a binary task is that of the second class
+            own = comparable(self.classes[0])
+            self.classes = tuple(
+                sorted(task_classes(self.classes, self.policy), key=lambda one: comparable(one) == own)
+            )
         told = ReadDemographicsd(
             self.key, self.policy.attributes, selection=self.model.selection, input=self.model.input
         )
@@ -71,25 +78,26 @@ class Overlay:
             for case in table.attach(cases, Path(folder))
         ]
         if self.policy.task != "multilabel" and "label" in carried:  # a bundle's postprocessing expects an index
-            places = {comparable(name): place for place, name in enumerate(self.model.classes)}
-            if all(comparable(case["label"]) in places for case in data) and len(places) > 1:
+            places = {comparable(name): place for place, name in enumerate(self.classes)}
+            if all(comparable(case["label"]) in places for case in data):
                 return [case | {"label": places[comparable(case["label"])]} for case in data]
         return data
 
     def calibrate(self, evaluator: SupervisedEvaluator, label_key: str = CommonKeys.LABEL) -> None:
-        model = self.model
+        fingerprint = self._fingerprint(evaluator)
         self._take_logits(evaluator)
-        saver = CalibrationSaver(self.policy, self.path, model.classes, model.fingerprint, "logits", _LOGITS, label_key)
+        saver = CalibrationSaver(self.policy, self.path, self.classes, fingerprint, "logits", _LOGITS, label_key)
         saver.attach(evaluator)
         evaluator.run()
 
     def predict(self, evaluator: SupervisedEvaluator, output_dir: str | Path) -> None:
         """Write decisions.jsonl, and a report per study if the cases are DICOM."""
         model, calibration = self.model, Calibration.load(self.path)
-        calibration.check_model(model.fingerprint)
+        fingerprint = self._fingerprint(evaluator)
+        calibration.check_model(fingerprint)
         classes = model.classes if len(model.classes) == len(calibration.classes) else None
         decide = ConformalDecisiond(
-            _LOGITS, calibration=calibration, model=model.fingerprint, scores="logits", classes=classes
+            _LOGITS, calibration=calibration, model=fingerprint, scores="logits", classes=classes
         )
         records: list[dict[str, Any]] = []
 
@@ -100,14 +108,19 @@ class Overlay:
 
         self._take_logits(evaluator)
         evaluator.add_event_handler(IterationEvents.FORWARD_COMPLETED, add_decisions)
-        data = evaluator.data_loader.dataset.data  # type: ignore[union-attr]
-        are_dicom = all(is_dicom(ensure_tuple(case[self.key])[0]) for case in data)
-        if are_dicom and all(map(is_header_attribute, self.policy.attributes)):
+        if all(map(is_dicom, self._files(evaluator))) and all(map(is_header_attribute, self.policy.attributes)):
             ReportSaver(output_dir, calibration, model.name, model.version, model.notice).attach(evaluator)
         evaluator.run()
         rows, kept = gather(records, [record["id"] for record in records], sampler_of(evaluator))
         if is_first_rank():
             write_text(Path(output_dir, "decisions.jsonl"), "".join(json.dumps(rows[row]) + "\n" for row in kept))
+
+    def _files(self, evaluator: SupervisedEvaluator) -> list[str]:
+        data = evaluator.data_loader.dataset.data  # type: ignore[union-attr]
+        return [ensure_tuple(case[self.key])[0] for case in data]
+
+    def _fingerprint(self, evaluator: SupervisedEvaluator) -> str:
+        return self.model.preparation.fingerprint_on(self._files(evaluator), self.model.fingerprint)
 
     def _take_logits(self, evaluator: SupervisedEvaluator) -> None:
         """Put them into the engine's output under a key that no postprocessing knows."""
@@ -125,5 +138,7 @@ class Overlay:
             return outputs
 
         evaluator.add_event_handler(Events.EPOCH_STARTED, check_weights)
+        if self.model.outliers:
+            OutlierScorer(self.model.root / IN_BUNDLE, _LOGITS).attach(evaluator)
         evaluator.inferer = infer  # type: ignore[assignment]
         evaluator.amp = False  # as in `report` and `serve`

@@ -1,4 +1,4 @@
-"""The numbers of a score table's row: the logits and, with dropout passes, the measures of uncertainty."""
+"""The numbers of a score table's row: the logits, the measures of uncertainty and the outlier score."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from monai_conformal.calibration.policy import Policy
 from monai_conformal.errors import InputError
 from monai_conformal.inferers.dropout import MonteCarloDropoutInferer, dropout_layers, measure_case
 from monai_conformal.inferers.measures import MEASURES
+from monai_conformal.inferers.outliers import OUTLIER_KEY
 from monai_conformal.pipeline.journal import Scored, content_digest
 from monai_conformal.pipeline.model import Model, UnfitError
 
@@ -28,6 +29,7 @@ class Scorer:
         self.model = model
         self.dropout = sampler = _sampler(model, policy, dropout)
         self.columns = [*(f"logit_{name}" for name in model.classes), *(MEASURES if sampler else ())]
+        self.columns += [OUTLIER_KEY] if model.outliers else []
         self.settings: dict[str, object] = {
             "model": [model.fingerprint, *model.classes],
             "kind of device": model.device.type,
@@ -43,12 +45,13 @@ class Scorer:
         if prepared is None:
             return Scored(content, [nan] * len(self.columns))
         try:
-            if not self.dropout:
-                return Scored(content, self.model.logits(prepared).tolist())
-            logits, measures = measure_case(self.dropout, prepared, self.model.network, self.model.logits)
+            logits, outlier_score = self.model.scores(prepared.clone() if self.dropout else prepared)
+            values = logits.tolist()
+            if self.dropout:
+                values += measure_case(self.dropout, prepared, self.model.network, self.model.logits)[1].tolist()
         except UnfitError as error:
             return InputError(f"{files[0]}: {error}")
-        return Scored(content, [*logits.tolist(), *measures.tolist()])
+        return Scored(content, values if outlier_score is None else [*values, outlier_score])
 
 
 def _sampler(model: Model, policy: Policy | None, asked: Dropout) -> MonteCarloDropoutInferer | None:

@@ -21,6 +21,7 @@ from monai_conformal.pipeline.bundle import find_bundle, read_metadata
 from monai_conformal.pipeline.cases import COPY, NOT_DICOM, Tally
 from monai_conformal.pipeline.grouping import gather_cases
 from monai_conformal.pipeline.model import Model
+from monai_conformal.pipeline.preparing import PICTURES_ONLY, for_pictures
 from monai_conformal.reports.content import ModelInfo, Report, ReportedImage, Source, build_report
 
 _NEEDED_TO_CITE = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "Rows")
@@ -55,6 +56,8 @@ def open_model(
     fitted = as_calibration(source)
     columns = fitted.columns or fitted.classes
     model = Model(bundle, device, fitted.policy, columns)
+    if fitted.model == for_pictures(model.fingerprint):
+        raise InputError(f"Calibration {fitted.id}: {PICTURES_ONLY}")
     try:
         fitted.check_model(model.fingerprint)
     except InputError as error:
@@ -84,31 +87,32 @@ def report_study(
     outcome, wanted = StudyOutcome(), model.input
     cases, unusable = gather_cases(sorted(map(Path, files)), model.selection, wanted, (), outcome)
     sources = {case.id: [_source(file, wanted) for file in case.files] for case in cases}
-    logits, notes = {}, {}
+    scores, notes = {}, {}
     for case in cases:
         result = model.score_case(case)
         if isinstance(result, InputError):
             outcome.fail(result)
         else:
-            logits[case.id] = result
+            scores[case.id] = result
         if case.refusal:
             notes[case.id] = case.refusal.reason
             outcome.refused += 1
-    outcome.scored = len(logits)
+    outcome.scored = len(scores)
     noun = NOUNS[wanted.kind][0]
     if not _add_citable(unusable, sources, wanted):
         # The report can't list that file as undecided, so it decides none of the others.
-        notes |= dict.fromkeys(logits, _BESIDE_DAMAGE.format(noun))
-        logits = {}
+        notes |= dict.fromkeys(scores, _BESIDE_DAMAGE.format(noun))
+        scores = {}
     if not sources:
         return outcome
     attributes = [
         shared_attributes([read_attributes(one.header, calibration.policy.attributes) for one in parts], case_id)
         for case_id, parts in sources.items()
     ]
-    unscored = torch.full((len(model.classes),), torch.nan)
+    blank = model.scores(None)
     outcome.evidence = tuple(
-        Evidence(logits.get(key, unscored), told) for key, told in zip(sources, attributes, strict=True)
+        Evidence(own.logits, told, own.outlier_score)
+        for own, told in zip((scores.get(key, blank) for key in sources), attributes, strict=True)
     )
     decisions = predict(
         calibration,
@@ -117,11 +121,12 @@ def report_study(
         attributes=attributes,
         ids=[told["id"] for told in attributes],
         model=model.fingerprint,
+        outlier_scores=[case.outlier_score for case in outcome.evidence] if model.outliers else None,
     )
     unread = f"{'The' if wanted.kind == 'image' else 'A'} file of this {noun} could not be read."
     images = [
         ReportedImage.of(
-            parts, decision if key in logits else decision.unscored_because(notes.get(key, unread)), wanted.kind
+            parts, decision if key in scores else decision.unscored_because(notes.get(key, unread)), wanted.kind
         )
         for (key, parts), decision in zip(sources.items(), map(revise, decisions) if revise else decisions, strict=True)
     ]

@@ -12,6 +12,7 @@ from monai_conformal.calibration.cases import label_parts
 from monai_conformal.calibration.names import as_text, comparable
 from monai_conformal.dicom.inputs import Kind
 from monai_conformal.errors import InputError, listed
+from monai_conformal.inferers.outliers import OUTLIER_KEY
 
 BLANK_KEY = "is_blank"
 
@@ -35,6 +36,7 @@ class Case:
     kind: Kind = "image"
     files: tuple[str, ...] = ()
     views: tuple[str, ...] = ()
+    outlier_score: float | None = None
 
 
 def read_cases(data: Data, count: int | None, demographics_key: Hashable, attributes: Iterable[str]) -> list[Case]:
@@ -43,13 +45,18 @@ def read_cases(data: Data, count: int | None, demographics_key: Hashable, attrib
     Each value comes from the demographics, or else from the key of that name.
     """
     attributes = tuple(attributes)
-    wanted = {name.casefold() for name in (*attributes, "id", "patient_id", BLANK_KEY)}
+    wanted = {name.casefold() for name in (*attributes, "id", "patient_id", BLANK_KEY, OUTLIER_KEY)}
     plain = {key: value for key, value in data.items() if str(key).casefold() in wanted}
     told = split(data.get(demographics_key, {}), count, demographics_key)
     return [
         _case(_folded(keys) | _folded(_parsed(demographics, demographics_key)), attributes)
         for keys, demographics in zip(split(plain, count, ""), told, strict=True)
     ]
+
+
+def outlier_scores(cases: Sequence[Case]) -> list[float | None] | None:
+    scores = [case.outlier_score for case in cases]
+    return None if None in scores else scores
 
 
 def read_labels(data: Data, count: int | None, key: Hashable, classes: Sequence[str], task: str) -> list[list[str]]:
@@ -140,6 +147,7 @@ def _case(values: Mapping[str, Any], attributes: Sequence[str]) -> Case:
         files=tuple(parts["files"]) if parts else (),
         views=tuple(parts["views"]) if parts else (),
         attributes={name: cell_text(values[name.casefold()]) for name in attributes},
+        outlier_score=float(values[OUTLIER_KEY]) if OUTLIER_KEY in values else None,
         blank=bool(values[BLANK_KEY]) if BLANK_KEY in values else None,
         **{name: cell_text(values.get(name)) for name in ("id", "patient_id", "study_uid", "file", "skipped")},
     )

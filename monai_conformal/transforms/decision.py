@@ -17,7 +17,7 @@ from monai_conformal.calibration.decision import Decision
 from monai_conformal.calibration.fitted import Calibration, as_calibration
 from monai_conformal.calibration.names import as_text, comparable
 from monai_conformal.errors import InputError, listed
-from monai_conformal.transforms.cases import Case, Data, read_cases, required
+from monai_conformal.transforms.cases import Case, Data, outlier_scores, read_cases, required
 from monai_conformal.transforms.outputs import ModelIdentity, ScoreKind, ScoreReader, fingerprint_of
 
 Demographics = str | Mapping[str, Any]
@@ -141,6 +141,7 @@ def decide_cases(
         attributes=[case.attributes for case in cases],
         ids=ids if all(ids) else None,
         model=model,
+        outlier_scores=outlier_scores(cases),
     )
     # Without ids, predict numbers the cases, and a decision would depend on its place in the batch.
     decisions = [replace(decision, id=case.id) for decision, case in zip(decided, cases, strict=True)]
