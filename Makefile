@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint bench
 
 install: .venv/installed
 
@@ -15,6 +15,15 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+bench: install .venv-peers/installed
+	$(BIN)/python -m scripts.bench $(ONLY)
+
+.venv-peers/installed: scripts/bench/peers.txt scripts/bench/peers-base.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --requirement scripts/bench/peers-base.txt
+	.venv-peers/bin/python -m pip install --no-deps --requirement scripts/bench/peers.txt
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,7 +3,8 @@
 import argparse
 import os
 import platform
-from importlib import import_module
+import subprocess
+import sys
 
 BENCHMARKS = ["sets", "startup", "large_tables"]
 
@@ -15,11 +16,9 @@ def main():
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {', '.join(unknown)}")
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
-    print("| work | ours | beside | ratio | target |\n|---|---|---|---|---|")
-    for name in names:
-        for row in import_module(f"scripts.bench.{name}").run():
-            verdict = {True: ": met", False: ": **missed**", None: ""}[row.met]
-            print(f"| {row.work} | {row.ours} | {row.peer} | {row.ratio} | {row.target}{verdict} |", flush=True)
+    print("| work | ours | beside | ratio | target |\n|---|---|---|---|---|", flush=True)
+    for name in names:  # each in a process of its own, so that none inherits another's memory or threads
+        subprocess.run([sys.executable, "-c", f"from scripts.bench.harness import show; show({name!r})"], check=True)
 
 
 main()

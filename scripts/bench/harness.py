@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from importlib import import_module
 from statistics import median
 
 
@@ -15,6 +16,12 @@ class Row:
     ratio: str
     target: str = ""
     met: bool | None = None
+
+
+def show(benchmark):
+    for row in import_module(f"scripts.bench.{benchmark}").run():
+        verdict = {True: ": met", False: ": **missed**", None: ""}[row.met]
+        print(f"| {row.work} | {row.ours} | {row.peer} | {row.ratio} | {row.target}{verdict} |", flush=True)
 
 
 def timed(work):
