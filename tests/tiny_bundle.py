@@ -12,6 +12,7 @@ from monai_conformal.pipeline.model import Model
 from tests.images import radiograph
 
 CHEST = Path(__file__).resolve().parents[1] / "bundles/chest_xray"
+POLICY = (CHEST / "policy.yaml").read_text().replace("outlier_rate", "# outlier_rate")
 SIZE = 16
 INFERENCE = {
     "bundle_root": ".",
@@ -51,7 +52,7 @@ def make_bundle(folder, seed=0, healthy=False):
     metadata = json.loads((CHEST / "configs/metadata.json").read_text()) | {"name": "tiny"}
     (folder / "configs/metadata.json").write_text(json.dumps(metadata))
     (folder / "configs/inference.json").write_text(json.dumps(INFERENCE))
-    (folder / "policy.yaml").write_text((CHEST / "policy.yaml").read_text().replace("outlier_rate", "# outlier_rate"))
+    (folder / "policy.yaml").write_text(POLICY)
 
     random = np.random.default_rng(seed)
     pixels = np.stack([load_pixels(radiograph(seed=n), SIZE).ravel() for n in range(100)])

@@ -4,12 +4,13 @@ import json
 
 import numpy as np
 import torch
+import yaml
 from pydicom import Dataset, uid
 
 from monai_conformal.calibration.arrays import calibrate
 from monai_conformal.pipeline.model import Model
 from tests.images import radiograph, save
-from tests.tiny_bundle import CHEST, INFERENCE
+from tests.tiny_bundle import CHEST, INFERENCE, POLICY
 
 AXIAL = (1, 0, 0, 0, 1, 0)
 VIEWS = ["L CC", "R CC", "L MLO", "R MLO"]
@@ -126,7 +127,7 @@ def _bundle(folder, wanted, modality, steps, inputs=64):
     torch.save({name: torch.tensor(value).float() for name, value in state.items()}, folder / "models/model.pt")
     logits, model = 2 * random.normal(size=(1600, 5)), Model(folder, "cpu")
     calibrate(
-        CHEST / "policy.yaml",
+        yaml.safe_load(POLICY),
         logits=logits,
         labels=(logits + random.gumbel(size=logits.shape)).argmax(axis=1),
         classes=model.classes,

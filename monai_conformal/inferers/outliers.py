@@ -90,4 +90,4 @@ def stacked(passes: list[Tensor], cases: int) -> Tensor:
     """(passes, cases, features)."""
     if not passes or (cases > 1 and any(len(each) != cases for each in passes)):
         raise InputError("The network's last torch.nn.Linear does not see each case, so the outlier test can't run.")
-    return torch.cat(passes).unflatten(0, (-1, cases))
+    return torch.unflatten(torch.cat(passes), 0, (-1, cases))

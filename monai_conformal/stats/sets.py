@@ -71,10 +71,13 @@ def class_scores(rule: SetRule, log_p: Tensor, u: Tensor) -> Tensor:
     scores = -_remaining_along(ordered.flip(1), u).gather(1, likelier)
     if not rule.raps_lambda:
         return scores
-    rounded, exact = (
-        each.unique(return_inverse=True)[1] for each in (rule.penalty(likelier + 1) - (-scores).exp(), scores)
-    )
-    return (rounded * scores.numel() + exact).unique(return_inverse=True)[1].double()
+    rounded = _ranks(rule.penalty(likelier + 1) - (-scores).exp())
+    return _ranks(rounded * scores.numel() + _ranks(scores)).double()
+
+
+def _ranks(values: Tensor) -> Tensor:
+    ranks: Tensor = values.unique(return_inverse=True)[1]
+    return ranks
 
 
 def kth_smallest(scores: Tensor, k: int) -> tuple[float, float]:

@@ -14,7 +14,7 @@ from mapie.classification import SplitConformalClassifier
 from sklearn.base import BaseEstimator, ClassifierMixin
 
 # TorchCP's top level imports its graph and language parts, and its training losses import torchsort.
-sys.modules["torchsort"] = types.ModuleType("torchsort")
+sys.modules["torchsort"] = types.SimpleNamespace(soft_rank=None, soft_sort=None)
 package = types.ModuleType("torchcp")
 package.__path__ = list(find_spec("torchcp").submodule_search_locations)
 sys.modules["torchcp"] = package
