@@ -13,7 +13,7 @@ from monai_conformal.calibration.deciding import decide
 from monai_conformal.calibration.decision import Decisions
 from monai_conformal.calibration.fitted import Calibration, as_calibration
 from monai_conformal.calibration.fitting import fit
-from monai_conformal.calibration.groups import as_columns, as_list
+from monai_conformal.calibration.groups import are_numbers, as_columns, as_list
 from monai_conformal.calibration.names import as_text, comparable
 from monai_conformal.calibration.policy import Policy, as_policy
 from monai_conformal.errors import InputError
@@ -98,7 +98,8 @@ def _tensor(values: Any, name: str) -> Tensor:
         # MONAI's MetaTensor slows every operation.
         return (values if type(values) is Tensor else values.as_subclass(Tensor)).detach()
     try:
-        return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+        array = np.asarray(values, order="C")
+        return torch.from_numpy(array if array.flags.writeable else array.copy())
     except (TypeError, ValueError):
         raise InputError(f"{name} must hold numbers only, in rows of one length.") from None
 
@@ -144,6 +145,8 @@ def _texts(values: Any, count: int, name: str) -> list[str] | None:
 
 def _label_texts(labels: Any, count: int, numbers_are_names: bool) -> list[str] | None:
     """The labels as text, or None if they are positions or masks."""
+    if are_numbers(labels) and labels.shape[:1] == (count,) and not numbers_are_names:
+        return None
     values = as_list(labels, count, "labels")
     if any(issubclass(kind, str) for kind in set(map(type, values))) or (
         numbers_are_names and np.ndim(values[:1]) == 1

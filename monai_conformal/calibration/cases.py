@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from math import isfinite
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ class ScoredCases:
     outlier_scores: Tensor | None = None  # float64, on the CPU
 
     def __len__(self) -> int:
-        return len(self.logits)
+        return self.logits.shape[0]
 
     def only(self, rows: Tensor) -> "ScoredCases":
         taken = rows.tolist()
@@ -69,6 +70,8 @@ def prepared(logits: Tensor, temperature: float) -> Tensor:
 
 def are_unscored(logits: Tensor, policy: Policy) -> Tensor:
     """A case with NaN or +inf, or in which no class is possible."""
+    if isfinite(logits.sum().item()):
+        return logits.new_zeros(logits.shape[0], dtype=torch.bool)
     top = logits.amax(dim=1)
     return ~((top if policy.task == "multilabel" else top.abs()) < torch.inf)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from math import inf
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,7 +53,7 @@ def _masks(
     if not multilabel:
         sets = prediction_sets(calibration.rule, scores, thresholds[:, :2], cases.boundary(calibration.policy))
         if not calibration.findings:
-            return sets, sets[:, :0], sets[:, :0]
+            return sets, (none := sets.narrow(1, 0, 0)), none
     members = members_of(calibration.findings, calibration.classes, scores.device)
     ruled_in, ruled_out = beyond_thresholds(
         finding_scores(scores, members, multilabel), thresholds[:, 2::2], thresholds[:, 3::2]
@@ -73,4 +74,4 @@ def _threshold_table(calibration: Calibration, grounds: list[Grounds | None], de
             below, above = (own.findings[name].rule_out_below, own.findings[name].rule_in_above) if own else (None,) * 2
             row += [-inf if below is None else below, inf if above is None else above]
         rows.append(row)
-    return torch.tensor(rows, dtype=torch.float64, device=device)
+    return torch.from_numpy(np.array(rows, dtype=np.float64)).to(device)

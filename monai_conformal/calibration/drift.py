@@ -51,9 +51,10 @@ def drift_reference(logits: Tensor, labels: Tensor, rows: Tensor) -> dict[Kind, 
     if len(rows) > _MOST_STORED:
         ordered = np.argsort(logits[rows, -1].cpu().numpy())  # so that the order of the rows does not matter
         rows = rows[torch.from_numpy(np.random.default_rng(0).choice(ordered, _MOST_STORED, replace=False))]
+    logits = logits[rows]
     truths: dict[Kind, Tensor | None] = {"scores": None, "labels": labels[rows]}
     return {
-        kind: tuple(np.sort(_surprise(logits[rows], labels.ndim == 2, truth)).tolist())
+        kind: tuple(np.sort(_surprise(logits, labels.ndim == 2, truth)).tolist())
         for kind, truth in truths.items()
     }
 

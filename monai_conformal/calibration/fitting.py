@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -91,7 +92,9 @@ def fit(policy: Policy, cases: ScoredCases, labels: Tensor) -> Calibration:
     )
     _warn_of_absent(cases.classes, labels[rows])
     index = index.to(device)[rows]
-    parts = rows[index.argsort(stable=True)].split(torch.bincount(index, minlength=len(groups)).tolist())
+    parts = rows[torch.from_numpy(index.cpu().numpy().astype(np.int16).argsort(kind="stable"))].split(
+        torch.bincount(index, minlength=len(groups)).tolist()
+    )
     return Calibration(
         format="calibration",
         format_version=1,

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Annotated, Any, Self
 
@@ -36,6 +36,7 @@ _NO_GROUPS = {"id", "file", "label", "studyuid", "patientid", "patientname", "ac
 _NO_GROUPS |= {"sopinstanceuid", "studyinstanceuid", "00100010", "00100020", "00100030", "00080050"}
 
 
+@lru_cache(maxsize=1024)
 def _attribute_key(name: str) -> str:
     return re.sub(r"[\s_(),]", "", name).casefold()
 
@@ -136,6 +137,11 @@ def as_columns(attributes: Any) -> Columns:
     return {str(name): [case.get(name) for case in attributes] for name in names}
 
 
+def are_numbers(column: Any) -> bool:
+    """An array that needs no look at each of its cells."""
+    return type(column) is np.ndarray and column.dtype.kind in "biuf"
+
+
 def as_list(column: Any, count: int, name: str) -> list[Any]:
     values = column.tolist() if hasattr(column, "tolist") else column
     if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != count:
@@ -175,20 +181,31 @@ def _coded(
     grouping: Grouping, columns: Columns, count: int, where: Callable[[int], str]
 ) -> tuple[np.ndarray, list[str]]:
     """Each case's position in the list of this attribute's values, and that list."""
-    cells = as_list(columns[_column_for(grouping, columns)], count, grouping.attribute)
+    cells, index = _distinct(columns[_column_for(grouping, columns)], count, grouping.attribute)
+    counts = np.bincount(index).tolist()
     spellings: dict[str, str] = {}
     codes: dict[str, int] = {}
-    code_of_cell = {}
+    code_of_cell = [0] * len(cells)
     # Of several spellings the commonest is shown, whatever the order of the rows.
-    for cell, _ in sorted(Counter(cells).items(), key=lambda item: (-item[1], str(item[0]))):
-        value = grouping.value_of(cell)
+    for cell in sorted(range(len(cells)), key=lambda cell: (-counts[cell], str(cells[cell]))):
+        value = grouping.value_of(cells[cell])
         if value is None:
             raise InputError(
-                f"{where(cells.index(cell))}: {grouping.attribute} is {cell!r}, which is no number to put in a bin. "
-                "Correct it, or leave it empty if unknown."
+                f"{where(int((index == cell).argmax()))}: {grouping.attribute} is {cells[cell]!r}, which is no number "
+                "to put in a bin. Correct it, or leave it empty if unknown."
             )
         code_of_cell[cell] = codes.setdefault(spellings.setdefault(comparable(value), value), len(codes))
-    return np.fromiter(map(code_of_cell.__getitem__, cells), np.int64, count), list(codes)
+    return np.array(code_of_cell)[index], list(codes)
+
+
+def _distinct(column: Any, count: int, name: str) -> tuple[list[Any], np.ndarray]:
+    """A column's distinct cells, and each case's position among them."""
+    if count > 1 and are_numbers(column) and column.shape == (count,):
+        values = np.unique(column)
+        return values.tolist(), values.searchsorted(column)
+    cells = as_list(column, count, name)
+    positions = {cell: position for position, cell in enumerate(dict.fromkeys(cells))}
+    return list(positions), np.fromiter(map(positions.__getitem__, cells), np.int64, count)
 
 
 def needed_columns(groupings: Sequence[Grouping], columns: Columns) -> Columns:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 from math import isnan
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
@@ -15,6 +16,7 @@ def as_text(value: object) -> str:
     return "" if text in ("<NA>", "NaT") and not isinstance(value, str) else text
 
 
+@lru_cache(maxsize=4096)
 def comparable(name: str) -> str:
     """The same for spellings that differ in letter case, in spacing, or as 1 and 1.0 do."""
     name = "".join(unicodedata.normalize("NFKC", name).casefold().split())

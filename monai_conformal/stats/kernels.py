@@ -12,7 +12,7 @@ _VALUES_PER_BLOCK = 2**16
 def in_blocks(work: Callable[..., Tensor], scores: Tensor, *per_row: Tensor) -> Tensor:
     """`work` on a few rows at a time, so that what it makes along the way stays in the processor's cache."""
     rows = max(1, (_VALUES_PER_BLOCK if scores.is_cpu else 256 * _VALUES_PER_BLOCK) // scores.shape[1])
-    if len(scores) <= rows:
+    if scores.shape[0] <= rows:
         return work(scores, *per_row)
     blocks = zip(*(each.split(rows) for each in (scores, *per_row)), strict=True)
     return torch.cat([work(*block) for block in blocks])
@@ -28,8 +28,8 @@ def copied(scores: Tensor) -> Tensor:
 
 def exp_below(scores: Tensor, top: Tensor) -> Tensor:
     """exp(scores - top), in float64."""
-    if not scores.is_cpu:
-        return (scores.double() - top).exp_()
-    values = scores.numpy().astype(np.float64)
-    values -= top.numpy().astype(np.float64)
-    return torch.from_numpy(np.exp(values, out=values))
+    values = scores.to(torch.float64, copy=True).sub_(top.double())
+    if not values.is_cpu:
+        return values.exp_()
+    np.exp(array := values.numpy(), out=array)
+    return values

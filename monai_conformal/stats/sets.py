@@ -96,7 +96,7 @@ def score_order(penalty: float, log_remaining: float) -> tuple[float, float]:
 
 def prediction_sets(rule: SetRule, logits: Tensor, thresholds: Tensor, u: Tensor) -> Tensor:
     """(cases, classes): whether a class scores at most its case's threshold, or is the top class."""
-    return in_blocks(partial(_prediction_sets, rule), logits, thresholds.expand(len(logits), 2), u)
+    return in_blocks(partial(_prediction_sets, rule), logits, thresholds.expand(logits.shape[0], 2), u)
 
 
 def _prediction_sets(rule: SetRule, logits: Tensor, thresholds: Tensor, u: Tensor) -> Tensor:
@@ -114,11 +114,13 @@ def _prediction_sets(rule: SetRule, logits: Tensor, thresholds: Tensor, u: Tenso
         left_out = classes - _within(rule, remaining, thresholds).sum(dim=1, keepdim=True)
     else:
         mass = exp_below(ordered, ordered[:, -1:])
-        remaining = mass.cumsum(dim=1)
-        needed = (least - TOLERANCE).exp_().mul_(remaining[:, -1:])
-        if u.any():
-            remaining = torch.nn.functional.pad(remaining[:, :-1], (1, 0)).addcmul_(mass, 1 - u[:, None])
-        left_out = torch.searchsorted(remaining, needed).clamp_(max=classes - 1)
+        up_to = mass.cumsum(dim=1)
+        needed = (least - TOLERANCE).exp_().mul_(up_to[:, -1:])
+        left_out = torch.searchsorted(up_to, needed).clamp_(max=classes - 1)
+        if u.any():  # the last class to join may then fall short
+            before = up_to.gather(1, (left_out - 1).clamp_(min=0)).mul_(left_out > 0)
+            short = before.addcmul_(mass.gather(1, left_out), 1 - u[:, None]) < needed
+            left_out = left_out.add_(short).clamp_(max=classes - 1)
     # Equally likely classes share the score of the first of them, so the set ends at a logit, not a position.
     return logits >= ordered.gather(1, left_out)
 
