@@ -3,13 +3,15 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 from pathlib import Path
 
 from charset_normalizer import from_bytes
 
 from monai_conformal.errors import InputError
 
-# Left free, the library takes short Western European texts for other code pages.
+# Left free, the library takes short Western European texts for other code pages. Of those that fit, the first
+# counts: its own best guess reads some UTF-8 as Windows-1252.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
@@ -22,7 +24,8 @@ def check_size(path: Path, most_megabytes: int) -> None:
 
 def read_text(path: Path, most_megabytes: int) -> str:
     check_size(path, most_megabytes)
-    match = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
+    matches = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
+    match = min(matches, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
     if match is None or "\0" in str(match):
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     return str(match)

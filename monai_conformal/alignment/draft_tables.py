@@ -38,7 +38,7 @@ def read_drafts(path: Path | str, referenced: bool = False) -> list[Draft]:
         fields: dict[str, list[Any]] = {key: table.column(key) for key in plain if key in keys}
         fields |= {key: numbers(table, key).tolist() for key in ("score", "likelihood") if key in keys}
         if referenced and "aligned" in keys:
-            fields["aligned"] = _verdicts(table)
+            fields["aligned"] = read_verdicts(table)
         return [
             Draft(
                 case,
@@ -53,8 +53,8 @@ def read_drafts(path: Path | str, referenced: bool = False) -> list[Draft]:
         ]
 
 
-def _verdicts(table: Table) -> list[bool | None]:
-    cells = table.column("aligned")
+def read_verdicts(table: Table) -> list[bool | None]:
+    cells = [re.sub(r"(?i)^([01])([.,]0+)?e\+?0+$", r"\1", cell) for cell in table.column("aligned")]  # 1.00E+00
     for row, cell in enumerate(cells):
         if comparable(cell) not in _VERDICTS:
             raise InputError(f"{table.where(row)}: aligned is {cell!r:.40}. Give 0 or 1.")

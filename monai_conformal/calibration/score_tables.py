@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Sequence
-from math import nan
 from pathlib import Path
 
 import torch
@@ -19,9 +18,8 @@ from monai_conformal.calibration.policy import Policy
 from monai_conformal.calibration.tables import Table, header_key, naming, read_table
 from monai_conformal.errors import InputError, listed
 
-_SCORE = re.compile(r"(logit|prob)_\s*(.*)", re.IGNORECASE)
+_SCORE = re.compile(r"(logit|prob)[_\s]\s*(.*)", re.IGNORECASE | re.DOTALL)
 _RESERVED = re.compile(r"(logit|prob|feature|uncertainty)_.*|outlier_score")
-_NO_SCORE = {"", "na", "n/a", "#n/a", "null", "none"}
 
 
 def calibrate_table(path: Path, policy: Policy) -> Calibration:
@@ -36,7 +34,7 @@ def fit_table(table: Table, policy: Policy) -> Calibration:
 
 def labelled_cases(table: Table, policy: Policy, classes: Sequence[str] | None = None) -> tuple[ScoredCases, Tensor]:
     labels = table.column("label")
-    if policy.one_per_patient and not (table.has("patient_id") and any(table.column("patient_id"))):
+    if labels and policy.one_per_patient and not (table.has("patient_id") and any(table.column("patient_id"))):
         lack = "only empty patient_id cells" if table.has("patient_id") else "no patient_id column"
         warnings.warn(f"{table.path} has {lack}, so each row counts as another patient.", stacklevel=2)
     with naming(table.path):
@@ -94,8 +92,11 @@ def _cases(table: Table, classes: Sequence[str], policy: Policy) -> ScoredCases:
 
 
 def distinct_ids(table: Table) -> list[str]:
+    ids = table.column("id")
+    if all(ids) and len(set(ids)) == len(ids):
+        return ids
     first_rows: dict[str, int] = {}
-    for row, case in enumerate(table.column("id")):
+    for row, case in enumerate(ids):
         if not case:
             raise InputError(f"{table.where(row)}: the id is empty. Fill it in, or remove the row.")
         if first_rows.setdefault(case, row) != row:
@@ -103,17 +104,8 @@ def distinct_ids(table: Table) -> list[str]:
                 f"{table.where(row)}: the id {case!r} is also that of {table.where(first_rows[case])}. "
                 "Remove one, or give each case its own id."
             )
-    return table.column("id")
+    return ids
 
 
 def numbers(table: Table, column: str) -> Tensor:
-    """A column with decimal points or commas. An empty cell is NaN."""
-    values = []
-    for row, cell in enumerate(table.column(column)):
-        try:
-            values.append(float(cell.replace(",", ".").replace("−", "-")))
-        except ValueError:
-            if cell.lower() not in _NO_SCORE:
-                raise InputError(f"{table.where(row)}: {column} is {cell!r:.40}. Give a number.") from None
-            values.append(nan)
-    return torch.tensor(values, dtype=torch.float64)
+    return torch.from_numpy(table.numbers(column))

@@ -1,29 +1,33 @@
-"""Tables as people save them: CSV, TSV or xlsx, with the header wherever the `id` column is named."""
+"""Tables as people save them, and as we write them: CSV, TSV or xlsx."""
 
 import csv
-import io
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from math import isfinite
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from monai_conformal.calibration.names import as_text
+from monai_conformal.calibration.table_rows import Rows, is_workbook, open_rows
 from monai_conformal.errors import InputError, listed
-from monai_conformal.files import check_size, read_text, replacing
+from monai_conformal.files import replacing
 
-MAX_MEGABYTES = 1000
-MAX_XLSX_MEGABYTES = 100
 MAX_ROWS = 2_000_000
-_HEADER_WITHIN = 50
+MAX_COLUMNS = 16_384  # a spreadsheet's
+MAX_CELLS = 100_000_000
 
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_ROWS_AT_ONCE = 256  # more would keep the garbage collector busy
+_BETWEEN = "\0"  # in no text or workbook that is read
+_FORMULA = re.compile(r"'*[=+\-@]")
 _PLAIN_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
-
-_Rows = Iterator[tuple[int, list[str]]]
+_ROUNDED = re.compile(r"[1-9]([.,]\d+[eE]\+\d\d|E\+\d\d)")
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_NO_NUMBER = {"", "na", "n/a", "#n/a", "null", "none"}
 
 
 def header_key(name: str) -> str:
@@ -37,23 +41,71 @@ class Table:
 
     path: Path
     columns: list[str]
-    _cells: dict[str, list[str]]
-    _row_numbers: list[int]
+    _runs: dict[str, list[str]]  # cells joined by _BETWEEN: a string for each would take eight times the memory
+    _row_numbers: NDArray[np.int64]
+    _cells: dict[str, list[str]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self._row_numbers)
 
     def has(self, name: str) -> bool:
-        return header_key(name) in self._cells
+        return header_key(name) in self._runs
 
     def column(self, name: str) -> list[str]:
-        if not self.has(name):
-            raise InputError(f"{self.path} has no column {name!r}. Add it. It has {listed(self.columns, 12)}.")
-        return self._cells[header_key(name)]
+        if (key := header_key(name)) not in self._cells:
+            cells = [cell for run in self._runs_of(name) for cell in _cells_of(run)]
+            if key in ("id", "patient_id") and any("+" in run for run in self._runs[key]):
+                self._check_digits(name, cells)
+            self._cells[key] = cells
+        return self._cells[key]
+
+    def numbers(self, name: str) -> NDArray[np.float64]:
+        """A column with decimal points or commas. An empty cell is NaN."""
+        runs, values, start = self._runs_of(name), np.empty(len(self)), 0
+        for run in runs:
+            cells = run.replace(",", ".").split(_BETWEEN)
+            try:
+                values[start : start + len(cells)] = cells
+            except ValueError:
+                own = enumerate(_cells_of(run), start)
+                values[start : start + len(cells)] = [self._number(name, row, cell) for row, cell in own]
+            start += len(cells)
+        if all(any(mark in run for run in runs) for mark in ".,"):
+            point, comma = (next(row for row, cell in enumerate(self.column(name)) if mark in cell) for mark in ".,")
+            raise InputError(
+                f"{self.where(comma)}: {name} has a comma, and in {self.where(point)} a point, so one may mark "
+                "thousands. Use one decimal mark, and none for thousands."
+            )
+        return values
 
     def where(self, index: int) -> str:
-        """The row as a spreadsheet or an editor numbers it."""
+        """The row as a spreadsheet numbers it."""
         return f"row {self._row_numbers[index]}"
+
+    def _runs_of(self, name: str) -> list[str]:
+        if not self.has(name):
+            raise InputError(f"{self.path} has no column {name!r}. Add it. It has {listed(self.columns, 12)}.")
+        return self._runs[header_key(name)]
+
+    def _number(self, name: str, row: int, cell: str) -> float:
+        try:
+            return np.nan if cell.lower() in _NO_NUMBER else float(cell.replace(",", ".").replace("−", "-"))
+        except ValueError:
+            raise InputError(f"{self.where(row)}: {name} is {cell!r:.40}. Give a number.") from None
+
+    def _check_digits(self, name: str, cells: list[str]) -> None:
+        for row, cell in enumerate(cells):
+            if _ROUNDED.fullmatch(cell):
+                raise InputError(
+                    f"{self.path}, {self.where(row)}: the {name} is {cell}, so a spreadsheet has rounded its digits "
+                    "away. Take the column from its source again, formatted as text."
+                )
+
+
+def _cells_of(run: str) -> Iterable[str]:
+    """Equal cells are one string."""
+    cells = run.split(_BETWEEN)
+    return map({cell: _unescaped(cell.strip()) for cell in set(cells)}.__getitem__, cells)
 
 
 @contextmanager
@@ -62,110 +114,87 @@ def naming(source: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if not isinstance(source, Path | str):
+        if not isinstance(source, Path | str) or str(error).startswith((f"{Path(source)}, ", f"{Path(source)} has ")):
             raise
         raise InputError(f"{source}{',' if str(error).startswith('row ') else ':'} {error}") from None
 
 
 def read_table(path: Path | str) -> Table:
     path = Path(path)
-    rows = _sheet_rows(path) if path.suffix.lower() in (".xlsx", ".xlsm") else _text_rows(path)
-    header = [_unescaped(cell) for cell in next(rows)[1]]
-    # A column without a name is an index that pandas or R wrote, or a spreadsheet's padding.
-    named = [(position, name) for position, name in enumerate(header) if not re.fullmatch(r"(Unnamed: \d+)?", name)]
-    if twice := [key for key, count in Counter(header_key(name) for _, name in named).items() if count > 1]:
+    with open_rows(path) as rows:
+        header = next(rows)[1]
+        names = _names(header, path)
+        runs: dict[int, list[str]] = {position: [] for position in names}
+        row_numbers = [np.empty(0, np.int64)]
+        for numbers, batch in _batches(rows, len(header), max(names) + 1, path):
+            row_numbers.append(np.array(numbers))
+            columns = list(zip(*batch, strict=False))
+            for position, own in runs.items():
+                own.append(_BETWEEN.join(columns[position]))
+    by_key = {header_key(name): runs[position] for position, name in names.items()}
+    return Table(path, list(names.values()), by_key, np.concatenate(row_numbers))
+
+
+def _names(header: list[str], path: Path) -> dict[int, str]:
+    """By position. A column without a name is an index that pandas or R wrote, or a spreadsheet's padding."""
+    if len(header) > MAX_COLUMNS:
+        raise InputError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns. Keep those that are needed.")
+    cleaned = (_unescaped(cell.strip()) for cell in header)
+    names = {position: name for position, name in enumerate(cleaned) if not re.fullmatch(r"(Unnamed: \d+)?", name)}
+    if "patient_id" not in map(header_key, names.values()):  # else each row would pass for another patient
+        names = {position: re.sub(r"(?i)^patient[-.]?id$", "patient_id", name) for position, name in names.items()}
+    if twice := [key for key, count in Counter(map(header_key, names.values())).items() if count > 1]:
         raise InputError(f"{path} has two columns named {listed(twice)}. Remove or rename one.")
-    width = named[-1][0] + 1
-    numbers, kept = [], []
-    for number, cells in rows:
-        if not "".join(cells).strip():
-            continue
-        if len(cells) < width or "".join(cells[len(header) :]).strip():
+    return names
+
+
+def _batches(rows: Rows, width: int, named_width: int, path: Path) -> Iterator[tuple[list[int], list[list[str]]]]:
+    """The rows that are not empty, and their numbers."""
+    numbers: list[int] = []
+    batch: list[list[str]] = []
+    most, kept = min(MAX_ROWS, MAX_CELLS // width), 0
+    for seen, (number, cells) in enumerate(rows):
+        if (cells and cells[0].strip()) or "".join(cells).strip():
+            if len(cells) != width and (len(cells) < named_width or "".join(cells[width:]).strip()):
+                raise InputError(
+                    f"{path}, row {number}: the header has {width} cells and this row {len(cells)}. Look for a missing "
+                    "separator, a note under the table, or a comma in a number or text that is not in quotes."
+                )
+            del cells[named_width:]
+            numbers.append(number)
+            batch.append(cells)
+            kept += 1
+        if kept > most or seen - kept >= most:
             raise InputError(
-                f"{path}, row {number}: the header has {len(header)} cells and this row {len(cells)}. Look for a "
-                "missing separator, a note under the table, or a comma in a number or text that is not in quotes."
+                f"{path} is past the limit of {MAX_ROWS:,} rows or {MAX_CELLS:,} cells. "
+                + ("Split it, or keep fewer columns." if kept > most else "Remove its empty rows.")
             )
-        numbers.append(number)
-        kept.append(cells)
-        if len(kept) > MAX_ROWS:
-            raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Split it.")
-    cells_of = {header_key(name): [_unescaped(cells[position]) for cells in kept] for position, name in named}
-    return Table(path, [name for _, name in named], cells_of, numbers)
-
-
-def _is_header(cells: Iterable[str]) -> bool:
-    return "id" in map(header_key, cells)
-
-
-def _no_header(path: Path) -> InputError:
-    return InputError(
-        f"{path} has no column named id in its first {_HEADER_WITHIN} rows. "
-        "Give a CSV, TSV or xlsx table with a header, and call the column that names each case id."
-    )
-
-
-def _text_rows(path: Path) -> _Rows:
-    """The rows from the header on. The separator is the one that sets `id` apart."""
-    lines = io.StringIO(read_text(path, MAX_MEGABYTES), newline="")
-    for skipped in range(_HEADER_WITHIN):
-        start, line = lines.tell(), lines.readline()
-        separators = [mark for mark in "\t;," if _is_header(cell.strip().strip('"') for cell in line.split(mark))]
-        if not separators:
-            continue
-        lines.seek(start)
-        reader = csv.reader(lines, delimiter=separators[0], skipinitialspace=True, strict=True)
-        try:
-            for cells in reader:
-                yield skipped + reader.line_num, cells
-        except csv.Error as error:
-            raise InputError(f"{path}, row {skipped + reader.line_num}: {error}. Look for a stray quote.") from None
-        return
-    raise _no_header(path)
-
-
-def _sheet_rows(path: Path) -> _Rows:
-    """The rows of the one sheet that has a header, from the header on."""
-    from openpyxl import load_workbook  # slow to import
-
-    check_size(path, MAX_XLSX_MEGABYTES)
-    tables = {}
-    try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            for sheet in load_workbook(file, read_only=True, data_only=True).worksheets:
-                sheet.reset_dimensions()  # some programs write wrong ones
-                rows = enumerate((list(map(_sheet_text, row)) for row in sheet.values), start=1)
-                if header := next((row for row in islice(rows, _HEADER_WITHIN) if _is_header(row[1])), None):
-                    tables[sheet.title] = [header, *rows]
-    except Exception:  # zip, XML and openpyxl each raise their own
-        raise InputError(f"{path} is not a readable xlsx workbook. Save it again as xlsx or CSV.") from None
-    if len(tables) > 1:
-        raise InputError(f"{path} has a table on each of the sheets {listed(tables)}. Save the one you mean alone.")
-    if not tables:
-        raise _no_header(path)
-    table = tables.popitem()[1]
-    width = len(table[0][1])
-    return ((number, (cells + [""] * width)[:width]) for number, cells in table)
-
-
-def _sheet_text(value: object) -> str:
-    return value if isinstance(value, str) else as_text(value)
+        if len(batch) == _ROWS_AT_ONCE:
+            yield numbers, batch
+            numbers, batch = [], []
+    if batch:
+        yield numbers, batch
 
 
 def _unescaped(cell: str) -> str:
-    cell = cell.strip()
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
+def _is_number(cell: object) -> bool:
+    return isinstance(cell, int | float | np.number) and not isinstance(cell, bool) and isfinite(cell)
+
+
 def _escaped(cell: object) -> str:
-    if not isinstance(cell, str):
+    if _is_number(cell):
         return as_text(cell)
-    return f"'{cell}" if _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell
+    text = (cell if isinstance(cell, str) else as_text(cell)).replace("\0", " ").strip()
+    return f"'{text}" if _FORMULA.match(text) and not _PLAIN_NUMBER.fullmatch(text) else text
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Floats keep every digit and NaN is empty. Text that a spreadsheet would run gets an apostrophe in front."""
     with replacing(path) as scratch:
-        if path.suffix.lower() == ".xlsx":
+        if is_workbook(path):
             _write_sheet(scratch, columns, rows)
             return
         with scratch.open("w", newline="", encoding="utf-8") as file:
@@ -176,13 +205,18 @@ def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[obje
 
 def _write_sheet(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     from openpyxl import Workbook
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
-
-    def stored(cell: object) -> object:
-        return ILLEGAL_CHARACTERS_RE.sub(" ", _escaped(cell)) if isinstance(cell, str) or cell != cell else cell
+    from openpyxl.cell import WriteOnlyCell
 
     book = Workbook(write_only=True)
     sheet = book.create_sheet()
+
+    def stored(value: object) -> object:
+        if not _is_number(value):
+            return _escaped(_NOT_IN_XML.sub(" ", value if isinstance(value, str) else as_text(value)))
+        cell = WriteOnlyCell(sheet, as_text(value))  # openpyxl would round a float to 16 digits
+        cell.data_type = "n"
+        return cell
+
     sheet.append([stored(name) for name in columns])
     for row in rows:
         sheet.append([stored(cell) for cell in row])
