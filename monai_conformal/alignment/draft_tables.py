@@ -7,7 +7,7 @@ from typing import Any
 
 from monai_conformal.alignment.drafts import Draft
 from monai_conformal.calibration.names import comparable
-from monai_conformal.calibration.score_tables import distinct_ids, numbers
+from monai_conformal.calibration.score_tables import distinct_ids
 from monai_conformal.calibration.tables import Table, header_key, naming, read_table, write_table
 from monai_conformal.errors import InputError
 
@@ -31,12 +31,12 @@ def read_drafts(path: Path | str, referenced: bool = False) -> list[Draft]:
 
     with naming(path):
         samples = [table.column(key) for _, key in sorted(prefixed("sample_").items(), key=lambda item: int(item[0]))]
-        features = {name: numbers(table, key).tolist() for name, key in prefixed("feature_").items()}
+        features = {name: table.numbers(key).tolist() for name, key in prefixed("feature_").items()}
         findings = {name: list(map(header_key, table.column(key))) for name, key in prefixed("finding_").items()}
         attributes = {name: table.column(name) for key, name in keys.items() if not _RESERVED.fullmatch(key)}
         plain = ("drafter", "calibration", "patient_id", "confidence", *(["reference"] if referenced else []))
         fields: dict[str, list[Any]] = {key: table.column(key) for key in plain if key in keys}
-        fields |= {key: numbers(table, key).tolist() for key in ("score", "likelihood") if key in keys}
+        fields |= {key: table.numbers(key).tolist() for key in ("score", "likelihood") if key in keys}
         if referenced and "aligned" in keys:
             fields["aligned"] = read_verdicts(table)
         return [

@@ -106,6 +106,8 @@ def _sentences(calibration: Calibration, record: Record, promises: list[_Promise
         yield f"{within} of the {total} miss and false-alarm rates were within their targets."
     else:
         yield from (_of_finding(calibration, record, promise) for promise in kept if promise.finding)
+    if past := [_subject(calibration, each) for each in kept if each.error_rate > each.rate + 0.005]:
+        yield f"Past the target by no more than the noise of the splits; more splits lessen it: {listed(past, 8)}."
     if thin := [
         calibration.finding_title(each.finding)
         for each in kept

@@ -13,9 +13,11 @@ from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.dicom.header import read_header
 from monai_conformal.errors import InputError, listed
 from monai_conformal.node.actions import log_action
+from monai_conformal.node.contradicting import stated_rule_outs
 from monai_conformal.node.destinations import Destination, outgoing
 from monai_conformal.node.ledger import KeptReport, Ledger, Revision, insert_report
-from monai_conformal.node.schema import runs, studies
+from monai_conformal.node.monitoring.versions import load_gate
+from monai_conformal.node.schema import monitors, runs, studies
 from monai_conformal.node.seals import seal
 from monai_conformal.node.spool import Spool
 from monai_conformal.reports.content import Report, ReportedImage
@@ -72,6 +74,8 @@ class Reviewer:
         if review.signature:
             _check_signable(cases, has_failed)
             text = _checked_text(review.text)
+            if keep_findings:
+                self._check_text(review.model, calibration, current, text)
             edited = text != plain_text(current.draft["draft"]["text"])
             report = replace(report, verification=Verification(*review.signature, text, edited))
             action = "edited" if edited else "approved"
@@ -85,6 +89,17 @@ class Reviewer:
         digest = f"{current.digest.split()[0]}{' verified' if review.signature else ''}"
         self._post(review, report, replace(current, digest=digest, record=report.record(), draft=draft), done)
         return action
+
+    def _check_text(self, model: str, calibration: Calibration, current: KeptReport, text: str) -> None:
+        engine = self.ledger.engine
+        with engine.connect() as connection:
+            monitor = connection.execute(select(monitors).filter_by(model=model, fingerprint=current.fingerprint)).one()
+        gate, _ = load_gate(engine, monitor, monitor.configured)
+        meanings = gate.policy.findings if gate else {}
+        if stated := stated_rule_outs(calibration, current.record["findings"], text, meanings):
+            raise InputError(
+                f"The model ruled out {listed(stated)}, but the text seems to say otherwise. Withdraw its findings."
+            )
 
     def _post(self, review: Review, report: Report, kept: KeptReport, done: dict[str, Any]) -> None:
         study, seen = review.revision

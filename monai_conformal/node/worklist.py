@@ -4,9 +4,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection, select
 
-from monai_conformal.node.schema import worklist
+from monai_conformal.calibration.names import comparable
+from monai_conformal.node.schema import calibrations, cases, monitors, reports, worklist
 
 
 def list_report(
@@ -18,14 +19,34 @@ def list_report(
     connection.execute(
         worklist.insert(), row | {"triage": _triage(record), "awaits": "" if reviewed else _awaits(record)}
     )
+    if "ruled_out" in record.get("findings", {}).values():  # the study may have been labelled before this report
+        check_labels(connection, study, model)
 
 
-def mark_missed(engine: Engine, study: int, number: int, record: Mapping[str, Any], is_missed: bool) -> None:
-    """Whether a label contradicts one of the report's rule-outs."""
-    usual = _triage(record)
-    change = worklist.update().values(triage="missed" if is_missed and usual != "ruled_in" else usual)
-    with engine.begin() as connection:
-        connection.execute(change.where(worklist.c.study == study, worklist.c.report == number))
+def check_labels(connection: Connection, study: int, model: str) -> None:
+    """List the study as missed if, and only if, a label contradicts one of its current report's rule-outs."""
+    own = select(*cases.c["label", "monitor"]).where(
+        cases.c.study == study, cases.c.standing, cases.c.label.is_not(None)
+    )
+    if not (labelled := connection.execute(own).all()):
+        return
+    listed = (worklist.c.study == study) & (worklist.c.model == model)
+    weights = (monitors.c.model == model) & (monitors.c.fingerprint == reports.c.fingerprint)
+    used = (calibrations.c.monitor == monitors.c.id) & (calibrations.c.id == reports.c.calibration)
+    current = select(*reports.c["id", "record"], *calibrations.c["monitor", "outline"]).select_from(worklist)
+    report = connection.execute(
+        current.join(reports).join(monitors, weights).join(calibrations, used).where(listed)
+    ).first()
+    if not report:
+        return
+    truth = {comparable(name) for case in labelled if case.monitor == report.monitor for name in case.label}
+    is_missed = any(
+        state == "ruled_out" and not truth.isdisjoint(map(comparable, report.outline["findings"][name]["classes"]))
+        for name, state in report.record["findings"].items()
+    )
+    usual = _triage(report.record)
+    triage = "missed" if is_missed and usual != "ruled_in" else usual
+    connection.execute(worklist.update().where(listed, worklist.c.report == report.id).values(triage=triage))
 
 
 def _triage(record: Mapping[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Row, exists, false, func, or_, select
 
 from monai_conformal.node.overview import Record
-from monai_conformal.node.schema import alarms, cases, monitors, reports, runs, studies, worklist
+from monai_conformal.node.schema import alarms, calibrations, cases, monitors, reports, runs, studies, worklist
 from monai_conformal.web.site import Site
 
 PAGE = 50
@@ -37,15 +37,25 @@ class Listing:
 def group_in_alarm(site: Site, status: list[Record]) -> ColumnElement[bool]:
     """Whether a listed study has a case that an alarm concerns, or was decided by a calibration that alarmed for it.
 
-    A group without a martingale of its own borrows thresholds, so any standing alarm concerns it.
+    A group without thresholds of its own borrows them, so any alarm concerns it.
     """
-    past = site.rows(select(*alarms.c["calibration", "group"]).distinct())
-    doubts = [(cases.c.calibration == row.calibration) & (cases.c.group == row.group) for row in past]
+    raised = select(*alarms.c["calibration", "group"], calibrations.c.outline).join(
+        calibrations, (calibrations.c.monitor == alarms.c.monitor) & (calibrations.c.id == alarms.c.calibration)
+    )
+    past = site.rows(raised)
+    own = {row.calibration: set(row.outline["own_thresholds"]) for row in past}
+    doubts = [
+        (cases.c.calibration == name)
+        & cases.c.group.not_in(groups - {row.group for row in past if row.calibration == name})
+        for name, groups in own.items()
+    ]
     for one in status:
-        alarmed, watched = ({each["group"] for each in one[key]} for key in ("alarms", "martingales"))
-        if alarmed:
-            trusted = watched - alarmed if alarmed <= watched else set()
-            doubts.append((monitors.c.model == one["model"]) & cases.c.group.not_in(trusted))
+        if alarmed := {each["group"] for each in one["alarms"]}:
+            watched = {each["group"] for each in one["martingales"]}
+            trusted = watched.intersection(*(own[each["calibration"]] for each in one["alarms"])) - alarmed
+            doubts.append(
+                (monitors.c.model == one["model"]) & cases.c.group.not_in(trusted if alarmed <= watched else ())
+            )
     return exists().where(_OWN_CASES, cases.c.standing, or_(*doubts)) if doubts else false()
 
 

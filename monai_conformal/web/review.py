@@ -12,7 +12,6 @@ from monai_conformal.node.ledger import Revision
 from monai_conformal.node.monitoring.labelling import record_label
 from monai_conformal.node.reviewing import Review, Reviewer, StaleError, plain_text
 from monai_conformal.node.schema import studies, worklist
-from monai_conformal.node.worklist import mark_missed
 from monai_conformal.web.site import Form, Number, Site, Visitor, field, number_in
 from monai_conformal.web.stored import StoredReport
 from monai_conformal.web.study import show_images, show_study
@@ -31,7 +30,6 @@ def label(visit: Visitor, report: Number, form: Form) -> Response:
         refusal = (_status(error), str(error), form)
         return show_images(visit, stored, *refusal) if is_blind else show_study(visit, stored.row.study, *refusal)
     stored = StoredReport(site, stored.row)  # with the new label
-    mark_missed(site.engine, study, report, stored.row.record, bool(stored.missed))
     if not is_blind or stored.missed:
         return RedirectResponse(f"/studies/{study}", 303)
     return RedirectResponse(f"/reports/{report}/label" if stored.is_blind else "/review/drawn", 303)

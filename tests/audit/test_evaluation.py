@@ -162,6 +162,16 @@ def test_what_cannot_be_shown_is_not_called_kept(tmp_path):
         evaluate(old, calibration)
 
 
+def test_a_kept_promise_whose_mean_is_past_its_target_is_explained(tmp_path):
+    path, seen = table(tmp_path / "t.csv", 120), set()
+    for seed in range(4):
+        for group in groups(evaluate(path, as_policy(POLICY), splits=4, seed=seed)).values():
+            is_past = group["coverage"]["status"] == "kept" and group["coverage"]["mean"] < 0.895
+            assert is_past == any("noise of the splits" in one and "differential" in one for one in group["verdict"])
+            seen.add(is_past)
+    assert seen == {True, False}
+
+
 @given(st.integers(1, 60).flatmap(lambda of: st.tuples(st.integers(0, of), st.just(of))))
 def test_intervals_are_exact(counts):
     assert binomial_interval(*counts) == pytest.approx(tuple(binomtest(*counts).proportion_ci()))

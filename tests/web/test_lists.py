@@ -6,7 +6,10 @@ import pytest
 
 from monai_conformal.calibration.arrays import calibrate
 from monai_conformal.node.config import ModelEntry
+from monai_conformal.node.monitoring.label_tables import import_labels
 from monai_conformal.node.monitoring.labelling import cases_of
+from monai_conformal.node.monitoring.state import find_monitor
+from monai_conformal.node.monitoring.watching import Watcher
 from monai_conformal.node.scoring import open_scorers
 from monai_conformal.web.charts import rate
 from tests.web.rig import CLEAR, FLAGGED, OPEN, running_rig, study
@@ -42,6 +45,7 @@ def test_only_a_study_on_which_nothing_casts_doubt_is_listed_as_ruled_out(rig):
         ("verified", [signed]),
     ]
     assert listed(client, "/?only=ruled_out") == {"ruled_out": [cleared]}
+    assert "The image is blank" in client.get("/").text
     assert client.get("/studies").text.count("ruled out") == 1
     assert all(client.get(f"/studies/{number}").is_success for number in (blank, withdrawn, failed, late))
     assert client.form(f"/studies/{failed}", "/review")(verdict="reject", findings="keep").status_code == 422
@@ -60,6 +64,32 @@ def test_only_a_study_on_which_nothing_casts_doubt_is_listed_as_ruled_out(rig):
     rig.ledger.mark_done(revision)
     suspended = rig.score(clear(6))
     assert suspended in listed(client, "/")["undetermined"]
+
+
+def test_an_imported_label_lists_a_study_as_missed_also_after_a_later_report(rig, tmp_path):
+    client, number = rig.client("guest"), rig.score(clear(1))
+    (table := tmp_path / "labels.csv").write_text("id,label\n1.1,Effusion")
+    import_labels(rig.ledger.engine, None, table, "reader")
+    assert listed(client, "/") == {"missed": [number]}
+    rig.score(clear(1, SOPInstanceUID="1.9"))
+    assert len(rig.current(number)[0].record["decisions"]) == 2
+    assert (listed(client, "/"), listed(client, "/?only=ruled_out")) == ({"missed": [number]}, {})
+
+
+def test_an_alarm_casts_doubt_on_a_small_group_that_borrows_its_thresholds(tmp_path, scorers, users):
+    scorer, random = scorers["tiny"], np.random.default_rng(0)
+    logits = np.array([0, 0, 0, 0, 1.5]) + 2 * random.normal(size=(803, 5))
+    cases = {"logits": logits, "labels": (logits + random.gumbel(size=logits.shape)).argmax(axis=1)}
+    cases["attributes"] = {"sex": ["F", "M"] * 400 + [""] * 3, "age": [40] * 803}
+    fitted = calibrate(scorer.calibration.policy, **cases, classes=scorer.model.classes, model=scorer.model.fingerprint)
+    with running_rig(tmp_path, {"tiny": replace(scorer, calibration=fitted, drafter=None)}, users) as rig:
+        tags = ({"PatientSex": sex, "PatientAge": "040Y", "PatientID": f"P{sex}"} for sex in ("F", "M", ""))
+        woman, man, unknown = (rig.score(clear(number, **own)) for number, own in enumerate(tags, 1))
+        Watcher(rig.ledger.engine, find_monitor(rig.ledger.engine, None).id)()
+        client = rig.client("guest")
+        assert listed(client, "/?only=ruled_out") == {"ruled_out": [unknown, man, woman]}
+        rig.raise_alarm()
+        assert listed(client, "/?only=ruled_out") == {"ruled_out": [man]}
 
 
 def test_drawn_studies_are_kept_apart_and_labelled_without_the_answer(rig, monkeypatch):

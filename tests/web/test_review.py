@@ -16,7 +16,7 @@ from tests.images import radiograph
 from tests.reports.examples import assert_valid
 from tests.web.rig import CLEAR, OPEN, running_rig, study
 
-TEXT = "Kein Erguß.\r\n  <b>Small</b> left pneumothorax."
+TEXT = "Kein Erguß.\r\n  <b>Small</b> healed scar."
 APPROVE = {"verdict": "approve", "findings": "keep", "text": TEXT}
 REJECT = {"verdict": "reject", "findings": "keep"}
 
@@ -167,6 +167,18 @@ def test_a_rule_out_that_the_label_contradicts_must_be_withdrawn_and_stays_so(ri
         assert "ruled_out" not in json.dumps(record)
         assert "Ruled out" not in json.dumps(record)
         assert review(jane, number, **REJECT).status_code == 303
+
+
+def test_a_text_that_states_what_is_ruled_out_is_signed_only_without_the_findings(rig, jane):
+    number = rig.score(study(CLEAR))
+    for text in ("Small left pneumothorax.", "Possible effusion on the right.", "Impression: Other finding."):
+        answer = review(jane, number, **APPROVE | {"text": text})
+        assert answer.status_code == 422
+        assert "the text seems to say otherwise" in answer.text
+    assert report_count(rig) == 1
+    for text in ("No pneumothorax or pleural effusion.", "Pneumothorax: none."):
+        assert review(jane, number, **APPROVE | {"text": text}).status_code == 303
+    assert review(jane, number, **APPROVE | {"text": "Pneumothorax.", "findings": "withdraw"}).status_code == 303
 
 
 def test_no_review_sends_a_rule_out_again_under_an_alarm(rig, jane):

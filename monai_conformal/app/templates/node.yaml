@@ -12,6 +12,10 @@ quiet_seconds: 5    # a study is complete when nothing came for this long
 
 #web: {users: users.yaml}  # the dashboard, on 127.0.0.1:8080; make the file with `monai-conformal user add`
 
+monitoring:
+  label_share: 0.05  # of the studies, drawn at random for a reader to label
+  suspend: true      # a drift alarm stops a group's rule-outs and drafts until it is recalibrated
+
 models:
   - bundle: $bundle
     $calibration

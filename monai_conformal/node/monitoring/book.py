@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Engine, Row, select
 
 from monai_conformal.node.monitoring.figures import DAY, contribution
 from monai_conformal.node.schema import calibrations, cases, monitors, tallies
+from monai_conformal.node.worklist import check_labels
 
 Case = dict[str, Any]
 
@@ -59,6 +60,8 @@ class Book:
             self.connection.execute(cases.insert(), new)
         elif changed := {key: value for key, value in new.items() if value != old[key]}:
             self.connection.execute(cases.update().where(cases.c.id == old["id"]), changed)
+            if "label" in changed:
+                check_labels(self.connection, old["study"], self.monitor.model)
         for case, tally in ((old, Counter.subtract), (new, Counter.update)):
             if case and case["standing"]:
                 share = contribution(case["decision"], case["label"] if counts(case) else None, self._of(case))

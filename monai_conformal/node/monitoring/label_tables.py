@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Engine, Row, and_, select
 
+from monai_conformal.alignment.draft_tables import read_verdicts
 from monai_conformal.calibration.cases import labels_by_name
 from monai_conformal.calibration.fitted import Calibration
-from monai_conformal.calibration.names import comparable
 from monai_conformal.calibration.tables import Table, naming, read_table, write_table
 from monai_conformal.errors import InputError, listed
 from monai_conformal.node.actions import log_action
@@ -27,7 +27,6 @@ Period = tuple[float, float]
 _Item = TypeVar("_Item")
 
 _TRUTHS = ("label", "reference", "aligned")
-_VERDICTS = {"": None, "1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _AT_ONCE = 200  # the node waits while they are written
 
 
@@ -88,7 +87,8 @@ def import_labels(engine: Engine, model: str | None, path: Path, user: str, comp
 
 def _truths(table: Table, calibration: Calibration, monitor: Row[Any]) -> dict[int, Record]:
     """By row, for those that say anything."""
-    labels, references, verdicts = (table.column(key) if table.has(key) else [""] * len(table) for key in _TRUTHS)
+    labels, references = (table.column(key) if table.has(key) else [""] * len(table) for key in ("label", "reference"))
+    verdicts = read_verdicts(table) if table.has("aligned") else [None] * len(table)
     rows, classes = [row for row, label in enumerate(labels) if label], calibration.classes
     found = labels_by_name(
         [labels[row] for row in rows], monitor.classes, classes, calibration.policy, lambda at: table.where(rows[at])
@@ -99,10 +99,8 @@ def _truths(table: Table, calibration: Calibration, monitor: Row[Any]) -> dict[i
             [classes[own]] if found.ndim == 1 else [c for c, has in zip(classes, own, strict=True) if has]
         )
     for row, (reference, verdict) in enumerate(zip(references, verdicts, strict=True)):
-        if comparable(verdict) not in _VERDICTS:
-            raise InputError(f"{table.where(row)}: aligned is {verdict!r:.40}. Give 1 or 0, or leave it empty.")
         try:
-            given = {"reference": checked_reference(reference), "aligned": _VERDICTS[comparable(verdict)]}
+            given = {"reference": checked_reference(reference), "aligned": verdict}
         except InputError as error:
             raise InputError(f"{table.where(row)}: {error}") from None
         if given := {key: value for key, value in given.items() if value is not None}:

@@ -114,11 +114,19 @@ def _made(
 
 
 def _fitted(old: Calibration, monitor: Row[Any], rows: Rows, eligible: int) -> Calibration:
-    new = fit(old.policy, scored_cases(old, monitor, rows), true_labels(old, rows)) if rows else None
+    with warnings.catch_warnings():
+        if old.outlier_above is not None:
+            warnings.filterwarnings("ignore", "The outlier test is off")
+        new = fit(old.policy, scored_cases(old, monitor, rows), true_labels(old, rows)) if rows else None
     if not new or not any(has_enough(new.policy, group) for group in new.groups):
         raise InputError(
             f"{eligible:,} labelled cases of {monitor.model} can be used, which is too few for any group. Only drawn "
             f"cases count, up to the first without a label, and after an alarm only later ones. {_MORE}"
+        )
+    if new.outlier_above is None and old.outlier_above is not None:  # or any picture could be ruled out from now on
+        warnings.warn("The outlier test keeps its threshold: there are too few cases to set a new one.", stacklevel=2)
+        return Calibration(
+            **{key: getattr(new, key) for key in Calibration.model_fields} | {"outlier_above": old.outlier_above}
         )
     return new
 

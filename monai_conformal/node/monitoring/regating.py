@@ -1,5 +1,6 @@
 """A gate for a new calibration, from the ledger's drafts."""
 
+from collections import defaultdict
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -30,9 +31,11 @@ def judged(monitor: Row[Any], model: Gate, rows: Rows) -> Rows:
             return True
         return monitor.judged_by == "reference" and not is_empty(model.policy, case["reference"] or "")
 
-    # A complete import without references must not hold up the drawn cases.
-    samples = ([case for case in rows if case["sample"] == kind and has_draft(case)] for kind in ("drawn", "complete"))
-    return [case for sample in samples for case in takewhile(has_verdict, sample)]
+    # Neither a complete import without references nor a case that was given up may hold up the drawn cases.
+    samples = defaultdict(list)
+    for case in filter(has_draft, rows):
+        samples[case["sample"], case["id"] > monitor.queue_after].append(case)
+    return [case for sample in samples.values() for case in takewhile(has_verdict, sample)]
 
 
 def drafts_under(calibration: Calibration, monitor: Row[Any], rows: Rows) -> list[Draft]:

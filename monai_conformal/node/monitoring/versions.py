@@ -9,6 +9,8 @@ from sqlalchemy import Engine, Row, select
 
 from monai_conformal.alignment.fitted import Gate
 from monai_conformal.calibration.fitted import Calibration
+from monai_conformal.calibration.grounds import has_enough
+from monai_conformal.calibration.groups import group_name
 from monai_conformal.node.actions import NODE, log_action
 from monai_conformal.node.database import alone
 from monai_conformal.node.monitoring.book import Book, open_book
@@ -23,6 +25,7 @@ def outline_of(calibration: Calibration) -> Record:
     told = {"classes", "miss_rate", "false_alarm_rate"}
     return calibration.policy.model_dump(include={"task", "alpha", "one_per_patient"}) | {
         "classes": list(calibration.classes),
+        "own_thresholds": [group_name(one.group) for one in calibration.groups if has_enough(calibration.policy, one)],
         "findings": {name: one.model_dump(mode="json", include=told) for name, one in calibration.findings.items()},
     }
 

@@ -78,6 +78,13 @@ def test_a_bad_table_changes_nothing(site, run, tmp_path, text, complaint):
     assert site.cases() == before
 
 
+def test_a_verdict_may_be_in_a_spreadsheets_exponent_notation(site, run, tmp_path):
+    site.simulate(2)
+    (table := tmp_path / "labels.csv").write_text("id,aligned\nA1,1.00E+00\nA2,0e0")
+    run("labels", "import", table)
+    assert [case["aligned"] for case in site.cases()] == [True, False]
+
+
 def test_a_complete_import_must_be_complete(site, run, tmp_path):
     uids, table = [*site.simulate(1), *site.simulate(3, share=0)], tmp_path / "labels.csv"
     table.write_text("id,label\n" + "".join(f"{uid},other\n" for uid in uids[:3]))

@@ -200,3 +200,24 @@ def test_a_multilabel_model_with_an_outlier_test_is_recalibrated(site, scorer, r
     new = load_calibration(site.engine, find_monitor(site.engine, None))
     assert (new.outlier_above, new.policy.task) == (7, "multilabel")
     assert "covered" not in run("calibration", "compare", new.id)
+
+
+def test_a_recalibration_on_few_cases_keeps_the_outlier_test_on(site, scorer, run):
+    logits = 2 * np.random.default_rng(1).normal(size=(200, 5))
+    known = {"classes": scorer.model.classes, "model": scorer.model.fingerprint, "outlier_scores": np.arange(200)}
+    old = calibrate({"alpha": 0.2, "outlier_rate": 0.01}, logits=logits, labels=logits.argmax(axis=1), **known)
+    site.start(replace(scorer, calibration=old))
+    site.label(site.simulate(20, outlier_score=7))
+    told = run("calibration", "compare", recalibrated(site))
+    assert load_calibration(site.engine, find_monitor(site.engine, None)).outlier_above == old.outlier_above == 198
+    assert "keeps its threshold" in told
+    assert "is off" not in told
+
+
+def test_a_reference_that_was_given_up_holds_up_no_later_gate(site, gated, run):
+    draft = gated(reference="Impression: No finding.")
+    site.label(site.simulate(1, draft=draft))
+    run("labels", "restart")
+    site.label(site.simulate(80, draft=draft), reference=lambda _: "Impression: No finding.")
+    assert waiting(site.engine) == []
+    assert not find_calibration(site.engine, None, recalibrated(site))["no_gate"]
