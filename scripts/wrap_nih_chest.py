@@ -9,8 +9,17 @@ import numpy as np
 from PIL import Image
 from pydicom import Dataset, FileMetaDataset, uid
 
+CHANGES = {
+    "none": lambda shades: shades,
+    "upside-down": lambda shades: np.rot90(shades, 2),
+    "turned": np.rot90,
+    "inverted": lambda shades: 255 - shades,
+    "gamma-1.25": lambda shades: 255 * (shades / 255) ** 1.25,
+    "gamma-2": lambda shades: 255 * (shades / 255) ** 2,
+}
 
-def radiograph(image: Path, case: dict[str, str]) -> Dataset:
+
+def radiograph(image: Path, case: dict[str, str], change: str = "none") -> Dataset:
     dataset = Dataset()
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
@@ -21,7 +30,7 @@ def radiograph(image: Path, case: dict[str, str]) -> Dataset:
     dataset.PatientID, dataset.PatientSex = case["patient_id"], case["sex"]
     dataset.PatientAge = f"{int(case['age']):03d}Y" if case["age"] else ""
     with Image.open(image) as picture:
-        pixels = np.rint(np.asarray(picture) * (4095 / 255)).astype(np.uint16)
+        pixels = np.rint(CHANGES[change](np.asarray(picture.convert("L"))) * (4095 / 255)).astype(np.uint16)
     dataset.set_pixel_data(pixels, "MONOCHROME2", 12, generate_instance_uid=False)
     return dataset
 
@@ -30,12 +39,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path, metavar="TABLE")
     parser.add_argument("out", type=Path, metavar="OUT")
+    parser.add_argument("--change", choices=CHANGES, default="none", help="as a mistake or another scanner would")
+    parser.add_argument("--patients", type=int, help="write one image each of at most so many")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     with args.table.open(newline="", encoding="utf-8") as file:
-        for case in csv.DictReader(file):
-            dataset = radiograph(args.table.parent / case["image"], case)
-            dataset.save_as(args.out / f"{case['id']}.dcm", enforce_file_format=True)
+        cases = list(csv.DictReader(file))
+    if args.patients:
+        cases = list({case["patient_id"]: case for case in cases}.values())[: args.patients]
+    for case in cases:
+        dataset = radiograph(args.table.parent / case["image"], case, args.change)
+        dataset.save_as(args.out / f"{case['id']}.dcm", enforce_file_format=True)
 
 
 if __name__ == "__main__":

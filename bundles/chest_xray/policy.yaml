@@ -1,5 +1,6 @@
 method: gaps
 alpha: 0.1
+outlier_rate: 0.01
 groups:
   - attribute: sex
   - attribute: age

@@ -26,6 +26,8 @@ dataloader:
   dataset: "@dataset"
   batch_size: 1
 handlers:
+  - _target_: monai_conformal.handlers.OutlierScorer
+    path: $@bundle_root + '/models/outliers.safetensors'
   - _target_: monai_conformal.handlers.CalibrationSaver
     policy: "@policy"
     path: "@calibration"

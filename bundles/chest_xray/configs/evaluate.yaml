@@ -38,6 +38,8 @@ auc_per_class: >-
   [case['pred'].softmax(0)[k, None] for case in cases], [torch.tensor([case['label'] == k]) for case in cases]))
   for k, name in enumerate(@model.classes)}
 handlers:
+  - _target_: monai_conformal.handlers.OutlierScorer
+    path: $@bundle_root + '/models/outliers.safetensors'
   - {_target_: StatsHandler, iteration_log: false}
   - {_target_: MetricsSaver, save_dir: "@output_dir", metrics: "*"}
 evaluator:

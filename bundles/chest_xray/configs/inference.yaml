@@ -23,6 +23,8 @@ handlers:
   - _target_: monai_conformal.networks.HeadCheckpointLoader
     load_path: $@bundle_root + '/models/head.safetensors'
     network: "@network"
+  - _target_: monai_conformal.handlers.OutlierScorer
+    path: $@bundle_root + '/models/outliers.safetensors'
   - _target_: monai_conformal.handlers.ReportSaver
     output_dir: "@output_dir"
     calibration: "@calibration"

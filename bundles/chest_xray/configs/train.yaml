@@ -25,3 +25,4 @@ run:
     network: $@inference.get_parsed_content('network')
     penalty: "@penalty"
     save_path: $@bundle_root + '/models/head.safetensors'
+    outliers_path: $@bundle_root + '/models/outliers.safetensors'
