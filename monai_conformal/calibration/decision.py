@@ -15,6 +15,8 @@ from monai_conformal.stats.findings import consistent
 State = Literal["ruled_in", "ruled_out", "undetermined"]
 Confidence = Literal["highly_confident", "cautionary", "uncertain", "non_diagnostic"]
 
+BLANK = "The image is blank, or only noise, so the model was not shown it."
+
 _UNDECIDED = "Every class is kept and no finding is decided."
 _UNSCORED = f"The model gave no valid scores for this case. {_UNDECIDED}"
 _OUTLYING = f"This case is unlike those that the model was calibrated on. {_UNDECIDED}"

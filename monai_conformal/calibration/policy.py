@@ -77,6 +77,7 @@ class ModelSettings(Settings):
 
     loader: Annotated[Literal["own", "grey", "rgb"], AnyCase] | None = None
     outputs: Annotated[Literal["logits", "softmax", "sigmoid"], AnyCase] | None = None
+    precision: Annotated[Literal["float32", "float16", "bfloat16"], AnyCase] | None = None
     selection: dict[str, Any] | None = None
     input: dict[str, Any] | str | None = None
     combine_views: Annotated[Literal["channels", "mean"], AnyCase] | None = None

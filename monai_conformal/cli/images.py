@@ -28,6 +28,12 @@ def infer(
     ] = None,
     policy: Annotated[Path | None, typer.Option(help="Also write the DICOM attributes that it groups by.")] = None,
     device: Device = None,
+    workers: Annotated[
+        int | None, typer.Option(min=0, help="Processes that read files. By default up to 16 for a GPU, else none.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Cases per pass of the network. By default 128 images on a GPU, else 1.")
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the interrupted run for this --out.")] = False,
     hash_ids: Annotated[bool, typer.Option("--hash-ids", help=_HASH_IDS)] = False,
     key_file: Annotated[Path | None, typer.Option(help="A file with the key. Implies --hash-ids.")] = None,
@@ -50,16 +56,26 @@ def infer(
     """
     from monai_conformal.pipeline.infer import infer_folder
     from monai_conformal.pipeline.pseudonyms import Sharing
-    from monai_conformal.pipeline.scorer import Dropout
+    from monai_conformal.pipeline.scorer import Dropout, Pace
 
     inputs = list(filter(None, (labels, policy, key_file)))
     check_out(out, *inputs)
     if lookup and lookup.resolve() in [path.resolve() for path in (out, *inputs)]:
         raise InputError(f"--lookup would replace {lookup}, which another option names. Give another name.")
     sharing = Sharing(key_file, keep_column or (), lookup) if hash_ids or key_file or keep_column or lookup else None
-    dropout = Dropout(dropout_passes, dropout_rate)
+    dropout, pace = Dropout(dropout_passes, dropout_rate), Pace(workers, batch_size)
     if tally := infer_folder(
-        folder, bundle, out, labels, policy, device, progress, resume=resume, sharing=sharing, dropout=dropout
+        folder,
+        bundle,
+        out,
+        labels,
+        policy,
+        device,
+        progress,
+        resume=resume,
+        sharing=sharing,
+        dropout=dropout,
+        pace=pace,
     ):
         _finish(tally, out)
 

@@ -71,7 +71,7 @@ def decode_picture(path: Path | str) -> tuple[NDArray[Any], int]:
 
 
 def decode_dicom(dataset: Dataset, name: Path | str, frame: int | None = None) -> tuple[NDArray[Any], int]:
-    """The values of a single-frame image or of one frame, and the value of full brightness in colour."""
+    """The values of a single-frame image or of one frame, which may be read-only, and full brightness in colour."""
     if not any(keyword in dataset for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise UnreadableError(f"{name}: has no pixel data. It is not an image, or it was cut short.")
     if (frames := int(text_of(dataset, "NumberOfFrames") or 1)) > 1 and frame is None:
@@ -88,13 +88,27 @@ def decode_dicom(dataset: Dataset, name: Path | str, frame: int | None = None) -
             raise ValueError("no end marker")  # the decoder would run on past the end for many seconds
     decoder = _GDCM if _PLUGINS.get(syntax) == "gdcm" else get_decoder(syntax)
     source = dataset[options["pixel_keyword"]].value if syntax in _PLUGINS else dataset
+    is_plain = syntax not in _PLUGINS and options["pixel_keyword"] == "PixelData" and dataset.SamplesPerPixel == 1
+    if is_plain:  # pydicom would copy the whole image, and then shift it twice
+        options |= {"view_only": True, "correct_unused_bits": False}
     values, _ = decoder.as_array(source, index=frame or 0, decoding_plugin=_PLUGINS.get(syntax, ""), **options)
+    if is_plain:
+        values = _without_unused_bits(values, dataset.BitsStored, dataset.BitsAllocated)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colours = apply_color_lut(values, dataset)[..., :3]
         if syntax == uid.ExplicitVRBigEndian and "RedPaletteColorLookupTableData" in dataset:
             colours = colours.byteswap()  # pydicom minds the byte order only of segmented tables
         return colours, np.iinfo(colours.dtype).max
     return values, 2 ** int(dataset.get("BitsStored") or 1) - 1
+
+
+def _without_unused_bits(values: NDArray[Any], stored: int, allocated: int) -> NDArray[Any]:
+    """Old devices keep overlays there."""
+    unused, is_signed = allocated - stored, values.dtype.kind == "i"
+    limit = 2 ** (stored - is_signed)
+    if not unused or (values.max() < limit and (not is_signed or values.min() >= -limit)):
+        return values
+    return values << unused >> unused
 
 
 def _check_size(rows: int, columns: int, name: Path | str) -> None:

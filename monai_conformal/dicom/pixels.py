@@ -17,7 +17,10 @@ from monai_conformal.errors import InputError
 TREATMENT = "v1: LUTs and sigmoid applied, linear window ignored, padding black, grey stretched 0.5-99.5%, bilinear"
 EXPORT_TREATMENT = "v1: 8 bits kept, deeper grey stretched and rounded to 8 bits"
 
-_CLIPPED_SHARE = 0.005
+CLIPPED_SHARE = 0.005
+SHADE, MOST_OF_ONE_SHADE = 1 / 255, 0.97
+GRID, LEAST_STRUCTURE = 8, 0.05
+
 _LUMA = np.array([299, 587, 114])
 
 
@@ -33,11 +36,23 @@ def load_pixels(
         size: rows and columns to resize to, or one number for both. The aspect ratio is not kept.
         channels: 1 or 3. By default 1 for an image stored as grey and 3 for one stored as colour.
     """
+    shape = checked_shape(size, channels)
+    return finished(*load_shrunk(source, shape, channels), shape)
+
+
+def checked_shape(size: int | tuple[int, int] | None, channels: int | None) -> tuple[int, int] | None:
     shape = (size, size) if isinstance(size, int) else size
     if shape is not None and (len(shape) != 2 or min(shape) < 1):
         raise InputError(f"size is {size}. Give one positive number, or two for rows and columns.")
     if channels not in (None, 1, 3):
         raise InputError(f"channels is {channels}. Give 1 for grey or 3 for colour.")
+    return shape
+
+
+def load_shrunk(
+    source: Path | str | Dataset, shape: tuple[int, int] | None, channels: int | None
+) -> tuple[NDArray[Any], int]:
+    """The first half of `load_pixels`: a plane of grey block sums or three of colour, and the channels to give."""
     values, inverted, white = _read(source)
     channels = channels or (3 if values.ndim == 3 else 1)
     if values.ndim == 3 and (values[..., 1:] == values[..., :1]).all():
@@ -46,10 +61,14 @@ def load_pixels(
         values = values @ _LUMA
     if values.ndim == 2:
         sums, _ = _block_sums(values, shape)
-        planes = [stretched(-sums if inverted else sums)]
-    else:
-        blocks = (_block_sums(values[..., colour], shape) for colour in range(3))
-        planes = [sums / (count * white) for sums, count in blocks]
+        return -sums if inverted else sums, channels
+    blocks = (_block_sums(values[..., colour], shape) for colour in range(3))
+    return np.stack([sums / (count * white) for sums, count in blocks]), channels
+
+
+def finished(shrunk: NDArray[Any], channels: int, shape: tuple[int, int] | None) -> NDArray[np.float32]:
+    """The second half. transforms/batches.py does the same to a batch of grey images on a GPU."""
+    planes = [stretched(shrunk)] if shrunk.ndim == 2 else shrunk
     pixels = np.stack([_resized(plane.astype(np.float32), shape) for plane in planes]).clip(0, 1)
     return pixels if len(pixels) == channels else pixels.repeat(channels, axis=0)
 
@@ -75,11 +94,11 @@ def load_as_exported(source: Path | str, channels: int) -> NDArray[np.uint8]:
 def is_blank(pixels: NDArray[Any]) -> bool:
     """Whether a loaded image has no content: one shade but for a label, or noise without any structure."""
     grey = np.asarray(pixels).mean(axis=0)
-    if not np.isfinite(grey).all() or np.mean(np.abs(grey - np.median(grey)) < 1 / 255) > 0.97:
+    if not np.isfinite(grey).all() or np.mean(np.abs(grey - np.median(grey)) < SHADE) > MOST_OF_ONE_SHADE:
         return True
-    # Averaging over an 8×8 grid leaves most of the variance of anatomy, and next to none of that of noise.
-    coarse, count = _block_sums(grey, (4, 4))
-    return bool((coarse / count).var() < 0.05 * grey.var())
+    # Averaging over a coarse grid leaves most of the variance of anatomy, and next to none of that of noise.
+    coarse, count = _block_sums(grey, (GRID // 2, GRID // 2))
+    return bool((coarse / count).var() < LEAST_STRUCTURE * grey.var())
 
 
 def _read(source: Path | str | Dataset) -> tuple[NDArray[Any], bool, int]:
@@ -97,30 +116,39 @@ def _read(source: Path | str | Dataset) -> tuple[NDArray[Any], bool, int]:
 
 
 def _block_sums(plane: NDArray[Any], shape: tuple[int, int] | None) -> tuple[NDArray[Any], int]:
-    """Exact sums over blocks, leaving at least twice `shape`, and the number of pixels in a block.
-
-    What doesn't fill a block is cut evenly from the edges: under a quarter of a final pixel on each.
-    """
+    """Exact sums over blocks, and the number of pixels in a block."""
     wide = np.float64 if plane.dtype.kind == "f" else np.int64
     if shape is None:
         return plane.astype(wide), 1
-    height, width = (max(1, have // (2 * want)) for have, want in zip(plane.shape, shape, strict=True))
-    (rows, spare_rows), (columns, spare_columns) = divmod(plane.shape[0], height), divmod(plane.shape[1], width)
-    plane = plane[spare_rows // 2 :, spare_columns // 2 :][: rows * height, : columns * width]
+    plane, height, width = in_whole_blocks(plane, shape)
     narrow = np.int32 if plane.itemsize <= 2 and height * width < 2**15 else wide
-    strips = plane.reshape(rows, height, -1).sum(axis=1, dtype=narrow)
-    sums = strips[:, ::width].copy()
+    # Twelve bits leave room for the sum of a few rows, and sums that need no wider type are three times as fast.
+    has_room = plane.dtype == np.uint16 and int(plane.max()) * height < 2**16
+    strips = plane.reshape(-1, height, plane.shape[1]).sum(axis=1, dtype=np.uint16 if has_room else narrow)
+    sums = strips[:, ::width].astype(narrow)
     for offset in range(1, width):
         sums += strips[:, offset::width]
-    return sums.astype(wide), height * width
+    return sums, height * width
+
+
+def in_whole_blocks(planes: Any, shape: tuple[int, int]) -> tuple[Any, int, int]:
+    """The planes, and the height and width of the largest blocks that leave at least twice `shape`.
+
+    What doesn't fill a block is cut evenly from the edges: under a quarter of a final pixel on each.
+    """
+    rows, columns = planes.shape[-2:]
+    height, width = max(1, rows // (2 * shape[0])), max(1, columns // (2 * shape[1]))
+    inner = planes[..., rows % height // 2 :, columns % width // 2 :]
+    return inner[..., : rows - rows % height, : columns - columns % width], height, width
 
 
 def stretched(values: NDArray[Any]) -> NDArray[Any]:
     """Percentiles are actual values, so each pixel is one division of integers: the same for any shift or scale."""
-    ordered = np.sort(values, axis=None)
-    clipped = int(ordered.size * _CLIPPED_SHARE)
-    low, high = ordered[clipped], ordered[-1 - clipped]
-    scaled: NDArray[Any] = (values.clip(low, high) - low) / ((high - low) or 1)
+    clipped = int(values.size * CLIPPED_SHARE)
+    low, high = np.partition(values, [clipped, -1 - clipped], axis=None)[[clipped, -1 - clipped]]
+    above = values.clip(low, high)
+    above -= low
+    scaled: NDArray[Any] = above / ((high - low) or 1)
     return scaled
 
 

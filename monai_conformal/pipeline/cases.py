@@ -2,9 +2,11 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pydicom import Dataset
 
@@ -21,6 +23,8 @@ from monai_conformal.errors import InputError
 
 NOT_DICOM = "not DICOM"
 COPY = "a copy of another file"
+
+Mapper = Callable[[Callable[[Path], Any], Iterable[Path]], Iterable[Any]]
 
 _SINGLE_IMAGES = Input()
 
@@ -85,33 +89,46 @@ class Tally:
 
 
 def find_cases(
-    files: Iterable[Path], selection: Selection, attributes: Sequence[str], tally: Tally, wanted: Input = _SINGLE_IMAGES
+    files: Iterable[Path],
+    selection: Selection,
+    attributes: Sequence[str],
+    tally: Tally,
+    wanted: Input = _SINGLE_IMAGES,
+    mapper: Mapper = map,
 ) -> tuple[list[Case], list[Path]]:
     """The images, one per SOP Instance UID, and the unusable files that may hold a further image for the model."""
     cases: dict[str, Case] = {}
     clashing: list[Path] = []
     damaged: dict[Path, str] = {}
-    for file in files:
-        try:
-            header = read_header(file)
-        except NotDicomError:
-            tally.skipped[NOT_DICOM] += 1
-            tally.not_dicom.append(file)
-            continue
-        except InputError as error:
-            tally.fail(error)
+    for file, found in mapper(partial(_examined, selection, attributes, wanted), files):
+        if isinstance(found, InputError):
+            tally.fail(found)
             if _may_be_selected(header := peek_header(file), selection, wanted):
                 damaged[file] = text_of(header, "SOPInstanceUID")
-            continue
-        if reason := selection.reason_to_skip(header) or wanted.reason_to_skip(header):
-            tally.skipped[reason] += 1
-            continue
-        told = read_attributes(header, attributes)
-        case = Case((file,), told, text_of(header, "SeriesInstanceUID"), text_of(header, "AccessionNumber"))
-        first = cases.setdefault(case.id, case)
-        if first is not case and not _absorb_copy(first, case, tally, wanted):
+        elif isinstance(found, str):
+            tally.skipped[found] += 1
+            tally.not_dicom += [file] if found == NOT_DICOM else []
+        elif (first := cases.setdefault(found.id, found)) is not found and not _absorb_copy(
+            first, found, tally, wanted
+        ):
             clashing.append(file)
     return list(cases.values()), clashing + [file for file, uid in damaged.items() if uid not in cases]
+
+
+def _examined(
+    selection: Selection, attributes: Sequence[str], wanted: Input, file: Path
+) -> tuple[Path, Case | str | InputError]:
+    """The file, with its case, the reason to skip it, or its fault."""
+    try:
+        header = read_header(file)
+    except NotDicomError:
+        return file, NOT_DICOM
+    except InputError as error:
+        return file, InputError(str(error))
+    if reason := selection.reason_to_skip(header) or wanted.reason_to_skip(header):
+        return file, reason
+    told = read_attributes(header, attributes)
+    return file, Case((file,), told, text_of(header, "SeriesInstanceUID"), text_of(header, "AccessionNumber"))
 
 
 def _may_be_selected(header: Dataset, selection: Selection, wanted: Input) -> bool:

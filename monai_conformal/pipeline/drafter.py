@@ -17,7 +17,8 @@ from monai_conformal.handlers.draft_outputs import read_outputs
 from monai_conformal.handlers.fingerprint import fingerprint, preprocessing_id, read_inference_config
 from monai_conformal.networks.drafter import ReportDrafter
 from monai_conformal.pipeline.bundle import find_bundle, read_metadata
-from monai_conformal.pipeline.model import _as_input_error, _required, _usable_device
+from monai_conformal.pipeline.failures import as_input_error
+from monai_conformal.pipeline.model import required, usable_device
 from monai_conformal.transforms.cases import BLANK_KEY
 
 
@@ -35,13 +36,13 @@ class BundleDrafter:
         self.name = metadata.name or root.name
         self.selection = metadata.conformal.selection
         self.input = metadata.conformal.input
-        self.device = _usable_device(device)
+        self.device = usable_device(device)
         try:
             config = read_inference_config(root)
             config["device"] = self.device
-            self.preprocessing, network = (_required(config, name) for name in (preprocessing_id(config), "network"))
+            self.preprocessing, network = (required(config, name) for name in (preprocessing_id(config), "network"))
         except Exception as error:  # a config can name any code
-            raise _as_input_error(error, f"The bundle {root} could not be loaded", "Repair or copy it again") from error
+            raise as_input_error(error, f"The bundle {root} could not be loaded", "Repair or copy it again") from error
         if not isinstance(network, ReportDrafter):
             raise InputError(f"The network of {root} is no ReportDrafter. Give a bundle like chest_report.")
         self.network = network.to(self.device).eval()
@@ -65,6 +66,6 @@ class BundleDrafter:
                     return refused
                 output = self.network(convert_to_tensor(data[CommonKeys.IMAGE], track_meta=False)[None].to(self.device))
             except Exception as error:
-                raise _as_input_error(error, f"{names[0]} has no draft", "Check that it suits this drafter") from error
+                raise as_input_error(error, f"{names[0]} has no draft", "Check that it suits this drafter") from error
         (draft,), _ = read_outputs({"pred": output}, "pred")
         return replace(draft, drafter=self.fingerprint)

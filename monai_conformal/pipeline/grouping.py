@@ -9,15 +9,20 @@ from monai_conformal.dicom.inputs import NOUNS, Input, shared_attributes
 from monai_conformal.dicom.selection import Selection
 from monai_conformal.dicom.slices import RefusedError, stack_slices
 from monai_conformal.dicom.values import text_of
-from monai_conformal.pipeline.cases import Case, Tally, find_cases
+from monai_conformal.pipeline.cases import Case, Mapper, Tally, find_cases
 
 
 def gather_cases(
-    files: Iterable[Path], selection: Selection, wanted: Input, attributes: Sequence[str], tally: Tally
+    files: Iterable[Path],
+    selection: Selection,
+    wanted: Input,
+    attributes: Sequence[str],
+    tally: Tally,
+    mapper: Mapper = map,
 ) -> tuple[list[Case], list[Path]]:
     """The cases, each with its files in the model's order or with a refusal, and the unusable files."""
     tally.nouns = NOUNS[wanted.kind]
-    images, unusable = find_cases(files, selection, attributes, tally, wanted)
+    images, unusable = find_cases(files, selection, attributes, tally, wanted, mapper)
     if wanted.kind == "image":
         return images, unusable
     groups = defaultdict(list)

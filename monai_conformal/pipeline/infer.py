@@ -2,11 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
 from math import isnan
 from pathlib import Path
+from typing import Any
 
 from monai_conformal.calibration.policy import as_policy
 from monai_conformal.calibration.tables import write_table
@@ -24,10 +25,14 @@ from monai_conformal.pipeline.labels import Labels
 from monai_conformal.pipeline.model import Model
 from monai_conformal.pipeline.pseudonyms import Pseudonyms, Sharing
 from monai_conformal.pipeline.score_table import attribute_cells, attribute_columns, header_attributes, shareable
-from monai_conformal.pipeline.scorer import Dropout, Scorer
+from monai_conformal.pipeline.scorer import Dropout, Pace, Scorer
+from monai_conformal.pipeline.workers import in_workers
 from monai_conformal.progress import Progress, quietly
 
 NO_LABEL = "not in the table of labels"
+
+_HEADERS_PER_TASK = 64
+_BATCHES_PER_TURN = 8  # under torchrun, the journal is written after each turn
 
 _Task = tuple[Mapping[str, object], Sequence[Path]]
 
@@ -44,18 +49,19 @@ def infer_folder(
     resume: bool = False,
     sharing: Sharing | None = None,
     dropout: Dropout | None = None,
+    pace: Pace | None = None,
 ) -> Tally | None:
     """Write a row per case. Under `torchrun` the first process does all but the scoring, and the others return None."""
 
     @cache
     def scorer() -> Scorer:
         rules = as_policy(policy) if policy else None
-        return Scorer(Model(bundle, processes.own_device(device), rules), rules, dropout or Dropout())
+        return Scorer(Model(bundle, processes.own_device(device), rules), rules, dropout or Dropout(), pace or Pace())
 
     with processes.joined():
         if not is_first_rank():
             with warnings.catch_warnings(action="ignore"):  # the first gives the same ones
-                processes.follow(lambda task: _score(scorer(), task))
+                processes.follow(lambda tasks: _score(scorer(), tasks))
             return None
         with processes.leading():
             pseudonyms = Pseudonyms(sharing) if sharing else None
@@ -65,11 +71,11 @@ def infer_folder(
                 return run.infer(scorer(), resume)
 
 
-def _score(scorer: Scorer, task: _Task) -> Scored | InputError:
-    settings, files = task
+def _score(scorer: Scorer, tasks: Sequence[_Task]) -> Iterator[Scored | InputError]:
+    settings = tasks[0][0] if tasks else {}
     if differing := [name for name, value in settings.items() if scorer.settings[name] != value]:
         raise InputError(f"It has another {listed(differing)} than the first. Give all the same bundle and options.")
-    return scorer(files)
+    return scorer([files for _, files in tasks])
 
 
 class _Run:
@@ -108,7 +114,7 @@ class _Run:
     def infer(self, scorer: Scorer, resume: bool) -> Tally:
         tally = self.tally
         with open_journal(self.out, scorer.settings | self.settings, resume) as journal:
-            cases = {names_digest(case.files, self.folder): case for case in self._cases(scorer.model)}
+            cases = {names_digest(case.files, self.folder): case for case in self._cases(scorer.model, scorer.workers)}
             self._check_unchanged(cases, journal)
             self._score_rest(cases, journal, scorer)
             scored = [(case, journal.scored[name].values) for name, case in cases.items() if name in journal.scored]
@@ -120,10 +126,14 @@ class _Run:
             self._write(scored, scorer)
         return tally
 
-    def _cases(self, model: Model) -> list[Case]:
+    def _cases(self, model: Model, workers: int) -> list[Case]:
         tally, table, wanted = self.tally, self.table, model.input
-        headers = self.progress(self.files, "Reading headers", len(self.files))
-        found, _ = gather_cases(headers, model.selection, wanted, self.from_headers, tally)
+
+        def read(examine: Callable[[Path], Any], files: Iterable[Path]) -> Iterable[Any]:
+            results = in_workers(examine, list(files), workers, _HEADERS_PER_TASK)
+            return self.progress(results, "Reading headers", len(self.files))
+
+        found, _ = gather_cases(self.files, model.selection, wanted, self.from_headers, tally, read)
         has_dicom = tally.found_dicom(len(found))
         if table and has_dicom and tally.not_dicom:
             warn_of_missing_endings(self.folder, self.files, table, wanted, tally)
@@ -154,7 +164,8 @@ class _Run:
 
     def _score_rest(self, cases: Mapping[str, Case], journal: Journal, scorer: Scorer) -> None:
         rest = [name for name in cases if name not in journal.scored]
-        results = processes.shared_map(partial(_score, scorer), ((scorer.settings, cases[name].files) for name in rest))
+        tasks: list[_Task] = [(scorer.settings, cases[name].files) for name in rest]
+        results = processes.shared(partial(_score, scorer), tasks, _BATCHES_PER_TURN * scorer.batch_size)
         for name, result in zip(self.progress(rest, "Scoring", len(rest)), results, strict=True):
             if isinstance(result, InputError):
                 self.tally.fail(result)

@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from monai.bundle import ConfigParser
 from monai.inferers import SimpleInferer
-from monai.utils import convert_to_tensor
 
 from monai_conformal.calibration.names import comparable
 from monai_conformal.calibration.policy import Policy, as_policy
@@ -26,13 +26,11 @@ from monai_conformal.inferers.outliers import IN_BUNDLE, OutlierModel, recorded_
 from monai_conformal.pipeline.bundle import find_bundle, read_metadata
 from monai_conformal.pipeline.bundle_settings import classes_of, own_classes, settings_of
 from monai_conformal.pipeline.cases import Case
+from monai_conformal.pipeline.failures import PICTURE_CURE, as_input_error
+from monai_conformal.pipeline.loading import prepare
 from monai_conformal.pipeline.logits import LogitReader
 from monai_conformal.pipeline.preparing import Preparation
 from monai_conformal.pipeline.weights import Weights, own_code
-from monai_conformal.transforms.cases import BLANK_KEY
-from monai_conformal.transforms.readers import is_dicom
-
-_PICTURE_CURE = "If the bundle was written for PNG or JPEG, set model.loader in the policy to grey or rgb"
 
 
 class UnfitError(InputError):
@@ -44,6 +42,7 @@ class Scores(NamedTuple):
 
     logits: torch.Tensor
     outlier_score: float | None
+    is_blank: bool = False
 
 
 class Model:
@@ -72,13 +71,13 @@ class Model:
         self.classes = classes_of(metadata, classes or (policy.class_names if policy else ()))
         self.selection, self.input, self.notice = settings.selection, settings.input, settings.notice
         self.calibration_file = root / settings.calibration if settings.calibration else None
-        self.device = _usable_device(device)
+        self.device = usable_device(device)
         try:
             with own_code(root):
                 config = self._build(read_inference_config(root))
         except Exception as error:  # a config can name any code
             cure = "Check that it is whole, and that the libraries that it needs are installed"
-            raise _as_input_error(error, f"The bundle {root} could not be loaded", cure) from error
+            raise as_input_error(error, f"The bundle {root} could not be loaded", cure) from error
         self.preparation = Preparation(self.preprocessing, settings, metadata)
         self.changes = self._changes(own_classes(metadata))
         config.set(self.input.model_dump(exclude_defaults=True), "_meta_::conformal::input")
@@ -87,13 +86,16 @@ class Model:
         self._read_logits = LogitReader(settings.outputs, len(self.classes), self.name, is_multilabel)
         self.outliers = OutlierModel.load(root / IN_BUNDLE) if (root / IN_BUNDLE).exists() else None
         self._lock = threading.RLock()
+        self._half = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(settings.precision or "")
+        if self._half and all(weight.ndim <= 4 for weight in self.network.state_dict().values()):
+            self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _build(self, config: ConfigParser) -> ConfigParser:
         config["device"] = self.device
         if config.get("evaluator::prepare_batch") and "PrepareBatchDefault" not in str(config["evaluator"]):
             raise InputError(f"The evaluator of {self.root} has a prepare_batch. Only the image can be the input.")
         weights = Weights(config)
-        self.preprocessing = _required(config, preprocessing_id(config))
+        self.preprocessing = required(config, preprocessing_id(config))
         network = config.get_parsed_content(USED_NETWORK)
         self.inferer = config.get_parsed_content(USED_INFERER) or SimpleInferer()
         if network is None:
@@ -108,6 +110,7 @@ class Model:
         changes = {
             "loader": loader in ("grey", "rgb") and [loader, EXPORT_TREATMENT],
             "outputs": settings.outputs != "logits" and settings.outputs,
+            "precision": settings.precision != "float32" and settings.precision,
             "mean of views": settings.combine_views == "mean",
             "classes": self.classes != own_names and list(map(comparable, self.classes)),
         }
@@ -137,68 +140,59 @@ class Model:
 
     def prepare(self, files: Sequence[str | Path]) -> torch.Tensor | None:
         """The network's input for one case's files, without a batch dimension, or None if it is blank."""
-        try:
-            data = self.preparation({self.preparation.key: files})
-            image: torch.Tensor = convert_to_tensor(data[self.preparation.key], track_meta=False)
-        except Exception as error:
-            may_need_loader = self.preparation.loader == "own" and is_dicom(files[0])
-            cure = _PICTURE_CURE if may_need_loader else "Check that it suits this model"
-            if isinstance(_innermost(error), KeyError):
-                cure = "The preprocessing needs that key too. Name its file under model.other_files in the policy"
-            raise _as_input_error(error, f"{files[0]} could not be preprocessed", cure) from error
-        return None if data[BLANK_KEY] else image
+        return prepare(self.preparation, files)
 
     def scores(self, prepared: torch.Tensor | None) -> Scores:
-        if not self.outliers or prepared is None:
-            return Scores(self.logits(prepared), torch.nan if self.outliers else None)
+        """Of one case alone: in a batch, its logits differ in their last digits with its neighbours' number."""
+        if prepared is None:
+            return Scores(torch.full((len(self.classes),), torch.nan), torch.nan if self.outliers else None, True)
+        return self.batch_scores(prepared[None])[0]
+
+    def batch_scores(self, batch: torch.Tensor) -> list[Scores]:
+        if not self.outliers:
+            return [Scores(logits, None) for logits in self._logits(batch, self.inferer)]
         with self._lock, recorded_features(self.network) as passes:
-            logits = self.logits(prepared)
-        return Scores(logits, float(self.outliers(stacked(passes, 1))))
+            rows = self._logits(batch, self.inferer)
+        return list(map(Scores, rows, self.outliers(stacked(passes, len(batch))).tolist()))
 
     def logits(self, prepared: torch.Tensor | None, inferer: Any = None) -> torch.Tensor:
         """One logit per class, on the CPU, for what `prepare` gave; all NaN for a blank case."""
-        if prepared is None:
-            return torch.full((len(self.classes),), torch.nan)
-        # One case at a time: in a batch, its logits would differ in their last digits with its neighbours' number.
+        return (
+            self.scores(None).logits if prepared is None else self._logits(prepared[None], inferer or self.inferer)[0]
+        )
+
+    def _logits(self, batch: torch.Tensor, inferer: Any) -> torch.Tensor:
         with self._lock, torch.no_grad():
             try:
-                return self.run(prepared[None].to(self.device), inferer or self.inferer, self.network)[1][0]
+                rows = self.run(batch.to(self.device), inferer, self.network)[1]
+                if len(rows) != len(batch):
+                    raise ValueError(f"it gave {len(rows)} rows for {len(batch)}")
             except (RuntimeError, ValueError) as error:
-                if isinstance(error, torch.OutOfMemoryError | InputError):
+                if isinstance(error, torch.OutOfMemoryError) or (isinstance(error, InputError) and len(batch) == 1):
                     raise
-                cure = _PICTURE_CURE if self.preparation.loader else "Check that the images suit this model"
-                what = f"The network of {self.name} failed on an input of shape {list(prepared.shape)}"
-                raise UnfitError(str(_as_input_error(error, what, cure))) from error
+                cure = PICTURE_CURE if self.preparation.loader else "Check that the images suit this model"
+                what = f"The network of {self.name} failed on an input of shape {list(batch.shape[1:])}"
+                raise UnfitError(str(as_input_error(error, what, cure))) from error
+        return rows
 
     def run(self, batch: torch.Tensor, inferer: Any, network: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The network's own outputs for a batch of prepared cases, and the logits."""
-        if self.settings.combine_views != "mean":
-            outputs = inferer(batch, network)
-            return outputs, self._read_logits(outputs)
-        views = [inferer(view, network) for view in batch.unbind(1)]
+        is_mean = self.settings.combine_views == "mean"
+        with torch.autocast(self.device.type, self._half) if self._half else nullcontext():
+            views = [inferer(view, network) for view in (batch.unbind(1) if is_mean else [batch])]
+        if not is_mean:
+            return views[0], self._read_logits(views[0])
         return torch.stack(views).mean(dim=0), torch.stack([*map(self._read_logits, views)]).mean(dim=0)
 
 
-def _usable_device(name: str | torch.device | None) -> torch.device:
+def usable_device(name: str | torch.device | None) -> torch.device:
     try:
         return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
         raise InputError(f"The device {name} is not available. Give cpu, or a GPU of this machine.") from error
 
 
-def _required(config: ConfigParser, name: str) -> Any:
+def required(config: ConfigParser, name: str) -> Any:
     if name not in config:
         raise ValueError(f"its inference config has no {name!r}")
     return config.get_parsed_content(name)
-
-
-def _innermost(error: BaseException) -> BaseException:
-    """MONAI wraps errors in its own, layer on layer. Ours already tell the cause; of others the innermost does."""
-    while not isinstance(error, InputError) and error.__cause__:
-        error = error.__cause__
-    return error
-
-
-def _as_input_error(error: BaseException, what: str, cure: str) -> InputError:
-    error = _innermost(error)
-    return error if isinstance(error, InputError) else InputError(f"{what}: {str(error).rstrip('.')}. {cure}.")

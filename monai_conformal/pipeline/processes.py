@@ -16,7 +16,6 @@ from monai_conformal.metrics.ranks import is_distributed
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-_ITEMS_PER_TURN = 8
 _PATIENCE = timedelta(days=7)  # the others wait while the first reads a whole archive's headers
 
 
@@ -51,13 +50,13 @@ def leading() -> Iterator[None]:
     _dismiss()
 
 
-def shared_map(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """For the first process: `map`, with the others in `follow`. Nothing is padded, so no item is done twice."""
+def shared(work: Callable[[list[_Item]], Iterable[_Result]], items: list[_Item], per_turn: int) -> Iterator[_Result]:
+    """For the first process: `work(items)`, with the others in `follow`. Nothing is padded, so none is done twice."""
     if not is_distributed():
-        yield from map(work, items)
+        yield from work(items)
         return
     size, rest = dist.get_world_size(), iter(items)
-    while turn := list(islice(rest, size * _ITEMS_PER_TURN)):
+    while turn := list(islice(rest, size * per_turn)):
         results = _exchange(work, _scatter([turn[rank::size] for rank in range(size)]))
         for rank, result in enumerate(results):
             if isinstance(result, InputError):
@@ -65,8 +64,8 @@ def shared_map(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iter
         yield from (results[index % size][index // size] for index in range(len(turn)))
 
 
-def follow(work: Callable[[Any], object]) -> None:
-    """For the other processes: do what `shared_map` hands out, until the first has left `leading`."""
+def follow(work: Callable[[list[Any]], Iterable[object]]) -> None:
+    """For the other processes: do what `shared` hands out, until the first has left `leading`."""
     while (items := _scatter(None)) is not None:
         _exchange(work, items)
 
@@ -82,9 +81,9 @@ def _scatter(shares: list[Any] | None) -> Any:
     return own[0]
 
 
-def _exchange(work: Callable[[Any], object], items: list[Any]) -> list[Any]:
+def _exchange(work: Callable[[list[Any]], Iterable[object]], items: list[Any]) -> list[Any]:
     try:
-        own: object = list(map(work, items))
+        own: object = list(work(items))
     except InputError as error:
         own = InputError(str(error))
     results: list[Any] = [None] * dist.get_world_size()

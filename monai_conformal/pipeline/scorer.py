@@ -1,17 +1,27 @@
 """The numbers of a score table's row: the logits, the measures of uncertainty and the outlier score."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from math import nan
 from pathlib import Path
+
+from monai.inferers import SimpleInferer
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from monai_conformal.calibration.policy import Policy
 from monai_conformal.errors import InputError
 from monai_conformal.inferers.dropout import MonteCarloDropoutInferer, dropout_layers, measure_case
 from monai_conformal.inferers.measures import MEASURES
 from monai_conformal.inferers.outliers import OUTLIER_KEY
-from monai_conformal.pipeline.journal import Scored, content_digest
-from monai_conformal.pipeline.model import Model, UnfitError
+from monai_conformal.pipeline.batching import score_batch
+from monai_conformal.pipeline.journal import Scored
+from monai_conformal.pipeline.loading import Loaded, Loader, packed
+from monai_conformal.pipeline.model import Model, Scores, UnfitError
+from monai_conformal.pipeline.workers import default_workers, in_workers
+
+_GPU_BATCH = 128
+_CASES_PER_TASK = 16
 
 
 @dataclass(frozen=True)
@@ -22,12 +32,22 @@ class Dropout:
     rate: float | None = None
 
 
+@dataclass(frozen=True)
+class Pace:
+    """By default each suits the device."""
+
+    workers: int | None = None
+    batch_size: int | None = None
+
+
 class Scorer:
     """`settings` hold all that its numbers depend on besides the files, named as a message should name them."""
 
-    def __init__(self, model: Model, policy: Policy | None, dropout: Dropout) -> None:
+    def __init__(self, model: Model, policy: Policy | None, dropout: Dropout, pace: Pace) -> None:
         self.model = model
         self.dropout = sampler = _sampler(model, policy, dropout)
+        self.workers = default_workers(model.device) if pace.workers is None else pace.workers
+        self.batch_size = 1 if sampler else pace.batch_size or _default_batch_size(model)
         self.columns = [*(f"logit_{name}" for name in model.classes), *(MEASURES if sampler else ())]
         self.columns += [OUTLIER_KEY] if model.outliers else []
         self.settings: dict[str, object] = {
@@ -36,22 +56,33 @@ class Scorer:
             "dropout setting": sampler and [sampler.passes, sampler.rate, sampler.seed, sampler.multilabel],
         }
 
-    def __call__(self, files: Sequence[Path]) -> Scored | InputError:
-        """An error that concerns only this case is returned."""
-        try:
-            content, prepared = content_digest(files), self.model.prepare(files)
-        except InputError as error:
-            return InputError(str(error))  # its traceback would hold on to the pixels
-        if prepared is None:
-            return Scored(content, [nan] * len(self.columns))
-        try:
-            logits, outlier_score = self.model.scores(prepared.clone() if self.dropout else prepared)
-            values = logits.tolist()
-            if self.dropout:
-                values += measure_case(self.dropout, prepared, self.model.network, self.model.logits)[1].tolist()
-        except UnfitError as error:
-            return InputError(f"{files[0]}: {error}")
-        return Scored(content, values if outlier_score is None else [*values, outlier_score])
+    def __call__(self, cases: Sequence[Sequence[Path]]) -> Iterator[Scored | InputError]:
+        """In order, for the files of each case. An error that concerns only one case is yielded."""
+        size, loader = self.batch_size, Loader(self.model.preparation, leaves_sums=self.batch_size > 1)
+        pin = self.model.device.type == "cuda"
+        loaded = in_workers(loader, cases, self.workers, min(size, _CASES_PER_TASK), packed, pin)
+        while batch := list(islice(loaded, size)):
+            yield from map(self._row, batch, score_batch(self.model, batch))
+
+    def _row(self, case: Loaded, scores: Scores | InputError) -> Scored | InputError:
+        if isinstance(scores, InputError):
+            return scores
+        if scores.is_blank:
+            return Scored(case.content, [nan] * len(self.columns))
+        values = scores.logits.tolist()
+        if self.dropout and case.pixels is not None:
+            try:
+                values += measure_case(self.dropout, case.pixels, self.model.network, self.model.logits)[1].tolist()
+            except UnfitError as error:
+                return InputError(f"{case.file}: {error}")
+        return Scored(case.content, values if scores.outlier_score is None else [*values, scores.outlier_score])
+
+
+def _default_batch_size(model: Model) -> int:
+    """A CPU gains little from batches, and without them its logits are those of `report` to the last digit."""
+    mixes_cases = any(isinstance(one, _BatchNorm) and one.running_mean is None for one in model.network.modules())
+    is_plain = model.input.kind == "image" and type(model.inferer) is SimpleInferer and not mixes_cases
+    return _GPU_BATCH if is_plain and model.device.type == "cuda" else 1
 
 
 def _sampler(model: Model, policy: Policy | None, asked: Dropout) -> MonteCarloDropoutInferer | None:

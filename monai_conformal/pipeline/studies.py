@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from monai_conformal.calibration.arrays import predict
-from monai_conformal.calibration.decision import Decision
+from monai_conformal.calibration.decision import BLANK, Decision
 from monai_conformal.calibration.fitted import Calibration, as_calibration
 from monai_conformal.calibration.names import comparable
 from monai_conformal.dicom.attributes import is_header_attribute, read_attributes
@@ -93,11 +93,14 @@ def report_study(
         if isinstance(result, InputError):
             outcome.fail(result)
         else:
-            scores[case.id] = result
+            outcome.scored += 1
+            if result.is_blank:
+                notes[case.id] = BLANK
+            else:
+                scores[case.id] = result
         if case.refusal:
             notes[case.id] = case.refusal.reason
             outcome.refused += 1
-    outcome.scored = len(scores)
     noun = NOUNS[wanted.kind][0]
     if not _add_citable(unusable, sources, wanted):
         # The report can't list that file as undecided, so it decides none of the others.

@@ -13,7 +13,7 @@ from monai.transforms import MapTransform, Transform
 from monai.utils import ensure_tuple
 
 from monai_conformal.calibration.arrays import predict
-from monai_conformal.calibration.decision import Decision
+from monai_conformal.calibration.decision import BLANK, Decision
 from monai_conformal.calibration.fitted import Calibration, as_calibration
 from monai_conformal.calibration.names import as_text, comparable
 from monai_conformal.errors import InputError, listed
@@ -145,10 +145,12 @@ def decide_cases(
     )
     # Without ids, predict numbers the cases, and a decision would depend on its place in the batch.
     decisions = [replace(decision, id=case.id) for decision, case in zip(decided, cases, strict=True)]
-    return [
-        decision.unscored_because(f"The image is not for this model: {case.skipped}.") if case.skipped else decision
-        for decision, case in zip(decisions, cases, strict=True)
-    ]
+    for row in withheld:
+        skipped = cases[row].skipped
+        decisions[row] = decisions[row].unscored_because(
+            f"The image is not for this model: {skipped}." if skipped else BLANK
+        )
+    return decisions
 
 
 def read_decisions(data: Data, key: Hashable) -> tuple[list[dict[str, Any]], int | None]:

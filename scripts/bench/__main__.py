@@ -6,7 +6,17 @@ import platform
 import subprocess
 import sys
 
-BENCHMARKS = ["sets", "startup", "large_tables"]
+BENCHMARKS = [
+    "sets",
+    "radiograph",
+    "workflow",
+    "accelerator",
+    "receiving",
+    "node",
+    "startup",
+    "large_tables",
+    "many_files",
+]
 
 
 def main():

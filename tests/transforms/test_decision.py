@@ -63,6 +63,7 @@ def test_blank_and_skipped_images_get_no_answer_and_keep_their_scores():
         assert (record["confidence"], record["findings"]) == ("non_diagnostic", {"a": "undetermined"})
         assert sorted(record["set"]) == CLASSES
     assert "view is not PA" in " ".join(skipped["notes"])
+    assert "image is blank" in blank["notes"][0]
     assert torch.equal(batch["pred"], LOGITS.expand(3, 3))
 
 

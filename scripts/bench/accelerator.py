@@ -1,0 +1,99 @@
+"""`infer` on a GPU beside MONAI's evaluator at its best, and what half precision does to the decisions.
+
+Without a GPU it runs on the CPU with few files, which shows only that it works.
+"""
+
+import os
+import time
+from functools import partial
+from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pandas as pd
+import torch
+from ignite.engine import Events
+from monai.data import DataLoader, Dataset
+from monai.engines import SupervisedEvaluator
+
+import monai_conformal as mc
+from monai_conformal.pipeline.infer import infer_folder
+from monai_conformal.pipeline.model import Model
+from monai_conformal.pipeline.scorer import Pace
+from scripts.bench.films import SIZE, make_densenet_bundle, stock_preprocessing, write_films
+from scripts.bench.harness import Row, interleaved, timed
+
+HAS_GPU, CORES = torch.cuda.is_available(), os.cpu_count()
+DEVICE, HALF, COUNT, ROUNDS = ("cuda", "float16", 4096, 3) if HAS_GPU else ("cpu", "bfloat16", 32, 1)
+PACE = Pace() if HAS_GPU else Pace(1, 16)
+STOCK_SETTINGS = [*product({CORES // 4, CORES // 2, CORES}, (16, 64))] if HAS_GPU else [(1, 16)]
+
+
+def ours(images, bundle, policy):
+    """From when its model is loaded, as the evaluator's is."""
+    starts, out = [], bundle / "scores.csv"
+
+    def progress(items, *_):
+        starts.append(time.perf_counter())
+        return items
+
+    infer_folder(images, bundle, out, policy=policy, device=DEVICE, progress=progress, pace=PACE)
+    return time.perf_counter() - starts[0], pd.read_csv(out).filter(like="logit_").to_numpy()
+
+
+def stock(files, network, workers, batch_size):
+    cases = Dataset([{"image": str(file)} for file in files], stock_preprocessing())
+    loader = DataLoader(cases, batch_size=batch_size, num_workers=workers, pin_memory=HAS_GPU)
+    evaluator, outputs = SupervisedEvaluator(DEVICE, loader, network, amp=HAS_GPU, decollate=False), []
+    evaluator.add_event_handler(Events.ITERATION_COMPLETED, lambda: outputs.append(evaluator.state.output["pred"]))
+    evaluator.run()
+    return torch.cat(outputs).float().cpu().numpy()
+
+
+def network_rate(model):
+    batch = torch.rand(256 if HAS_GPU else 16, 1, SIZE, SIZE, device=DEVICE)
+    return len(batch) / interleaved({"": timed(partial(model.batch_scores, batch))}, 2 * ROUNDS)[0][""]
+
+
+def changed_share(full, half):
+    """Of the sets, each precision calibrated on its own scores. Random weights barely vary, so they are spread out."""
+    full, half = (2 * (logits - full.mean(axis=0)) / full.std(axis=0) for logits in (full, half))
+    labels, cut = (full + np.random.default_rng(0).gumbel(size=full.shape)).argmax(axis=1), len(full) // 2
+    one, other = (
+        mc.predict(mc.calibrate({"alpha": 0.1}, logits=logits[:cut], labels=labels[:cut]), logits=logits[cut:]).sets
+        for logits in (full, half)
+    )
+    return float((one != other).any(dim=1).float().mean())
+
+
+def run():
+    with TemporaryDirectory() as name:
+        images, bundle, policy = Path(name, "images"), make_densenet_bundle(Path(name, "bundle")), Path(name, "p.yaml")
+        policy.write_text(f"alpha: 0.1\nmodel: {{precision: {HALF}}}")
+        files, network = write_films(images, COUNT, 1024), Model(bundle, DEVICE).network
+        trials = {each: timed(partial(stock, files[:1024], network, *each)) for each in STOCK_SETTINGS}
+        tried, _ = interleaved(trials, 1)
+        best = min(tried, key=tried.get)
+        contenders = {
+            "half": partial(ours, images, bundle, policy),
+            "full": partial(ours, images, bundle, None),
+            "stock": timed(partial(stock, files, network, *best)),
+        }
+        seconds, logits = interleaved(contenders, ROUNDS)
+        rates = {"half": network_rate(Model(bundle, DEVICE, policy)), "full": network_rate(Model(bundle, DEVICE))}
+    # We stretch between percentiles and MONAI between the extremes, so the two are alike and not equal.
+    assert all(np.corrcoef(logits[key].ravel(), logits["stock"].ravel())[0, 1] > 0.99 for key in rates)
+    where = torch.cuda.get_device_name() if HAS_GPU else "the CPU (no GPU was found)"
+    for key, precision in (("half", HALF), ("full", "float32")):
+        rate, ratio = COUNT / seconds[key], seconds["stock"] / seconds[key]
+        yield Row(
+            f"`infer` on {where}: DenseNet121 in {precision}, 1024×1024 files",
+            f"{rate:.1f} images/s, {rate / rates[key]:.0%} of the network's rate",
+            f"MONAI's evaluator, {best[0]} workers, batches of {best[1]}: {COUNT / seconds['stock']:.1f} images/s",
+            f"{ratio:.2f}× as fast",
+            "6×" if HAS_GPU else "6× on a GPU: unmeasured",
+            ratio >= 6 if HAS_GPU else None,
+        )
+    changed = changed_share(logits["full"], logits["half"])
+    yield Row(f"sets of {COUNT // 2} that {HALF} changes, with random weights", f"{changed:.1%}", "float32", "")

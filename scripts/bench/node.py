@@ -1,0 +1,99 @@
+"""The node beside `report` on the same files with DenseNet121, and the time from the last image to the SR."""
+
+import os
+import time
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from pydicom import dcmread
+
+from monai_conformal.pipeline.report_folder import report_folder
+from monai_conformal.pipeline.studies import open_model
+from monai_conformal.reports.reading import read_sr
+from scripts.bench.films import make_densenet_bundle, write_films
+from scripts.bench.harness import Row, duration, interleaved, timed
+from scripts.node_rig import Serve, write_node_file
+from tests.node.peers import free_port, received, store, storescp
+
+COUNT, ROUNDS, QUIET_SECONDS = 30, 3, 0.2
+
+
+def arrival(pacs, pattern, count):
+    """When the last of so many files reached the PACS."""
+    deadline = time.monotonic() + 300
+    while len(files := list(pacs.glob(pattern))) < count:
+        assert time.monotonic() < deadline, "the node did not deliver"
+        time.sleep(0.1)
+    return max(file.stat().st_mtime for file in files)
+
+
+def through_node(port, pacs, folders):
+    rest = iter(folders)
+
+    def contender():
+        expected, start = len(list(pacs.iterdir())) + 2 * COUNT, time.time()
+        store(port, "--scan-directories", next(rest))
+        return arrival(pacs, "*", expected) - start - QUIET_SECONDS, None
+
+    return contender
+
+
+def through_report(bundle, out, folders):
+    """From when its model is loaded, since the node's is."""
+    rest = iter(folders)
+
+    def contender():
+        starts = []
+        report_folder(next(rest), bundle, out, progress=lambda items, *_: starts.append(time.time()) or items)
+        return time.time() - starts[0], None
+
+    return contender
+
+
+def latency(port, pacs, file):
+    expected, start = len(list(pacs.glob("SR*"))) + 1, time.time()
+    store(port, file)
+    return arrival(pacs, "SR*", expected) - start
+
+
+def said(srs):
+    return {sr.StudyInstanceUID: {key: read_sr(sr)[key] for key in ("set", "findings", "images")} for sr in srs}
+
+
+def run():
+    os.environ["TCP_NODELAY"] = "1"  # for DCMTK
+    with TemporaryDirectory() as name:
+        folder, port, pacs_port = Path(name), free_port(), free_port()
+        bundle, pacs, out = make_densenet_bundle(folder / "bundle"), folder / "pacs", folder / "out"
+        folders = [write_films(folder / str(n), COUNT, 1024)[0].parent for n in range(ROUNDS + 1)]
+        singles = write_films(folder / "single", 9, 1024)
+        node_file = write_node_file(folder, bundle, port, pacs_port, quiet_seconds=QUIET_SECONDS)
+        with storescp(pacs, pacs_port), Serve(node_file, "node") as node:
+            node.wait_until_ready()
+            contenders = {"node": through_node(port, pacs, folders), "report": through_report(bundle, out, folders)}
+            seconds, _ = interleaved(contenders, ROUNDS)
+            reported = said(map(dcmread, out.glob("*.sr.dcm")))
+            assert len(reported) == COUNT
+            assert reported.items() <= said(received(pacs)).items()
+            wait = median(latency(port, pacs, file) for file in singles)
+        model, _ = open_model(bundle)
+        prepared = model.prepare(singles[:1])
+        network, _ = interleaved({"": timed(lambda: model.logits(prepared))})
+    share, least = seconds["report"] / seconds["node"], QUIET_SECONDS + network[""]
+    yield Row(
+        "the node from storescu to storescp: DenseNet121, a 1024×1024 image a study",
+        f"{COUNT / seconds['node']:.1f} studies/s",
+        f"`report`: {COUNT / seconds['report']:.1f} studies/s",
+        f"{share:.0%} of it",
+        "80%",
+        share >= 0.8,
+    )
+    yield Row(
+        "the same, from sending the image to receiving the SR",
+        duration(wait),
+        f"quiet time and network: {duration(least)}",
+        f"{duration(wait - least)} more",
+        "under 0.5 s more",
+        wait - least < 0.5,
+    )
