@@ -1,5 +1,6 @@
 """Settings that people type into YAML files, and messages for what they get wrong."""
 
+import re
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from difflib import get_close_matches
@@ -24,6 +25,7 @@ from monai_conformal.files import read_text
 MAX_MEGABYTES = 1
 MAX_DEPTH = 20
 MAX_VALUES = 50_000
+_CHARACTERS_PER_VALUE = 100
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -43,14 +45,30 @@ def _rate(value: object) -> float:
     return rate
 
 
+def _several(value: object) -> object:
+    if isinstance(value, str) and re.search(r",\D", value):  # 0018,5101 is one value
+        raise ValueError('put several in brackets, like [a, b]. Write one that holds a comma like ["a, b"]')
+    return [value] if isinstance(value, str | int | float | Mapping) else value
+
+
 def _located(path: Path, info: ValidationInfo) -> Path:
     return Path(info.context or "", path.expanduser())
 
 
 LocatedPath = Annotated[Path, AfterValidator(_located)]  # in a file, it starts from the file's folder
 AnyCase = BeforeValidator(_word)
-OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float | Mapping) else value)
+OneOrMore = BeforeValidator(_several)
 Rate = Annotated[float, BeforeValidator(_rate)]
+
+
+def _cure_for_key(key: str, known: list[str]) -> str:
+    if re.fullmatch(r"\d+_?%?", key):
+        return "Between { and } a comma ends a value: write numbers like 0.05 or 4000."
+    if ":" in key:
+        return "Put a space after the colon."
+    if close := get_close_matches(key, known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Check its indent. The keys here are {', '.join(known)}."
 
 
 class Settings(BaseModel):
@@ -70,9 +88,7 @@ class Settings(BaseModel):
         for typed, value in data.items():
             key = str(_word(typed))
             if key not in known:
-                close = get_close_matches(key, known, n=1)
-                cure = f"Did you mean {close[0]!r}?" if close else f"The keys here are {', '.join(known)}."
-                raise ValueError(f"unknown key {typed!r}. {cure}")
+                raise ValueError(f"unknown key {typed!r:.60}. {_cure_for_key(key, known)}")
             if key in values:
                 raise ValueError(f"{key!r} is given twice. Keep one")
             values[key] = value
@@ -86,6 +102,12 @@ class _TextLoader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
+            raise yaml.MarkedYAMLError(problem="a tag, which starts with !, has no use", problem_mark=event.start_mark)
+        return super().compose_node(parent, index)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -103,8 +125,9 @@ def read_yaml(path: Path | str, model: type[_Model]) -> _Model:
         data = yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        cure = "Indent with spaces, put a space after each colon, and quote text that holds punctuation."
-        raise InputError(f"{path}{line}: {error.problem}. {cure}") from None
+        problem = f"{error.context} {error.problem}" if str(error.problem).startswith("but ") else error.problem
+        cure = "Indent with spaces, put a space after each colon, and put 'single quotes' around text with punctuation."
+        raise InputError(f"{path}{line}: {problem}. {cure}") from None
     except yaml.YAMLError:
         raise InputError(f"{path} holds control characters. Save it as plain text.") from None
     return validated({} if data is None else data, model, path, Path(path).absolute().parent)
@@ -123,8 +146,15 @@ def _explained(error: ErrorDetails) -> str:
         return f"{key} is missing. Add it."
     if error["type"] == "value_error":
         problem = error["msg"].removeprefix("Value error, ")
+    elif error["type"] == "extra_forbidden":
+        problem = "unknown key. Check its spelling and its indent"
+    elif error["type"] == "too_long":
+        problem = "has {actual_length} entries, and the limit is {max_length:,}".format(**error["ctx"])
+    elif error["input"] is None:
+        problem = "is empty. Fill it in, or remove it. A name such as null needs quotes"
     elif error["type"] in ("model_type", "dict_type"):
-        problem = "expected lines of the form `key: value`, with a space after the colon"
+        dashes = ", and no dash in front" if isinstance(error["input"], list) else ""
+        problem = f"expected lines of the form `key: value`, with a space after the colon{dashes}"
     else:
         given = f", not {error['input']!r:.60}" if isinstance(error["input"], str | int | float) else ""
         problem = error["msg"].replace("Input should", "should").replace("tuple", "list").split(", unable")[0] + given
@@ -137,12 +167,19 @@ def _check_limits(text: str, path: object) -> None:
     opened: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}
     for event in yaml.parse(text, _TextLoader):
-        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if isinstance(event, yaml.CollectionStartEvent):
+        if isinstance(event, yaml.AliasEvent):
+            values += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // _CHARACTERS_PER_VALUE
+            values += sizes[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, values))
+            values += 1
             sizes[event.anchor] = MAX_VALUES  # an alias to a collection from inside it has no end
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = opened.pop()
             sizes[anchor] = values - start
-        if len(opened) > MAX_DEPTH or values > MAX_VALUES:
-            raise InputError(f"{path} is past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values with aliases.")
+        if len(opened) > MAX_DEPTH:
+            raise InputError(f"{path} is nested past the limit of {MAX_DEPTH} levels. Check its brackets and indents.")
+        if values > MAX_VALUES:
+            raise InputError(f"{path} is past the limit of {MAX_VALUES:,} values, with aliases filled in. Shorten it.")
