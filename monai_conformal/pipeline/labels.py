@@ -1,11 +1,13 @@
 """Join a table of labels to the cases that its ids name."""
 
 import re
+import unicodedata
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from monai_conformal.calibration.names import comparable
 from monai_conformal.calibration.tables import header_key, read_table
 from monai_conformal.dicom.attributes import sex_code
 from monai_conformal.errors import InputError, listed
@@ -46,10 +48,22 @@ class Labels:
         if without := [case.files[0] for case in cases if case.id not in rows]:
             fate = "are left out" if len(kept) < len(cases) else "get empty cells"
             self._warn(f"has no row for {len(without)} of the images, which {fate}: {listed(without)}.")
+        self._warn_of_blanks([case for case in kept if case.id in rows])
         for case in kept:
             if case.names:
                 case.attributes["id"] = self.ids[rows[case.id]]
         return kept
+
+    def _warn_of_blanks(self, cases: Sequence[Case]) -> None:
+        """Not where some case has several labels: there an empty cell is the way to write none."""
+        labels = self.columns.get("label", [])
+        if not any(labels) or any("|" in label for label in labels):
+            return
+        if blank := [case.files[0] for case in cases if not case.attributes["label"]]:
+            self._warn(
+                f"the label is empty for {len(blank)} of the images: {listed(blank)}. Fill it in or remove those rows, "
+                "unless the task is multilabel and they have no finding."
+            )
 
     def _rows_of_cases(self, cases: Sequence[Case], folder: Path) -> dict[str, int]:
         index: dict[str, dict[str, dict[str, Case]]] = defaultdict(lambda: defaultdict(dict))
@@ -71,13 +85,17 @@ class Labels:
                         f"{self.table.path}: {self.table.where(earlier)} ({self.ids[earlier]!r}) and "
                         f"{self.table.where(row)} ({text!r}) both name {case.files[0]}, but differ. Keep one of them."
                     )
+        cause = _why_unmatched([text for text in self.ids if as_name(text) not in index], index) if unmatched else ""
         if cases and not rows:
             raise InputError(
                 f"{self.table.path}: no id names an image for this model under {folder}: {listed(unmatched, 3)}. Use "
                 f"file names such as {cases[0].files[0].name!r}, SOP, series or study UIDs, or accession numbers."
+                + cause
             )
         if unmatched:
-            self._warn(f"{len(unmatched)} of the ids name no image for this model: {listed(unmatched)}.")
+            self._warn(f"{len(unmatched)} of the ids name no image for this model: {listed(unmatched)}.{cause}")
+        if repeated := [repr(text) for text, count in Counter(self.ids).items() if text and count > 1]:
+            self._warn(f"{len(repeated)} of the ids are in several rows, and count once: {listed(repeated)}.")
         return rows
 
     def _one_meaning(self, row: int, kinds: dict[str, dict[str, Case]]) -> list[Case]:
@@ -101,7 +119,7 @@ class Labels:
         for case, cell in cells:
             key = next((known for known in case.attributes if header_key(known) == header_key(name)), name)
             told, given = case.attributes.get(key, ""), sex_code(cell) if key == "sex" else cell
-            if told and given and _comparable(told) != _comparable(given):
+            if told and given and _comparable(key, told) != _comparable(key, given):
                 differing.append(case.files[0])
             case.attributes[key] = (given or told) if key == "patient_id" else (told or given)
         if differing:
@@ -114,11 +132,26 @@ class Labels:
 
 def as_name(text: str) -> str:
     """An id as `file_names` would spell it."""
-    return text.replace("\\", "/").removeprefix("./")
+    return unicodedata.normalize("NFC", text).replace("\\", "/").removeprefix("./")
+
+
+def _why_unmatched(ids: Sequence[str], names: Iterable[str]) -> str:
+    """A near miss is told and not taken, since it could be another patient's."""
+    loosely = {name.casefold().lstrip("0"): name for name in names}
+    for text in filter(None, ids):
+        if near := loosely.get(as_name(text).casefold().lstrip("0")):
+            return f" Is {text!r} meant to be {near!r}? Letter case counts, as do zeros, which spreadsheets drop."
+    return ""
 
 
 def file_names(file: Path, folder: Path, with_ending_only: bool = False) -> tuple[str, ...]:
-    names = (file.name, file.relative_to(folder).as_posix(), file.as_posix(), file.absolute().as_posix())
+    names: tuple[str, ...] = (
+        file.name,
+        file.relative_to(folder).as_posix(),
+        file.as_posix(),
+        file.absolute().as_posix(),
+    )
+    names = tuple(map(as_name, names))  # macOS stores an accent as a character of its own
     if with_ending_only or file.suffix[1:].isdigit():  # a file named by its UID has no ending
         return names
     ending = "".join(file.suffixes[-2:]) if file.name.lower().endswith(".nii.gz") else file.suffix
@@ -138,8 +171,9 @@ def _names(case: Case, folder: Path) -> Iterator[tuple[str, str]]:
     yield "accession", case.accession
 
 
-def _comparable(text: str) -> str | float:
+def _comparable(column: str, text: str) -> str | float:
+    text = comparable(text)
     try:
-        return float(text)
+        return float(re.sub(r"y(ears?|rs?)?$", "", text) if column == "age" else text)
     except ValueError:
-        return " ".join(text.casefold().split())
+        return text

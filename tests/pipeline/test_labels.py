@@ -62,7 +62,8 @@ def test_an_accession_number_does_not_join_the_studies_of_unnamed_patients(tmp_p
 
 
 def test_rows_for_one_image_must_agree(join):
-    assert len(join("id,label\nsecond,a\nsecond,a\n1.1,a\n")) == 2
+    with pytest.warns(UserWarning, match="in several rows, and count once: 'second'"):
+        assert len(join("id,label\nsecond,a\nsecond,a\n1.1,a\n")) == 2
     with pytest.raises(InputError, match=r"row 2 \('second'\) and row 3 \('1.1'\) both name .*second.dcm"):
         join("id,label\nsecond,a\n1.1,b\n")
 
@@ -70,10 +71,24 @@ def test_rows_for_one_image_must_agree(join):
 def test_what_finds_no_partner_is_named(join):
     with pytest.warns(UserWarning, match="labels.csv") as caught:
         assert list(join("id,label\nsecond,\nlost,b\n,c\n")) == ["a/second.dcm"]
-    unmatched, unlabelled = (str(warning.message) for warning in caught)
+    unmatched, unlabelled, blank = (str(warning.message) for warning in caught)
     assert "'lost' (row 3), '' (row 4)" in unmatched
     assert "5 of the images, which are left out" in unlabelled
     assert "9.dcm" in unlabelled
+    assert "the label is empty for 1 of the images" in blank
+    assert "second.dcm" in blank
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("7", "007"), ("Second.DCM", "second.dcm")])
+def test_a_near_miss_is_told_and_not_taken(join, typed, meant):
+    with pytest.raises(InputError, match=f"Is '{typed}' meant to be '{meant}'"):
+        join(f"id,label\n{typed},a\n")
+
+
+def test_a_file_name_from_macos_is_found(tmp_path):
+    cases, _ = find_cases([save(radiograph(), tmp_path / "Zu\u0308rich.dcm")], Selection(), (), Tally())
+    (tmp_path / "labels.csv").write_text("id,label\nZürich,None\n", encoding="utf-8")
+    assert [case.attributes["label"] for case in Labels(tmp_path / "labels.csv").attach(cases, tmp_path)] == ["None"]
 
 
 def test_a_table_without_labels_leaves_no_image_out(join):
