@@ -12,7 +12,7 @@ from monai_conformal.errors import InputError
 from monai_conformal.files import read_text, write_text
 from monai_conformal.settings import validated
 
-_MAX_MEGABYTES = 100
+MAX_MEGABYTES = 100
 
 
 class Stored(BaseModel):
@@ -25,7 +25,7 @@ class StoredFile(Stored):
     @classmethod
     def load(cls, path: Path | str) -> Self:
         (kind,), versions = (get_args(cls.model_fields[key].annotation) for key in ("format", "format_version"))
-        text = read_text(Path(path), _MAX_MEGABYTES)
+        text = read_text(Path(path), MAX_MEGABYTES)
         try:
             data = json.loads(text)
         except (ValueError, RecursionError):
@@ -44,7 +44,10 @@ class StoredFile(Stored):
             raise InputError(f"{error} The file is damaged or was edited: calibrate again.") from None
 
     def save(self, path: Path | str) -> None:
-        write_text(Path(path), self.model_dump_json(indent=2) + "\n")
+        text = self.model_dump_json(indent=2) + "\n"
+        if len(text.encode()) > MAX_MEGABYTES * 10**6:  # it could not be read again
+            raise InputError(f"{path} would be past the limit of {MAX_MEGABYTES} MB. Use fewer groups or findings.")
+        write_text(Path(path), text)
 
     @cached_property
     def id(self) -> str:

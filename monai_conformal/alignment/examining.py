@@ -70,8 +70,7 @@ class Examiner:
         return cls(policy, inputs, meanings, labeler, entail, tools | {"entailment_model": entail.fingerprint})
 
     def __call__(self, drafts: Sequence[Draft]) -> Examined:
-        attributes = as_columns([draft.attributes for draft in drafts])
-        index, groups = assign_groups(self.policy.groups, attributes, len(drafts), lambda i: f"Draft {drafts[i].id!r}")
+        index, groups = groups_of(self.policy, drafts)
         blocks, faults = [], []
         for start in range(0, len(drafts), _DRAFTS_AT_ONCE):
             some = [_as_in_a_table(draft) for draft in drafts[start : start + _DRAFTS_AT_ONCE]]
@@ -83,7 +82,7 @@ class Examiner:
             blocks.append(np.stack(list(columns.values()), axis=1))
             for row, usable in enumerate(np.isfinite(blocks[-1]).all(axis=1)):
                 faults.append(self._fault(some[row], labels[row][0] if labels else None, usable))
-        return Examined(tuple(columns), np.concatenate(blocks), faults, index.numpy(), groups)
+        return Examined(tuple(columns), np.concatenate(blocks), faults, index, groups)
 
     def _labels(self, drafts: Sequence[Draft]) -> list[list[Labels]] | None:
         if not (self.labeler and "labeler" in self.tools):
@@ -100,6 +99,12 @@ class Examiner:
         if labels and (clashes := "; and ".join(contradictions(labels, draft.findings, self.meanings))):
             return f"The draft contradicts the finding {clashes}."
         return "" if has_score else "The draft has no score: a number that it needs is missing or infinite."
+
+
+def groups_of(policy: GatePolicy, drafts: Sequence[Draft]) -> tuple[NDArray[np.int64], list[Group]]:
+    attributes = as_columns([draft.attributes for draft in drafts])
+    index, groups = assign_groups(policy.groups, attributes, len(drafts), lambda row: f"Draft {drafts[row].id!r}")
+    return index.numpy(), groups
 
 
 def _as_in_a_table(draft: Draft) -> Draft:

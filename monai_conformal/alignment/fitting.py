@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from monai_conformal.alignment.draft_tables import read_drafts
 from monai_conformal.alignment.drafts import Draft
-from monai_conformal.alignment.examining import Examined, Examiner
+from monai_conformal.alignment.examining import Examined, Examiner, groups_of
 from monai_conformal.alignment.fitted import Gate, GroupGate, scores_of
 from monai_conformal.alignment.inputs import Inputs
 from monai_conformal.alignment.judging import judge
@@ -55,9 +55,9 @@ class Referenced:
         # Before the ineligible are removed, so that a patient's draft is any of theirs and not their best.
         rows = np.array(one_row_each(ids, patients) if policy.one_per_patient else range(len(ids)))
         examiner = Examiner.of(policy, Inputs.of(drafts))
+        check_group_count(groups_of(policy, drafts)[1])  # before the labelling, which is slow
         aligned = np.array(judge(policy, examiner.labeler, drafts))
         examined = examiner(drafts)
-        check_group_count(examined.groups)
         if (faults := Counter(filter(None, examined.faults))).total() > len(drafts) / 2:
             warnings.warn(
                 f"{faults.total():,} of {len(drafts):,} drafts are ineligible, most often for this reason: "

@@ -5,7 +5,7 @@ import unicodedata
 from functools import lru_cache
 from math import isnan
 
-_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
+_DECIMAL = re.compile(r"(-?\d+)[.,](\d+)")
 
 
 def as_text(value: object) -> str:
@@ -18,6 +18,8 @@ def as_text(value: object) -> str:
 
 @lru_cache(maxsize=4096)
 def comparable(name: str) -> str:
-    """The same for spellings that differ in letter case, in spacing, or as 1 and 1.0 do."""
+    """The same for spellings that differ in letter case, in spacing, or as 1 and 1.0 or 1.5 and 1,5 do."""
     name = "".join(unicodedata.normalize("NFKC", name).casefold().split())
-    return match[1] if (match := _WHOLE_NUMBER.fullmatch(name)) else name
+    if match := _DECIMAL.fullmatch(name):
+        return f"{match[1]}.{match[2]}" if match[2].strip("0") else match[1]
+    return name

@@ -125,8 +125,10 @@ def _sheet_texts(cells: Iterable[Any]) -> list[str]:
 
 
 def _sheet_text(cell: Any) -> str:
-    if isinstance(cell.value, str):
-        return cell.value.replace("_x000D_", "\r")  # as Excel stores it
-    text = as_text(cell.value)
+    if (value := cell.value) is None:
+        return ""
+    if isinstance(value, str):
+        return value.replace("_x000D_", "\r")  # as Excel stores it
+    text = as_text(value)
     # A spreadsheet keeps 007 as the number 7, with the format 000.
     return text.zfill(len(cell.number_format)) if text.isdigit() and re.fullmatch("0+", cell.number_format) else text
