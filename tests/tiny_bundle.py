@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from monai_conformal.calibration.arrays import calibrate
+from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.dicom.pixels import load_pixels
 from monai_conformal.pipeline.model import Model
 from tests.images import radiograph
@@ -74,4 +75,13 @@ def make_bundle(folder, seed=0, healthy=False):
         attributes={"sex": ["F", "F", "M", "M"] * 400, "age": [40, 70] * 800},
         model=model.fingerprint,
     ).save(model.calibration_file)
+    return folder
+
+
+def recalibrated(folder):
+    """Pass the thresholds off as those of a bundle that was edited since."""
+    model = Model(folder, "cpu")
+    Calibration.load(model.calibration_file).model_copy(update={"model": model.fingerprint}).save(
+        model.calibration_file
+    )
     return folder

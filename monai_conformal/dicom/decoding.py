@@ -108,7 +108,7 @@ def _without_unused_bits(values: NDArray[Any], stored: int, allocated: int) -> N
     limit = 2 ** (stored - is_signed)
     if not unused or (values.max() < limit and (not is_signed or values.min() >= -limit)):
         return values
-    return values << unused >> unused
+    return np.asarray(values << unused >> unused)
 
 
 def _check_size(rows: int, columns: int, name: Path | str) -> None:

@@ -7,10 +7,8 @@ import torch
 from monai.networks.nets import DenseNet121
 from monai.transforms import Compose, LoadImaged, Resized, ScaleIntensityd
 
-from monai_conformal.calibration.fitted import Calibration
-from monai_conformal.pipeline.model import Model
 from tests.images import radiograph, save
-from tests.tiny_bundle import INFERENCE, make_bundle
+from tests.tiny_bundle import INFERENCE, make_bundle, recalibrated
 
 SIZE = 224
 NETWORK = {"spatial_dims": 2, "in_channels": 1, "out_channels": 5}
@@ -44,7 +42,4 @@ def make_densenet_bundle(folder):
     (folder / "configs/inference.json").write_text(json.dumps(config))
     torch.manual_seed(0)
     torch.save(DenseNet121(**NETWORK).state_dict(), folder / "models/model.pt")
-    model = Model(folder, "cpu")
-    calibration = Calibration.load(model.calibration_file).model_copy(update={"model": model.fingerprint})
-    calibration.save(model.calibration_file)
-    return folder
+    return recalibrated(folder)

@@ -16,6 +16,7 @@ from scripts.node_rig import Pacs, Serve, send, write_node_file
 from tests.images import radiograph
 from tests.node.peers import eventually, free_port
 from tests.postgresql import running_postgresql
+from tests.tiny_bundle import recalibrated
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,7 @@ def trapped(bundle, tmp_path):
     trap = {"_target_": "tests.traps.Trap", "file": str(tmp_path / "trap")}
     config["inferer"] = trap
     (folder / "configs/inference.json").write_text(json.dumps(config))
-    return folder
+    return recalibrated(folder)
 
 
 def runs(node_file, image):
