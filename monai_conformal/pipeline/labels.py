@@ -57,7 +57,7 @@ class Labels:
     def _warn_of_blanks(self, cases: Sequence[Case]) -> None:
         """Not where some case has several labels: there an empty cell is the way to write none."""
         labels = self.columns.get("label", [])
-        if not any(labels) or any("|" in label for label in labels):
+        if not labels or any("|" in label for label in labels):
             return
         if blank := [case.files[0] for case in cases if not case.attributes["label"]]:
             self._warn(
