@@ -103,6 +103,13 @@ class _TextLoader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def scan_flow_scalar(self, style: str) -> yaml.ScalarToken:
+        start = self.get_mark()  # type: ignore[no-untyped-call]
+        try:
+            return super().scan_flow_scalar(style)  # type: ignore[no-any-return, no-untyped-call]
+        except (ValueError, OverflowError):
+            raise yaml.MarkedYAMLError(problem="what follows \\U is no character", problem_mark=start) from None
+
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):

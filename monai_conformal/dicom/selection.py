@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import Field, model_validator
 from pydicom import Dataset, uid
 
 from monai_conformal.dicom.attributes import read_attribute
 from monai_conformal.dicom.equipment import is_ours
 from monai_conformal.dicom.header import sop_class
 from monai_conformal.dicom.values import text_of
+from monai_conformal.settings import OneOrMore, Settings
 
 NOT_AN_IMAGE = "not an image"
 OUR_OWN = "our own output"
@@ -19,27 +20,24 @@ OUR_OWN = "our own output"
 _MAPS = (uid.RTDoseStorage, uid.SegmentationStorage, uid.ParametricMapStorage, uid.MRSpectroscopyStorage)
 _ATTRIBUTE_OF_RULE = {"modality": "Modality", "presentation_intent": "PresentationIntentType"}
 
-_Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
-_Values = Annotated[tuple[_Text, ...], Field(min_length=1), _OneOrMore]
+_Text = Annotated[str, Field(min_length=1)]
+_Values = Annotated[tuple[_Text, ...], Field(min_length=1), OneOrMore]
 
 
-class Selection(BaseModel):
+class Selection(Settings):
     """An image must pass every rule given. One that lacks what a rule reads fails it, unless `allow_missing` names it.
 
     Values are compared without regard to letter case, spaces and underscores; numbers as numbers.
     """
-
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
     modality: _Values | None = None
     body_part: _Values | None = None
     view: _Values | None = None
     laterality: _Values | None = None
     presentation_intent: _Values | None = None
-    min_age: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
-    attributes: dict[str, _Values] = {}
-    allow_missing: Annotated[tuple[_Text, ...], _OneOrMore] = ()
+    min_age: Annotated[float, Field(ge=0)] | None = None
+    attributes: dict[str, _Values] = {}  # noqa: RUF012
+    allow_missing: Annotated[tuple[_Text, ...], OneOrMore] = ()
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

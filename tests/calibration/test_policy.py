@@ -61,6 +61,9 @@ def test_anchors_and_merge_keys(read):
         ("alpha: 0.1\nfindings:\n- a: {classes: a}", "no dash in front"),
         ("alpha: 0.1\nclasses: [a, null]", "classes.2: is empty.*null needs quotes"),
         ("alpha: !!float x", "line 1: a tag"),
+        ('alpha: 0.1\nclasses: ["\\UFFFFFFFF"]', "line 2: .* is no character.*single quotes"),
+        ('alpha: "\\U00110000"', "line 1: .* is no character"),
+        ('alpha: 0.1\nclasses: [a, "\\uD800"]', "classes.2"),
     ],
     ids=lambda value: value[:40],
 )

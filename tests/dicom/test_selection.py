@@ -70,7 +70,12 @@ def test_further_rules(rules, tags, reason):
 
 @pytest.mark.parametrize(
     ("rules", "message"),
-    [({"attributes": {"Modallity": "CR"}}, "Did you mean"), ({"allow_missing": "view"}, "not among the rules")],
+    [
+        ({"attributes": {"Modallity": "CR"}}, "Did you mean"),
+        ({"allow_missing": "view"}, "not among the rules"),
+        ({"modality": "CR, DX"}, "put several in brackets"),
+        ({"modalty": "CR"}, "Did you mean 'modality'"),
+    ],
 )
 def test_rules_that_could_never_apply_are_refused(rules, message):
     with pytest.raises(ValidationError, match=message):
