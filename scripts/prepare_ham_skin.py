@@ -7,17 +7,9 @@ fitzpatrick, which is empty unless cases.csv has it. The official test split is 
 id, so that calibration and test cases are exchangeable, which those of the two official splits are not.
 """
 
-import argparse
-import csv
-import hashlib
-import zipfile
-from pathlib import Path
+from image_tables import argument_parser, patient_hash, read_cases, write_splits
 
 COLUMNS = ["id", "image", "label", "patient_id", "sex", "age", "fitzpatrick"]
-
-
-def patient_hash(case: dict[str, str]) -> int:
-    return int(hashlib.sha256(case["patient_id"].encode()).hexdigest(), 16)
 
 
 def split_of(case: dict[str, str]) -> str:
@@ -25,25 +17,13 @@ def split_of(case: dict[str, str]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, metavar="DATA")
-    parser.add_argument("out", type=Path, metavar="OUT")
+    parser = argument_parser(__doc__)
     parser.add_argument("--train-images", type=int, metavar="N", help="train on a fixed random sample of this size")
     args = parser.parse_args()
-
-    with (args.data / "cases.csv").open(newline="", encoding="utf-8-sig") as file:
-        cases = sorted(csv.DictReader(file), key=patient_hash)
-    with zipfile.ZipFile(args.data / "images.zip") as images:
-        for case in cases:
-            images.extract(f"{case['id']}.jpg", args.out / "images")
-            case["image"] = f"images/{case['id']}.jpg"
-    for split in ("train", "calibration", "test"):
-        rows = [case for case in cases if split_of(case) == split][: args.train_images if split == "train" else None]
-        with (args.out / f"{split}.csv").open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, COLUMNS, extrasaction="ignore")
-            writer.writeheader()
-            writer.writerows(rows)
-        print(f"{split}.csv: {len(rows)} images of {len({row['patient_id'] for row in rows})} patients")
+    cases = sorted(read_cases(args.data), key=patient_hash)
+    splits = {split: [case for case in cases if split_of(case) == split] for split in ("train", "calibration", "test")}
+    splits["train"] = splits["train"][: args.train_images]
+    write_splits(args.data, args.out, splits, COLUMNS)
 
 
 if __name__ == "__main__":
