@@ -1,10 +1,18 @@
 """The error that users are meant to read."""
 
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class InputError(ValueError):
     """Bad input. The message names the file, the row or key, and the cure."""
+
+
+def kind_and_place(error: BaseException) -> str:
+    """An unforeseen error without its text, which may quote a patient's data."""
+    places = [f" in {Path(at.filename).name}, line {at.lineno}" for at in traceback.extract_tb(error.__traceback__)]
+    return type(error).__name__ + "".join(places[-1:])
 
 
 def listed(items: Iterable[object], most: int = 5) -> str:

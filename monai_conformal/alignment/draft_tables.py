@@ -15,7 +15,7 @@ _RESERVED = re.compile(
     r"id|draft|reference|aligned|score|likelihood|drafter|calibration|confidence|patient_id"
     r"|sample_\d+|(feature|finding)_.+"
 )
-_VERDICTS = {"": None, "1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+VERDICTS = {"": None, "1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 def read_drafts(path: Path | str, referenced: bool = False) -> list[Draft]:
@@ -56,9 +56,9 @@ def read_drafts(path: Path | str, referenced: bool = False) -> list[Draft]:
 def read_verdicts(table: Table) -> list[bool | None]:
     cells = [re.sub(r"(?i)^([01])([.,]0+)?e\+?0+$", r"\1", cell) for cell in table.column("aligned")]  # 1.00E+00
     for row, cell in enumerate(cells):
-        if comparable(cell) not in _VERDICTS:
+        if comparable(cell) not in VERDICTS:
             raise InputError(f"{table.where(row)}: aligned is {cell!r:.40}. Give 0 or 1.")
-    return [_VERDICTS[comparable(cell)] for cell in cells]
+    return [VERDICTS[comparable(cell)] for cell in cells]
 
 
 def write_drafts(path: Path, drafts: Sequence[Draft]) -> None:

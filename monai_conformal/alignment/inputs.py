@@ -2,15 +2,16 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, get_args
 
 from monai_conformal.alignment.drafts import MAX_CHARACTERS, MAX_SAMPLES, Draft
+from monai_conformal.calibration.decision import State
 from monai_conformal.calibration.names import as_text
 from monai_conformal.calibration.tables import header_key
 from monai_conformal.errors import InputError, listed
 from monai_conformal.stored import Stored
 
-_STATES = ("ruled_in", "ruled_out", "undetermined")
+_STATES = get_args(State)
 
 
 class Inputs(Stored):

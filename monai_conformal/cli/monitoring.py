@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from monai_conformal.cli.console import check_out
+from monai_conformal.cli.operating import NodeFile
 from monai_conformal.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,7 +20,6 @@ labels = typer.Typer(no_args_is_help=True, help="Give a node the true labels of 
 calibrations = typer.Typer(no_args_is_help=True, help="Compare a node's calibrations, switch, or go back.")
 
 _DAYS = ["%Y-%m-%d"]
-_Config = Annotated[Path | None, typer.Option(help="The node file. Without one, the ledger in node-data.")]
 _Model = Annotated[str | None, typer.Option(help="The model's name, if the node has several.")]
 _Id = Annotated[str, typer.Argument(metavar="ID", help="A calibration, as `calibration list` names it.")]
 _Complete = Annotated[
@@ -31,7 +31,7 @@ _Complete = Annotated[
 @labels.command("import")
 def import_(
     table: Annotated[Path, typer.Argument(help="With id, and label, reference or aligned.")],
-    config: _Config = None,
+    config: NodeFile = None,
     model: _Model = None,
     complete: _Complete = None,
 ) -> None:
@@ -49,7 +49,7 @@ def import_(
 @labels.command()
 def export(
     out: Annotated[Path, typer.Option(help="The table to fill in: CSV, TSV or xlsx.")],
-    config: _Config = None,
+    config: NodeFile = None,
     model: _Model = None,
     complete: _Complete = None,
 ) -> None:
@@ -62,7 +62,7 @@ def export(
 
 
 @labels.command()
-def restart(config: _Config = None, model: _Model = None) -> None:
+def restart(config: NodeFile = None, model: _Model = None) -> None:
     """Give up on all drawn cases that wait, and go on with those to come."""
     from monai_conformal.node.monitoring.labelling import restart_sample
 
@@ -72,7 +72,7 @@ def restart(config: _Config = None, model: _Model = None) -> None:
 
 
 def recalibrate(
-    config: _Config = None,
+    config: NodeFile = None,
     model: _Model = None,
     since: Annotated[datetime | None, typer.Option(formats=_DAYS, help="Only cases from this day on.")] = None,
 ) -> None:
@@ -86,7 +86,7 @@ def recalibrate(
 
 
 @calibrations.command("list")
-def list_(config: _Config = None, model: _Model = None) -> None:
+def list_(config: NodeFile = None, model: _Model = None) -> None:
     """List a model's calibrations, newest first."""
     from monai_conformal.node.monitoring.switching import list_calibrations
 
@@ -97,7 +97,7 @@ def list_(config: _Config = None, model: _Model = None) -> None:
 
 
 @calibrations.command()
-def compare(name: _Id, config: _Config = None, model: _Model = None) -> None:
+def compare(name: _Id, config: NodeFile = None, model: _Model = None) -> None:
     """Show again how a proposed calibration compared with the one then in use."""
     from monai_conformal.node.monitoring.comparison_text import comparison_lines
     from monai_conformal.node.monitoring.switching import find_calibration
@@ -110,7 +110,7 @@ def compare(name: _Id, config: _Config = None, model: _Model = None) -> None:
 
 
 @calibrations.command()
-def switch(name: _Id, config: _Config = None, model: _Model = None) -> None:
+def switch(name: _Id, config: NodeFile = None, model: _Model = None) -> None:
     """Use a calibration and its gate from the next study on."""
     from monai_conformal.node.monitoring import switching
 
@@ -120,7 +120,7 @@ def switch(name: _Id, config: _Config = None, model: _Model = None) -> None:
 
 
 @calibrations.command()
-def rollback(config: _Config = None, model: _Model = None) -> None:
+def rollback(config: NodeFile = None, model: _Model = None) -> None:
     """Go back to the calibration before this one. Its alarms stand again."""
     from monai_conformal.node.monitoring.switching import roll_back
 

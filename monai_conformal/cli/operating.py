@@ -11,12 +11,12 @@ from monai_conformal.errors import InputError, listed
 if TYPE_CHECKING:
     from sqlalchemy import Engine
 
-_Config = Annotated[Path | None, typer.Option(help="The node file. Without one, the ledger in node-data.")]
+NodeFile = Annotated[Path | None, typer.Option(help="The node file. Without one, the ledger in node-data.")]
 _Study = Annotated[str | None, typer.Option(help="A study's number in the log, its UID or its accession number.")]
 
 
 def status(
-    config: _Config = None,
+    config: NodeFile = None,
     study: _Study = None,
     as_json: Annotated[bool, typer.Option("--json", help="Write JSON.")] = False,
 ) -> None:
@@ -41,7 +41,7 @@ def status(
 
 
 def resend(
-    config: _Config = None,
+    config: NodeFile = None,
     destination: Annotated[str | None, typer.Option(help="Only to this one, named as status names it.")] = None,
     study: _Study = None,
 ) -> None:
@@ -60,7 +60,7 @@ def resend(
     typer.echo(f"The node will send {count} object{'s' * (count > 1)} again." if count else "Nothing to send again.")
 
 
-def retry(config: _Config = None, study: _Study = None) -> None:
+def retry(config: NodeFile = None, study: _Study = None) -> None:
     """Score again the studies that failed or were set aside, or one study."""
     from monai_conformal.node.config import read_config
     from monai_conformal.node.database import open_ledger

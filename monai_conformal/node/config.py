@@ -12,7 +12,7 @@ from monai_conformal.dicom.selection import Selection
 from monai_conformal.node.destinations import Destination, by_name
 from monai_conformal.node.doors import Doors
 from monai_conformal.node.monitoring.settings import Monitoring
-from monai_conformal.node.retention import Retention
+from monai_conformal.node.retention_settings import Retention
 from monai_conformal.node.web_settings import Web
 from monai_conformal.settings import OneOrMore, Settings, read_yaml
 

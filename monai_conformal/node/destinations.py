@@ -2,7 +2,6 @@
 
 import ssl
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, HttpUrl, ValidationError, model_validator
@@ -11,7 +10,6 @@ from monai_conformal.errors import InputError
 from monai_conformal.node.addresses import Host, Title
 from monai_conformal.node.credentials import Credentials
 from monai_conformal.node.tls import Tls
-from monai_conformal.reports.sr_forms import SR_CLASSES, sr_form
 from monai_conformal.settings import AnyCase, OneOrMore, Settings
 
 
@@ -84,23 +82,3 @@ def by_name(destinations: Sequence[Destination]) -> dict[str, Destination]:
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"Two destinations are both {repeated[0]}. Give each its own name.")
     return dict(zip(names, destinations, strict=True))
-
-
-def file_key(kind: str, destination: str) -> str:
-    """Among a report's files, the form that this destination gets in place of the usual one."""
-    return f"{kind} for {destination}"
-
-
-def outgoing(
-    destinations: Mapping[str, Destination], files: dict[str, Path]
-) -> tuple[dict[str, Path], list[tuple[str, str]]]:
-    """A report's files by kind, with the forms that destinations ask for, and each (destination, kind) to send."""
-    sends: list[tuple[str, str]] = [
-        (name, kind) for name, one in destinations.items() for kind in dict.fromkeys(one.kinds)
-    ]
-    forms = {
-        file_key("sr", name): sr_form(files["sr"], SR_CLASSES[one.sr_class])
-        for name, one in destinations.items()
-        if "sr" in one.kinds and one.sr_class != "comprehensive_3d"
-    }
-    return files | forms, sends

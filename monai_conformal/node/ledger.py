@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Engine, Table, func, select, tuple_
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy import ColumnElement, Connection, Engine, func, select, tuple_
 
-from monai_conformal.node.schema import arrivals, deliveries, reports, runs, studies
+from monai_conformal.node.schema import UNFINISHED, arrivals, deliveries, insert_into, reports, runs, studies
 from monai_conformal.node.worklist import list_report
 
 _LONGEST_ACCESSION = 64
@@ -57,7 +56,7 @@ class Ledger:
         if accession and accession.isprintable():
             waiting["accession"] = accession[:_LONGEST_ACCESSION]
         upsert = (
-            self._insert(studies)
+            insert_into(self.engine, studies)
             .values(uid=study_uid, revision=1, drawn=self._lots.random() < self._label_share, **waiting)
             .on_conflict_do_update(index_elements=["uid"], set_={"revision": studies.c.revision + 1, **waiting})
             .returning(studies.c.id, studies.c.revision)
@@ -103,13 +102,10 @@ class Ledger:
                 found[file] = Image(file, state, came_again=file in found)
         return list(found.values())
 
-    def files(self, revision: Revision) -> list[str]:
-        return [image.file for image in self.images(revision)]
-
     def begin_run(self, revision: Revision, model: str) -> int | None:
         """Count a try before it starts, so that one which kills the process counts too. None if the run has ended."""
         upsert = (
-            self._insert(runs)
+            insert_into(self.engine, runs)
             .values(study=revision.study, revision=revision.number, model=model, state="running", tries=1, reason="")
             .on_conflict_do_update(
                 index_elements=runs.primary_key, set_={"tries": runs.c.tries + 1}, where=runs.c.state == "running"
@@ -169,16 +165,13 @@ class Ledger:
             return [Run(row.study, row.model, row.state, row.reason) for row in rows]
 
     def unfinished_studies(self) -> int:
-        query = select(func.count()).where(studies.c.state.in_(["waiting", "queued"]))
+        query = select(func.count()).where(studies.c.state.in_(UNFINISHED))
         with self.engine.connect() as connection:
             return connection.execute(query).scalar_one()
 
     def _change_study(self, which: ColumnElement[bool], **values: object) -> None:
         with self.engine.begin() as connection:
             connection.execute(studies.update().where(which).values(**values))
-
-    def _insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
-        return sqlite.insert(table) if self.engine.name == "sqlite" else postgresql.insert(table)
 
 
 def insert_report(

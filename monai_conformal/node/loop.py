@@ -2,12 +2,12 @@
 
 import logging
 import threading
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Self
 
 from sqlalchemy.exc import OperationalError
+
+from monai_conformal.errors import kind_and_place
 
 log = logging.getLogger(__name__)
 
@@ -16,13 +16,12 @@ _PAUSE_AFTER_ERROR = 5
 
 
 def described(error: BaseException) -> str:
-    """An unforeseen error by its kind and place. Its text is left out, since it may quote a patient's data."""
+    """An unforeseen error, in words that are fit for the log."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     if isinstance(error, OperationalError):
         return f"the database is out of reach or out of room ({type(error.orig).__name__})"
-    places = [f" in {Path(at.filename).name}, line {at.lineno}" for at in traceback.extract_tb(error.__traceback__)]
-    return type(error).__name__ + "".join(places[-1:])
+    return kind_and_place(error)
 
 
 class Loop:

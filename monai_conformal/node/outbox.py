@@ -10,10 +10,8 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Engine, exists, func, select
 
-from monai_conformal.node.destinations import file_key
-from monai_conformal.node.schema import deliveries, reports
-
-WAITING = ("pending", "refused")
+from monai_conformal.node.outgoing import file_key
+from monai_conformal.node.schema import UNSENT, deliveries, reports
 
 _other, _other_report = deliveries.alias(), reports.alias()
 _SAME_CHAIN = (_other_report.c.study == reports.c.study) & (_other_report.c.model == reports.c.model)
@@ -40,7 +38,7 @@ class Outbox:
     def __init__(self, engine: Engine, destination: str) -> None:
         self._engine, self._destination = engine, destination
         self._ours = deliveries.c.destination == destination
-        self._waiting = self._ours & deliveries.c.state.in_(WAITING)
+        self._waiting = self._ours & deliveries.c.state.in_(UNSENT)
         self._other = (_other.c.report == _other_report.c.id) & (_other.c.destination == destination)
         # Written as "not in", so that the database starts from the study and not from all that wait.
         ahead = exists().where(self._other, _EARLIER, _other.c.state.not_in(["sent", "superseded", "expired"]))
@@ -126,7 +124,7 @@ class Outbox:
 
 def pending_deliveries(engine: Engine) -> dict[str, int]:
     """How many objects wait, refused ones too, by destination."""
-    query = select(deliveries.c.destination, func.count()).where(deliveries.c.state.in_(WAITING))
+    query = select(deliveries.c.destination, func.count()).where(deliveries.c.state.in_(UNSENT))
     with engine.connect() as connection:
         return {row[0]: row[1] for row in connection.execute(query.group_by(deliveries.c.destination))}
 
@@ -140,7 +138,7 @@ def resend(engine: Engine, destination: str | None, study: int | None) -> int:
         of_study = select(reports.c.id).where(reports.c.study == study)
         change = change.where(deliveries.c.report.in_(of_study))
     with engine.begin() as connection:
-        count = connection.execute(change.where(deliveries.c.state.in_(WAITING))).rowcount
+        count = connection.execute(change.where(deliveries.c.state.in_(UNSENT))).rowcount
         if study is not None:
             current = deliveries.c.report.in_(of_study.where(~exists().where(_LATER)))
             again = change.where(current, deliveries.c.state == "sent").values(state="pending", attempts=0)

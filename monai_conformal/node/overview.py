@@ -7,20 +7,27 @@ from sqlalchemy import Connection, Engine, Executable, func, select
 
 from monai_conformal.node.actions import recent_actions
 from monai_conformal.node.monitoring.state import monitoring_status
-from monai_conformal.node.schema import arrivals, deliveries, reports, runs, studies
-
-Record = dict[str, Any]
+from monai_conformal.node.schema import (
+    LARGEST_NUMBER,
+    UNFINISHED,
+    UNSENT,
+    Record,
+    arrivals,
+    deliveries,
+    reports,
+    runs,
+    studies,
+)
 
 MOST_LISTED = 20
 MOST_PER_STUDY = 1000
-_LARGEST_NUMBER = 2**31 - 1
 
 
 def overview(engine: Engine, destinations: Iterable[str]) -> Record:
     """The queue, the failures, the models and the deliveries. Times are seconds since 1970."""
     configured = list(destinations)
     with engine.connect() as connection:
-        unsent = select(deliveries.c.destination).where(deliveries.c.state.in_(["pending", "refused"])).distinct()
+        unsent = select(deliveries.c.destination).where(deliveries.c.state.in_(UNSENT)).distinct()
         names = dict.fromkeys([*configured, *connection.scalars(unsent)])
         return {
             "queue": _queue(connection),
@@ -38,7 +45,7 @@ def find_studies(engine: Engine, key: str) -> list[int]:
     if not (key and key.isprintable()):
         return []
     matches = (studies.c.uid == key) | (studies.c.accession == key)
-    if key.isdecimal() and len(key) <= 10 and key == str(int(key)) and int(key) <= _LARGEST_NUMBER:
+    if key.isdecimal() and len(key) <= 10 and key == str(int(key)) and int(key) <= LARGEST_NUMBER:
         matches |= studies.c.id == int(key)
     with engine.connect() as connection:
         return list(connection.scalars(select(studies.c.id).where(matches).order_by(-studies.c.id).limit(MOST_LISTED)))
@@ -84,7 +91,7 @@ def _queue(connection: Connection) -> Record:
     def count(state: str) -> int:
         return connection.execute(select(func.count()).where(studies.c.state == state)).scalar_one()
 
-    oldest = select(func.min(studies.c.last_arrival)).where(studies.c.state.in_(["waiting", "queued"]))
+    oldest = select(func.min(studies.c.last_arrival)).where(studies.c.state.in_(UNFINISHED))
     return {"waiting": count("waiting"), "queued": count("queued"), "oldest": connection.scalar(oldest)}
 
 

@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterable, Iterator
 from textwrap import wrap
 
-from monai_conformal.node.overview import MOST_LISTED, Record
+from monai_conformal.node.overview import MOST_LISTED
+from monai_conformal.node.schema import Record
 
 _LONGEST_LINE = 600
 

@@ -8,12 +8,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from typing import Any, Self
 from uuid import uuid4
 
-from sqlalchemy import ColumnElement, Double, Engine, Row, Table, cast, func, select
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy import ColumnElement, Double, Engine, Row, cast, func, select
 from sqlalchemy.exc import DBAPIError
 
 from monai_conformal.node.loop import POLL_SECONDS, Loop
-from monai_conformal.node.schema import duties, processes
+from monai_conformal.node.schema import DAY, duties, insert_into, processes
 from monai_conformal.node.spool import Spool
 
 log = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ class Presence:
     def holds(self, duty: str) -> bool:
         """Takes the duty if no living process has it."""
         vacant = duties.c.holder.not_in(select(processes.c.id))
-        claim = self._insert(duties).values(name=duty, holder=self.id)
+        claim = insert_into(self._engine, duties).values(name=duty, holder=self.id)
         claim = claim.on_conflict_do_update(index_elements=["name"], set_={"holder": self.id}, where=vacant)
         holder = select(duties.c.holder).where(duties.c.name == duty, ~vacant)
         with self._engine.begin() as connection:
@@ -64,7 +63,9 @@ class Presence:
 
     def _beat(self) -> float:
         now = _now(self._engine)
-        row = self._insert(processes).values(id=self.id, host=socket.gethostname(), roles=self._roles, heartbeat=now)
+        row = insert_into(self._engine, processes).values(
+            id=self.id, host=socket.gethostname(), roles=self._roles, heartbeat=now
+        )
         with self._engine.begin() as connection:
             connection.execute(row.on_conflict_do_update(index_elements=["id"], set_={"heartbeat": now}))
         earlier, self._last_beat = self._last_beat, time.monotonic()
@@ -80,9 +81,6 @@ class Presence:
     def _delete(self, which: ColumnElement[bool]) -> Sequence[Row[Any]]:
         with self._engine.begin() as connection:
             return connection.execute(processes.delete().where(which).returning(processes)).all()
-
-    def _insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
-        return sqlite.insert(table) if self._engine.name == "sqlite" else postgresql.insert(table)
 
 
 class Duty:
@@ -125,5 +123,5 @@ def live_processes(engine: Engine, takeover_seconds: float) -> Sequence[Row[Any]
 def _now(engine: Engine) -> ColumnElement[float]:
     """By the database's clock, since those of two machines may differ."""
     if engine.name == "sqlite":
-        return cast((func.julianday("now") - _JULIAN_1970) * 86_400, Double)
+        return cast((func.julianday("now") - _JULIAN_1970) * DAY, Double)
     return cast(func.extract("epoch", func.clock_timestamp()), Double)

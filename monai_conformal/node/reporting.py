@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from monai_conformal.errors import InputError
-from monai_conformal.node.destinations import Destination, outgoing
+from monai_conformal.node.destinations import Destination
 from monai_conformal.node.ledger import Image, KeptReport, Ledger, Revision
 from monai_conformal.node.loop import described
 from monai_conformal.node.monitoring.recording import NewCase
+from monai_conformal.node.outgoing import outgoing
 from monai_conformal.node.seals import review_holds
 from monai_conformal.node.spool import Spool
 

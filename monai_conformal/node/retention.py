@@ -1,41 +1,22 @@
 """Delete images, and the pictures that show them, when their time is up. Decisions stay."""
 
 import logging
-import re
 import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
 from sqlalchemy import ColumnElement, Connection, select
 
 from monai_conformal.node.ledger import Ledger
-from monai_conformal.node.schema import arrivals, deliveries, reports, studies
+from monai_conformal.node.retention_settings import Retention
+from monai_conformal.node.schema import DAY, UNSENT, arrivals, deliveries, reports, studies
 from monai_conformal.node.spool import Spool
-from monai_conformal.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_DAY = 86_400
 _SECONDS_BETWEEN_SWEEPS = 3600
 _STUDIES_AT_ONCE = 200
-_MOST_DAYS = 36_500
-
-
-def _days(value: object) -> float | str:
-    text = str(value).lower().replace(" ", "").replace(",", ".")
-    with suppress(ValueError):
-        if text == "forever":
-            return text
-        if 0 < float(text) <= _MOST_DAYS and not re.fullmatch(r"[1-9]\d*\.\d{3}", text):  # 1,000 is not one day
-            return float(text)
-    raise ValueError(f"{value!r} is not a number of days above 0 and up to {_MOST_DAYS}. Write it like 30, or forever")
-
-
-class Retention(Settings):
-    days: Annotated[float | Literal["forever"], BeforeValidator(_days)] = 30
 
 
 def sweep(ledger: Ledger, spool: Spool, retention: Retention) -> float:
@@ -43,7 +24,7 @@ def sweep(ledger: Ledger, spool: Spool, retention: Retention) -> float:
     if retention.days == "forever":
         return _SECONDS_BETWEEN_SWEEPS
     now = time.time()
-    expired = _expired(now - retention.days * _DAY)
+    expired = _expired(now - retention.days * DAY)
     query = select(studies.c.id).where(expired).order_by(studies.c.last_arrival).limit(_STUDIES_AT_ONCE)
     with ledger.engine.connect() as connection:
         due = connection.scalars(query).all()
@@ -58,12 +39,12 @@ def sweep(ledger: Ledger, spool: Spool, retention: Retention) -> float:
         log.info("Deleted the images of %d studies, after %g days", deleted, retention.days)
     if deleted and len(due) == _STUDIES_AT_ONCE:
         return 1
-    _delete_orphans(ledger, spool, now - max(retention.days, 1) * _DAY)
+    _delete_orphans(ledger, spool, now - max(retention.days, 1) * DAY)
     return _SECONDS_BETWEEN_SWEEPS
 
 
 def _expired(before: float) -> ColumnElement[bool]:
-    unsent = select(reports.c.study).join(deliveries).where(deliveries.c.state.in_(["pending", "refused"]))
+    unsent = select(reports.c.study).join(deliveries).where(deliveries.c.state.in_(UNSENT))
     finished = (studies.c.state == "done") & studies.c.id.not_in(unsent)
     return studies.c.holds_images & (studies.c.last_arrival < before) & finished
 

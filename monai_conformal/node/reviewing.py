@@ -14,9 +14,10 @@ from monai_conformal.dicom.header import read_header
 from monai_conformal.errors import InputError, listed
 from monai_conformal.node.actions import log_action
 from monai_conformal.node.contradicting import stated_rule_outs
-from monai_conformal.node.destinations import Destination, outgoing
+from monai_conformal.node.destinations import Destination
 from monai_conformal.node.ledger import KeptReport, Ledger, Revision, insert_report
 from monai_conformal.node.monitoring.versions import load_gate
+from monai_conformal.node.outgoing import outgoing
 from monai_conformal.node.schema import monitors, runs, studies
 from monai_conformal.node.seals import seal
 from monai_conformal.node.spool import Spool

@@ -1,10 +1,13 @@
 """The ledger's tables. A change here needs a migration. Times are seconds since 1970."""
 
+from typing import Any
+
 from sqlalchemy import (
     JSON,
     Boolean,
     Column,
     Double,
+    Engine,
     ForeignKey,
     Index,
     Integer,
@@ -16,6 +19,20 @@ from sqlalchemy import (
     false,
     true,
 )
+from sqlalchemy.dialects import postgresql, sqlite
+
+Record = dict[str, Any]
+
+DAY = 86_400
+LARGEST_NUMBER = 2**31 - 1  # of a row
+UNFINISHED = ("waiting", "queued")  # states of a study
+UNSENT = ("pending", "refused")  # states of a delivery
+
+
+def insert_into(engine: Engine, table: Table) -> sqlite.Insert | postgresql.Insert:
+    """One that has `on_conflict_do_update`."""
+    return sqlite.insert(table) if engine.name == "sqlite" else postgresql.insert(table)
+
 
 metadata = MetaData()
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from monai_conformal.alignment.draft_tables import write_drafts
+from monai_conformal.alignment.draft_tables import VERDICTS, write_drafts
 from monai_conformal.alignment.drafts import Draft
 from monai_conformal.alignment.policy import as_gate_policy
 from monai_conformal.calibration.names import comparable
@@ -12,7 +12,7 @@ from monai_conformal.calibration.tables import header_key
 from monai_conformal.dicom.header import find_files
 from monai_conformal.errors import InputError, listed
 from monai_conformal.pipeline.cases import Tally
-from monai_conformal.pipeline.drafting import Drafted, StudyDrafter
+from monai_conformal.pipeline.drafting import Drafted, StudyDrafter, with_writing_of
 from monai_conformal.pipeline.grouping import gather_cases
 from monai_conformal.pipeline.infer import NO_LABEL, check_table_out
 from monai_conformal.pipeline.labels import Labels
@@ -22,7 +22,6 @@ from monai_conformal.pipeline.top_class import NAME, TopClass
 from monai_conformal.progress import Progress, quietly
 
 _USUAL_ATTRIBUTES = ("sex", "age", "ethnicity", "view")
-_VERDICTS = {"": None, "1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 def draft_folder(
@@ -51,7 +50,7 @@ def draft_folder(
     if isinstance(write.writer, TopClass):
         texts = {comparable(name): text for name, text in write.writer.texts.items()}
     if table:
-        _check_cells(table, "aligned", list(_VERDICTS))
+        _check_cells(table, "aligned", list(VERDICTS))
         _check_cells(table, "label", ["", *texts] if texts else [])
     studies = StudyFolder(folder, files, model, progress)
     rows = _rows_by_study(table, studies, folder) if table else {}
@@ -93,7 +92,7 @@ def _rows_by_study(table: Labels, studies: StudyFolder, folder: Path) -> dict[st
 
 def _judged(draft: Draft, row: dict[str, str], texts: dict[str, str]) -> Draft:
     """The plain drafter is right if it words the class under `label`."""
-    aligned = _VERDICTS[comparable(row.get("aligned", ""))]
+    aligned = VERDICTS[comparable(row.get("aligned", ""))]
     if aligned is None and (right := texts.get(comparable(row.get("label", "")))):
         aligned = draft.text == right
     return replace(draft, reference=row.get("reference"), aligned=aligned, patient_id=row["patient_id"])
@@ -110,5 +109,4 @@ def _alike(drafts: Sequence[Drafted]) -> list[Draft]:
         features=dict.fromkeys(written.features, 0),
         score=None if written.score is None else 0,
     )
-    parts = {key: getattr(blank, key) for key in ("text", "samples", "likelihood", "features", "score")}
-    return [replace(one.draft, **parts) if one.obstacle else one.draft for one in drafts]
+    return [with_writing_of(blank, one.draft) if one.obstacle else one.draft for one in drafts]

@@ -1,9 +1,7 @@
 """From a study's report to its draft: the one path for `draft`, `report` and the node."""
 
-import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monai_conformal.alignment.drafts import Draft
@@ -11,7 +9,7 @@ from monai_conformal.alignment.inputs import Inputs
 from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.dicom.attributes import is_header_attribute, read_attributes
 from monai_conformal.dicom.inputs import NOUNS, shared_attributes
-from monai_conformal.errors import InputError, listed
+from monai_conformal.errors import InputError, kind_and_place, listed
 from monai_conformal.pipeline import top_class
 from monai_conformal.pipeline.model import Model
 from monai_conformal.reports.content import Report
@@ -20,6 +18,11 @@ if TYPE_CHECKING:
     from monai_conformal.pipeline.drafter import BundleDrafter
 
 _FAILED = "The drafter failed on this study."
+WRITTEN_PARTS = ("text", "samples", "likelihood", "features", "score")
+
+
+def with_writing_of(source: Draft, draft: Draft) -> Draft:
+    return replace(draft, **{key: getattr(source, key) for key in WRITTEN_PARTS})
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,8 @@ class Drafted:
     error: str = ""
 
     def failed(self, error: Exception) -> "Drafted":
-        """An unforeseen error is told by its kind and place only, since its text may quote the draft."""
-        if isinstance(error, InputError):
-            told = str(error).replace(f"Draft {self.draft.id!r}", "The draft")
-        else:
-            *_, place = traceback.extract_tb(error.__traceback__)
-            told = f"{type(error).__name__} in {Path(place.filename).name}, line {place.lineno}"
+        is_foreseen = isinstance(error, InputError)
+        told = str(error).replace(f"Draft {self.draft.id!r}", "The draft") if is_foreseen else kind_and_place(error)
         return Drafted(self.draft, _FAILED, f"The draft is withheld: {told}")
 
 
@@ -100,7 +99,6 @@ class StudyDrafter:
         else:
             own = self.writer([source.file for source in report.images[0].sources])
             obstacle = "The drafter does not read this kind of image." if own.confidence == "non_diagnostic" else ""
-        parts = {key: getattr(own, key) for key in ("text", "samples", "likelihood", "features", "score")}
-        draft = replace(blank, **parts)
+        draft = with_writing_of(own, blank)
         Inputs.of([draft])  # one past the limits would stop a whole batch
         return Drafted(draft, obstacle)

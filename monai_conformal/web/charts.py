@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, floor
 
-from monai_conformal.node.monitoring.figures import DAY
-from monai_conformal.node.overview import Record
+from monai_conformal.node.schema import DAY, Record
 from monai_conformal.stats.metrics import binomial_interval
 
 

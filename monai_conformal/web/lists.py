@@ -9,10 +9,10 @@ from monai_conformal.node.monitoring.labelling import waiting
 from monai_conformal.node.monitoring.state import monitoring_status
 from monai_conformal.node.overview import find_studies, overview
 from monai_conformal.node.presence import live_processes
-from monai_conformal.node.schema import actions, studies, worklist
+from monai_conformal.node.schema import LARGEST_NUMBER, UNFINISHED, actions, studies, worklist
 from monai_conformal.web.queries import MOST_COUNTED, PAGE, conditions, listing, study_rows
 from monai_conformal.web.rendering import page
-from monai_conformal.web.site import LARGEST_NUMBER, Before, Form, Visit, Visitor, field
+from monai_conformal.web.site import Before, Form, Visit, Visitor, field
 
 routes = APIRouter()
 
@@ -60,7 +60,7 @@ def search(visit: Visitor, form: Form) -> Response:
 @routes.get("/queue")
 def queue(visit: Visitor) -> Response:
     site = visit.site
-    unfinished = select(studies).where(studies.c.state.in_(["waiting", "queued"])).order_by(studies.c.last_arrival)
+    unfinished = select(studies).where(studies.c.state.in_(UNFINISHED)).order_by(studies.c.last_arrival)
     return page(
         visit,
         "queue",

@@ -11,17 +11,16 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from sqlalchemy import func, select
 
-from monai_conformal.node.monitoring.figures import live_figures
+from monai_conformal.node.monitoring.figures import STATES, live_figures
 from monai_conformal.node.monitoring.state import monitoring_status
-from monai_conformal.node.overview import Record, overview
+from monai_conformal.node.overview import overview
 from monai_conformal.node.presence import live_processes
-from monai_conformal.node.schema import reports
+from monai_conformal.node.schema import Record, reports
 from monai_conformal.web.site import Site, site_of, token_of
 
 routes = APIRouter()
 
 _DAYS = 28
-_STATES = ("ruled_in", "ruled_out", "undetermined")
 
 
 @routes.get("/healthz")
@@ -75,7 +74,7 @@ def _drift(monitors: list[Record]) -> Iterator[Metric]:
     yield _gauge("alarms", "Standing drift alarms.", ["model"], alarms)
     labels = ["model", "group", "kind"]
     standing = {(one["model"], each["group"], each["kind"], 1) for one in monitors for each in one["alarms"]}
-    yield _gauge("alarm", "1 for each standing drift alarm.", labels, standing)
+    yield _gauge("group_in_alarm", "1 for each standing drift alarm.", labels, standing)
     for key, meaning in (("log_value", "its value"), ("log_level", "the value at which it alarms")):
         rows = [(one["model"], it["group"], it["kind"], it[key]) for one in monitors for it in one["martingales"]]
         yield _gauge(f"martingale_{key}", f"Natural log of {meaning}.", labels, rows)
@@ -89,7 +88,7 @@ def _outcomes(figures: list[Record]) -> Iterator[Metric]:
     cases = [(*key, kind, total[kind]) for key, total in totals for kind in ("cases", "non_diagnostic", "suspended")]
     yield _gauge("recent_cases", f"All, non-diagnostic and suspended cases {span}", [*labels, "kind"], cases)
     findings = [((*key, name), each) for key, total in totals for name, each in total["findings"].items()]
-    decisions = [(*key, state, each[state]) for key, each in findings for state in _STATES]
+    decisions = [(*key, state, each[state]) for key, each in findings for state in STATES]
     yield _gauge("recent_decisions", f"Decisions {span}", [*labels, "finding", "state"], decisions)
     shares = [((*key, "", "coverage"), total["coverage"]) for key, total in totals if total["coverage"]]
     shares += [((*key, kind), each[kind]) for key, each in findings for kind in ("misses", "false_alarms")]

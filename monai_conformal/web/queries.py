@@ -6,8 +6,18 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Row, exists, false, func, or_, select
 
-from monai_conformal.node.overview import Record
-from monai_conformal.node.schema import alarms, calibrations, cases, monitors, reports, runs, studies, worklist
+from monai_conformal.node.schema import (
+    DAY,
+    Record,
+    alarms,
+    calibrations,
+    cases,
+    monitors,
+    reports,
+    runs,
+    studies,
+    worklist,
+)
 from monai_conformal.web.site import Site
 
 PAGE = 50
@@ -78,7 +88,7 @@ def conditions(site: Site, status: list[Record]) -> dict[str, ColumnElement[bool
 
 def listing(site: Site, which: ColumnElement[bool], days: int, before: int, most: int = PAGE) -> Listing:
     """Newest first."""
-    recent = select(worklist.c.report).where(worklist.c.time >= time.time() - days * 86_400)
+    recent = select(worklist.c.report).where(worklist.c.time >= time.time() - days * DAY)
     if not (first := site.rows(recent.order_by(worklist.c.time).limit(1))):
         return Listing([], 0, None)
     found = select(worklist.c.report).select_from(_LISTED).where(which, worklist.c.report >= first[0].report)

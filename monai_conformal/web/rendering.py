@@ -13,6 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from monai_conformal.node.monitoring.state import monitoring_status
 from monai_conformal.reports.verification import readable_name
 from monai_conformal.web.site import Visit, form_token, token_of
+from monai_conformal.web.wording import Wording, moment
 
 _STYLE = (resources.files(__package__) / "templates/style.css").read_text(encoding="utf-8")
 
@@ -22,14 +23,10 @@ CONTENT_POLICY = (
 )
 
 
-def _moment(seconds: float | None, form: str = "%Y-%m-%d %H:%M") -> str:
-    return "–" if seconds is None else datetime.fromtimestamp(seconds).strftime(form)
-
-
 _templates = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
-_templates.filters |= {"moment": _moment, "readable_name": readable_name, "percent": "{:.1%}".format}
+_templates.filters |= {"moment": moment, "readable_name": readable_name, "percent": "{:.1%}".format}
 _templates.filters["pick"] = lambda record, key: record and record.get(key)  # `attribute` would split a name at dots
 _templates.filters["day"] = lambda text: re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text)
 _templates.globals |= {"style": _STYLE, "user": None, "problem": ""}
@@ -50,6 +47,7 @@ def page(visit: Visit, template: str, status: int = 200, /, **values: Any) -> HT
         csrf=form_token(token_of(visit.request)),
         monitors=monitors,
         suspends=visit.site.config.monitoring.suspend,
+        wording=Wording(visit.site),
         zone=datetime.now().astimezone().tzname(),
         **values,
     )

@@ -12,12 +12,12 @@ from starlette.datastructures import FormData
 
 from monai_conformal.node.config import NodeConfig
 from monai_conformal.node.ledger import Ledger
+from monai_conformal.node.schema import LARGEST_NUMBER
 from monai_conformal.node.spool import Spool
 from monai_conformal.node.web_settings import Web
 from monai_conformal.web.sessions import Sessions
 from monai_conformal.web.users import Role, User
 
-LARGEST_NUMBER = 2**31 - 1
 _LARGEST_FORM, _LARGEST_LOGIN = 2**19, 2**12
 _MOST_FIELDS = 2000
 

@@ -10,9 +10,8 @@ from sqlalchemy import Row, select
 from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.node.monitoring.labelling import cases_of
 from monai_conformal.node.monitoring.state import monitoring_status
-from monai_conformal.node.overview import Record
 from monai_conformal.node.reviewing import missed_findings, stored_cases
-from monai_conformal.node.schema import calibrations, reports, worklist
+from monai_conformal.node.schema import Record, calibrations, reports, worklist
 from monai_conformal.reports.content import ReportedImage, Source
 from monai_conformal.reports.previews import captioned
 from monai_conformal.web.queries import BLIND, group_in_alarm

@@ -8,8 +8,9 @@ from starlette.datastructures import FormData
 
 from monai_conformal.dicom.header import peek_header
 from monai_conformal.dicom.values import text_of
-from monai_conformal.node.overview import MOST_LISTED, history
-from monai_conformal.node.schema import actions, arrivals, reports, studies, worklist
+from monai_conformal.node.actions import recent_actions
+from monai_conformal.node.overview import history
+from monai_conformal.node.schema import arrivals, reports, studies, worklist
 from monai_conformal.web.rendering import page
 from monai_conformal.web.site import Number, Site, Visit, Visitor
 from monai_conformal.web.stored import StoredReport
@@ -38,7 +39,6 @@ def show_study(
     study = _study(site, number)  # first: whatever changes after this makes the page's forms stale
     current = select(reports).join(worklist).where(worklist.c.study == number).order_by(worklist.c.model)
     shown = [StoredReport(site, row) for row in site.rows(current)]
-    done = select(actions).where(actions.c.study == number).order_by(actions.c.id.desc()).limit(5 * MOST_LISTED)
     past = history(site.engine, number)
     return page(
         visit,
@@ -49,7 +49,7 @@ def show_study(
         shown=shown,
         runs=[run for run in past["runs"] if run["revision"] == study.revision],
         history=past,
-        actions=site.rows(done),
+        actions=recent_actions(site.engine, number),
         problem=problem,
         typed=typed or FormData(),
     )

@@ -11,7 +11,8 @@ from monai_conformal.node.jobs import Jobs
 from monai_conformal.node.ledger import KeptReport, Ledger
 from monai_conformal.node.outbox import Outbox, pending_deliveries
 from monai_conformal.node.overview import find_studies, history, overview
-from monai_conformal.node.retention import Retention, sweep
+from monai_conformal.node.retention import sweep
+from monai_conformal.node.retention_settings import Retention
 from monai_conformal.node.schema import metadata, runs
 from tests.node.peers import eventually, rows
 
@@ -51,7 +52,7 @@ def test_arrivals_at_once_each_make_a_revision_of_one_study(ledger):
     with ThreadPoolExecutor(4) as pool:
         revisions = sorted(pool.map(lambda number: arrive(ledger, image=str(number % 10)), range(20)))
     assert revisions == [(revisions[0].study, number) for number in range(1, 21)]
-    assert len(ledger.files(revisions[-1])) == 10
+    assert len(ledger.images(revisions[-1])) == 10
 
 
 def test_an_overtaken_revision_changes_nothing(ledger):
@@ -63,7 +64,7 @@ def test_an_overtaken_revision_changes_nothing(ledger):
     ledger.mark_done(first)
     ledger.reopen(first)
     assert ledger.longest_waiting()[0] == second
-    assert ledger.files(first) == []
+    assert ledger.images(first) == []
     assert rows(ledger, runs, "state") == [("overtaken",)]
     assert ledger.current_report(first.study, "chest") is None
 

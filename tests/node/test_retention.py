@@ -9,7 +9,8 @@ from monai_conformal.node import retention
 from monai_conformal.node.destinations import Destination
 from monai_conformal.node.outbox import resend
 from monai_conformal.node.reporting import Reporter
-from monai_conformal.node.retention import Retention, sweep
+from monai_conformal.node.retention import sweep
+from monai_conformal.node.retention_settings import Retention
 from monai_conformal.node.schema import deliveries, studies
 from monai_conformal.settings import validated
 from tests.images import radiograph

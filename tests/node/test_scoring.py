@@ -9,7 +9,8 @@ from monai_conformal.errors import InputError
 from monai_conformal.node.config import ModelEntry
 from monai_conformal.node.intake import Intake
 from monai_conformal.node.reporting import Reporter
-from monai_conformal.node.retention import Retention, sweep
+from monai_conformal.node.retention import sweep
+from monai_conformal.node.retention_settings import Retention
 from monai_conformal.node.schema import studies
 from monai_conformal.node.scoring import open_scorers
 from tests.images import radiograph, save

@@ -1,3 +1,4 @@
+import html
 import re
 from dataclasses import replace
 
@@ -141,3 +142,17 @@ def test_several_labels_for_one_of_two_images_and_another_models_doubt(tmp_path,
 @pytest.mark.parametrize(("count", "is_floor", "broken"), [(8, False, False), (12, False, True), (1, True, False)])
 def test_a_promise_is_broken_only_if_the_whole_interval_is_past_it(count, is_floor, broken):
     assert rate({"count": count, "of": 100}, 0.05, is_floor).breaks_promise is broken
+
+
+def test_actions_and_history_are_in_plain_words(rig):
+    client, number = rig.client("jane"), rig.score(study(OPEN))
+    for label in ("no_finding", "airspace"):
+        client.form(f"/studies/{number}", "/label")(label=label)
+    client.form(f"/studies/{number}", "/review")(verdict="reject", findings="withdraw")
+    history = client.get(f"/studies/{number}").text.partition('id="history"')[2]
+    assert "Any of 14 chest findings: undetermined" in history
+    for page in map(html.unescape, (history, client.get("/actions").text.partition("<main")[2])):
+        assert "model: tiny; label: No finding</small>" in page
+        assert "label: Airspace opacity; earlier label: No finding" in page
+        assert "the model's findings kept: no" in page
+        assert not re.search(r"[{\[]|None|True|False|no_finding", page)

@@ -9,7 +9,8 @@ from sqlalchemy import select
 
 from monai_conformal.node.actions import recent_actions
 from monai_conformal.node.monitoring.labelling import cases_of
-from monai_conformal.node.retention import Retention, sweep
+from monai_conformal.node.retention import sweep
+from monai_conformal.node.retention_settings import Retention
 from monai_conformal.node.schema import deliveries, reports, studies
 from monai_conformal.reports.reading import read_sr
 from tests.images import radiograph

@@ -7,8 +7,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Engine, Row, select
 
-from monai_conformal.node.monitoring.figures import DAY, contribution
-from monai_conformal.node.schema import calibrations, cases, monitors, tallies
+from monai_conformal.node.monitoring.figures import contribution
+from monai_conformal.node.schema import DAY, calibrations, cases, monitors, tallies
 from monai_conformal.node.worklist import check_labels
 
 Case = dict[str, Any]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from monai_conformal.node.monitoring.state import Record
+from monai_conformal.node.schema import Record
 
 
 def comparison_lines(comparison: Record) -> Iterator[str]:

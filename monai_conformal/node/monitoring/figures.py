@@ -8,13 +8,11 @@ from typing import Any
 from sqlalchemy import Engine, select
 
 from monai_conformal.calibration.names import comparable
-from monai_conformal.node.monitoring.state import Record, find_monitor, is_calibration
-from monai_conformal.node.schema import calibrations, tallies
-
-DAY = 86_400
+from monai_conformal.node.monitoring.state import find_monitor, is_calibration
+from monai_conformal.node.schema import DAY, Record, calibrations, tallies
 
 _EVERYONE = "all patients"
-_STATES = ("ruled_in", "ruled_out", "undetermined")
+STATES = ("ruled_in", "ruled_out", "undetermined")
 
 
 def contribution(decision: Mapping[str, Any], label: list[str] | None, outline: Record) -> Counter[str]:
@@ -39,7 +37,7 @@ def shown(counts: Counter[str], outline: Record) -> Record:
         "coverage": None if outline["task"] == "multilabel" else share("covered", "labelled"),
         "findings": {
             name: {
-                **{state: counts[f"{state} {name}"] for state in _STATES},
+                **{state: counts[f"{state} {name}"] for state in STATES},
                 "misses": share(f"ruled_out_with {name}", f"with {name}"),
                 "false_alarms": share(f"ruled_in_without {name}", f"without {name}"),
             }

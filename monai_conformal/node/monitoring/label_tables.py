@@ -19,9 +19,9 @@ from monai_conformal.errors import InputError, listed
 from monai_conformal.node.actions import log_action
 from monai_conformal.node.monitoring.book import open_book
 from monai_conformal.node.monitoring.labelling import checked_reference, listing
-from monai_conformal.node.monitoring.state import Record, find_monitor, is_waiting
+from monai_conformal.node.monitoring.state import find_monitor, is_waiting
 from monai_conformal.node.monitoring.versions import load_calibration
-from monai_conformal.node.schema import cases, studies
+from monai_conformal.node.schema import Record, cases, studies
 
 Period = tuple[float, float]
 _Item = TypeVar("_Item")

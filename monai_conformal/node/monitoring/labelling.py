@@ -10,14 +10,13 @@ from monai_conformal.errors import InputError, listed
 from monai_conformal.node.actions import log_action
 from monai_conformal.node.monitoring.book import counts, needs, open_book
 from monai_conformal.node.monitoring.state import (
-    Record,
     current_monitors,
     find_monitor,
     is_calibration,
     is_waiting,
     newest,
 )
-from monai_conformal.node.schema import calibrations, cases, monitors, studies
+from monai_conformal.node.schema import Record, calibrations, cases, monitors, studies
 
 LONGEST_REFERENCE = 20_000
 

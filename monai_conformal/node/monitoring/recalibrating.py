@@ -24,10 +24,10 @@ from monai_conformal.node.monitoring.book import counts, open_book
 from monai_conformal.node.monitoring.figures import by_group, contribution, shown
 from monai_conformal.node.monitoring.regating import drafts_under, judged, released
 from monai_conformal.node.monitoring.scored import tallied
-from monai_conformal.node.monitoring.state import Record, find_monitor, newest
+from monai_conformal.node.monitoring.state import find_monitor, newest
 from monai_conformal.node.monitoring.versions import keep, load_calibration, load_gate, outline_of
 from monai_conformal.node.monitoring.watching import Watcher
-from monai_conformal.node.schema import alarms, cases
+from monai_conformal.node.schema import Record, alarms, cases
 
 # A patient's key fixes their part for good, so no calibration or gate is ever fitted on those who compare.
 _GATE_FROM, _COMPARE_FROM = 0.45, 0.8
@@ -52,7 +52,8 @@ def propose(engine: Engine, model: str | None, user: str, since: float = 0) -> s
         if new.id == book.monitor.calibration:
             raise InputError(f"These cases give the calibration in use, {new.id}. {_MORE}")
         keep(book, new, gate, "ledger", start, no_gate=no_gate, comparison=comparison)
-        told = {"model": monitor.model, "new": new.id, "gate": gate and gate.id, **comparison["cases"]}
+        told = {"model": monitor.model, "new": new.id, "gate": gate and gate.id}
+        told |= {f"cases_to_{use}": count for use, count in comparison["cases"].items()}
         log_action(book.connection, user, "propose calibration", **told)
     return new.id
 

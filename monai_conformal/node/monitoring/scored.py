@@ -12,7 +12,7 @@ from monai_conformal.calibration.groups import group_name
 from monai_conformal.dicom.values import text_of
 from monai_conformal.node.monitoring.arrays import packed
 from monai_conformal.node.monitoring.recording import NewCase
-from monai_conformal.pipeline.drafting import Drafted, StudyDrafter
+from monai_conformal.pipeline.drafting import WRITTEN_PARTS, Drafted, StudyDrafter
 from monai_conformal.pipeline.studies import Evidence
 from monai_conformal.pipeline.top_class import TopClass
 from monai_conformal.reports.content import Report
@@ -63,7 +63,7 @@ def lasting_draft(drafter: StudyDrafter, report: Report, drafted: Drafted) -> di
         return {"text": "", "drafter": drafted.draft.drafter, "attributes": drafted.draft.attributes}
     if report.decision.confidence == "non_diagnostic":  # perhaps not under the next calibration
         drafted = drafter(replace(report, decision=replace(report.decision, confidence="uncertain")))
-    parts = ("text", "samples", "likelihood", "features", "score", "drafter", "attributes")
+    parts = (*WRITTEN_PARTS, "drafter", "attributes")
     try:
         text = json.dumps({key: getattr(drafted.draft, key) for key in parts}, allow_nan=False, default=float)
     except ValueError:

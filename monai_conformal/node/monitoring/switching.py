@@ -7,8 +7,8 @@ from sqlalchemy import Engine, select
 from monai_conformal.errors import InputError, listed
 from monai_conformal.node.actions import log_action
 from monai_conformal.node.monitoring.book import Book, open_book
-from monai_conformal.node.monitoring.state import Record, find_monitor, is_calibration, standing_alarms
-from monai_conformal.node.schema import calibrations
+from monai_conformal.node.monitoring.state import find_monitor, is_calibration, standing_alarms
+from monai_conformal.node.schema import Record, calibrations
 
 
 def list_calibrations(engine: Engine, model: str | None) -> list[Record]:

@@ -14,9 +14,9 @@ from monai_conformal.calibration.groups import group_name
 from monai_conformal.node.actions import NODE, log_action
 from monai_conformal.node.database import alone
 from monai_conformal.node.monitoring.book import Book, open_book
-from monai_conformal.node.monitoring.state import Record, is_calibration, newest
+from monai_conformal.node.monitoring.state import is_calibration, newest
 from monai_conformal.node.monitoring.switching import go_on_to
-from monai_conformal.node.schema import calibrations, monitors
+from monai_conformal.node.schema import Record, calibrations, monitors
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,10 @@ def outline_of(calibration: Calibration) -> Record:
         "classes": list(calibration.classes),
         "own_thresholds": [group_name(one.group) for one in calibration.groups if has_enough(calibration.policy, one)],
         "findings": {name: one.model_dump(mode="json", include=told) for name, one in calibration.findings.items()},
+        "titles": {
+            "classes": {name: calibration.class_title(name) for name in calibration.classes},
+            "findings": {name: calibration.finding_title(name) for name in calibration.findings},
+        },
     }
 
 

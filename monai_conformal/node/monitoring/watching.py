@@ -15,9 +15,9 @@ from monai_conformal.calibration.groups import Group, assign_groups, group_key, 
 from monai_conformal.node.actions import NODE, log_action
 from monai_conformal.node.monitoring.arrays import Rows, fits, scored_cases, true_labels
 from monai_conformal.node.monitoring.book import Book, is_usable, open_book
-from monai_conformal.node.monitoring.state import Record, is_calibration
+from monai_conformal.node.monitoring.state import is_calibration
 from monai_conformal.node.monitoring.versions import load_calibration
-from monai_conformal.node.schema import alarms, calibrations, cases, martingales, monitors, steps
+from monai_conformal.node.schema import Record, alarms, calibrations, cases, martingales, monitors, steps
 
 log = logging.getLogger(__name__)
 

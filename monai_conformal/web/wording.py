@@ -1,0 +1,72 @@
+"""The ledger's names and details in the words that a reader knows from the reports."""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from sqlalchemy import select
+
+from monai_conformal.node.schema import Record, calibrations, monitors
+from monai_conformal.web.site import Site
+
+_HEADINGS = {
+    "aligned": "the draft is right",
+    "complete": "complete for",
+    "counted": "newly counted",
+    "findings_kept": "the model's findings kept",
+    "in_alarm": "groups in alarm",
+    "kind": "seen in the",
+    "new": "new calibration",
+    "old": "old calibration",
+    "reference": "reference report",
+}
+
+
+def moment(seconds: float | None, form: str = "%Y-%m-%d %H:%M") -> str:
+    return "–" if seconds is None else datetime.fromtimestamp(seconds).strftime(form)
+
+
+class Wording:
+    """For one page. A name has the title that the newest of the model's calibrations to know it gave it."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def class_title(self, name: str, model: str) -> str:
+        return self._titles.get((model, "classes", name), name)
+
+    def finding_title(self, name: str, model: str) -> str:
+        return self._titles.get((model, "findings", name), name)
+
+    def details(self, details: Record) -> Iterator[str]:
+        """An action's details, each as `heading: value`."""
+        model = details.get("model", "")
+        yield from self._told({key: value for key, value in details.items() if key != "earlier"}, model)
+        yield from dict.fromkeys(
+            f"earlier {text}" for case in details.get("earlier", {}).values() for text in self._told(case, model)
+        )
+
+    def _told(self, details: Mapping[str, Any], model: str) -> Iterator[str]:
+        for key, value in details.items():
+            if value is not None and (text := self._value(key, value, model)):
+                yield f"{_HEADINGS.get(key, key.replace('_', ' '))}: {text}"
+
+    def _value(self, key: str, value: Any, model: str) -> str:
+        if key == "label":
+            return ", ".join(self.class_title(name, model) for name in value) or "none of the labels"
+        if key == "complete":  # it ends at the midnight after its last day
+            return f"{moment(value[0], '%Y-%m-%d')} to {moment(value[1] - 1, '%Y-%m-%d')}"
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return " and ".join(value) if isinstance(value, list) else str(value)
+
+    @cached_property
+    def _titles(self) -> dict[tuple[str, str, str], str]:
+        outlines = select(monitors.c.model, calibrations.c.outline).join(calibrations).order_by(calibrations.c.time)
+        return {
+            (model, kind, name): title
+            for model, outline in self._site.rows(outlines)
+            for kind, titles in outline["titles"].items()
+            for name, title in titles.items()
+        }
