@@ -6,7 +6,7 @@ calibration: calibration.json
 label_key: label
 
 conformal:
-  _target_: monai_conformal.pipeline.overlay.Overlay
+  _target_: monai_conformal.pipeline.Overlay
   bundle_root: "@bundle_root"
   preprocessing: "@preprocessing"
   policy: "@policy"

@@ -5,7 +5,7 @@ calibration: calibration.json
 conformal_dir: conformal
 
 conformal:
-  _target_: monai_conformal.pipeline.overlay.Overlay
+  _target_: monai_conformal.pipeline.Overlay
   bundle_root: "@bundle_root"
   preprocessing: "@preprocessing"
   calibration: "@calibration"

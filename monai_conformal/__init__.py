@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from monai_conformal.calibration.decision import Decision, Decisions
     from monai_conformal.calibration.fitted import Calibration
     from monai_conformal.errors import InputError
+    from monai_conformal.reports.reading import read_sr
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "calibrate_gate",
     "label_reports",
     "predict",
+    "read_sr",
 ]
 
 # Imported on first use, so that `--help` needs no torch.
@@ -44,6 +46,7 @@ _HOMES = {
     "calibrate_gate": "alignment.fitting",
     "label_reports": "alignment.labelling",
     "predict": "calibration.arrays",
+    "read_sr": "reports.reading",
 }
 
 

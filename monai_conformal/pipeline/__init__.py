@@ -1,1 +1,29 @@
-"""Open a bundle and run it on cases."""
+"""Open a bundle and run it on cases. The exported names are those that a bundle's configs call."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from monai_conformal.handlers.fingerprint import read_inference_config
+    from monai_conformal.pipeline.bundle import selected_images, shipped_folder
+    from monai_conformal.pipeline.drafter import BundleDrafter
+    from monai_conformal.pipeline.model import Model
+    from monai_conformal.pipeline.overlay import Overlay
+
+__all__ = ["BundleDrafter", "Model", "Overlay", "read_inference_config", "selected_images", "shipped_folder"]
+
+# Imported on first use, so that the commands on a ledger need no MONAI.
+_HOMES = {
+    "BundleDrafter": "pipeline.drafter",
+    "Model": "pipeline.model",
+    "Overlay": "pipeline.overlay",
+    "read_inference_config": "handlers.fingerprint",
+    "selected_images": "pipeline.bundle",
+    "shipped_folder": "pipeline.bundle",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"monai_conformal.{_HOMES[name]}"), name)

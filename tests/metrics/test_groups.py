@@ -3,7 +3,8 @@ from monai.data import list_data_collate
 
 from monai_conformal.errors import InputError
 from monai_conformal.handlers import CalibrationSaver
-from monai_conformal.metrics import GroupCoverageMetric, GroupDisparityMetric, GroupSetSizeMetric, compute_group_means
+from monai_conformal.metrics import GroupCoverageMetric, GroupDisparityMetric, GroupSetSizeMetric
+from monai_conformal.metrics.groups import compute_group_means
 from monai_conformal.transforms import ConformalDecisiond
 from tests.evaluators import CLASSES, POLICY, calibrated, run, simulated
 

@@ -4,7 +4,7 @@ dicom_dir: dicom
 labels_table: null # for calibrating: an id and a grade from a to d for each study
 
 policy: $str(shipped_folder('bundles') / 'breast_density/policy.yaml')
-conformal_imports: [$from monai_conformal.pipeline.bundle import shipped_folder]
+conformal_imports: [$from monai_conformal.pipeline import shipped_folder]
 # The zoo's dataset would hold every study in memory.
 dataset:
   _target_: Dataset

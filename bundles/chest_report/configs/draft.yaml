@@ -6,7 +6,7 @@ drafts: $@bundle_root + '/eval/drafts.csv'
 attributes: [sex, age] # those that the gate's policy groups by
 
 drafter:
-  _target_: monai_conformal.pipeline.drafter.BundleDrafter
+  _target_: monai_conformal.pipeline.BundleDrafter
   bundle: "@bundle_root"
 cases:
   _target_: monai_conformal.networks.reported_cases

@@ -35,7 +35,7 @@ handlers:
       preprocessing: "@preprocessing"
 
 datalist:
-  _target_: monai_conformal.pipeline.bundle.selected_images
+  _target_: monai_conformal.pipeline.selected_images
   folder: "@dataset_dir"
   bundle_root: "@bundle_root"
 dataset:

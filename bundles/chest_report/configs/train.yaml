@@ -8,7 +8,7 @@ epochs: 10
 learning_rate: null # 0.003 for a new decoder, 0.0001 for a pretrained one
 
 inference:
-  _target_: monai_conformal.handlers.fingerprint.read_inference_config
+  _target_: monai_conformal.pipeline.read_inference_config
   bundle_root: "@bundle_root"
 cases:
   _target_: monai_conformal.networks.reported_cases

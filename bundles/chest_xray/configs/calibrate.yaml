@@ -6,7 +6,7 @@ policy: $@bundle_root + '/policy.yaml'
 calibration: $@bundle_root + '/models/calibration.json'
 
 model:
-  _target_: monai_conformal.pipeline.model.Model
+  _target_: monai_conformal.pipeline.Model
   bundle: "@bundle_root"
 cases:
   _target_: monai_conformal.networks.labelled_cases

@@ -5,7 +5,7 @@ table: $@dataset_dir + '/train.csv'
 penalty: 0.001 # the best of 0.003, 0.001 and 0.0003 in cross-validation by patient within the training split
 
 inference:
-  _target_: monai_conformal.handlers.fingerprint.read_inference_config
+  _target_: monai_conformal.pipeline.read_inference_config
   bundle_root: "@bundle_root"
 cases:
   _target_: monai_conformal.networks.labelled_cases

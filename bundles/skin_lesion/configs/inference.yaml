@@ -31,7 +31,7 @@ handlers:
     notice: "@_meta_::conformal::notice"
 
 datalist:
-  _target_: monai_conformal.pipeline.bundle.selected_images
+  _target_: monai_conformal.pipeline.selected_images
   folder: "@dataset_dir"
   bundle_root: "@bundle_root"
 dataset:

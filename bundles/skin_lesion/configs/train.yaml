@@ -6,7 +6,7 @@ penalty: 0.00003 # the best of 0.001, 0.0001, 0.00003 and 0.00001 on a quarter o
 bfloat16: true # faster on processors that have it; set false on others
 
 inference:
-  _target_: monai_conformal.handlers.fingerprint.read_inference_config
+  _target_: monai_conformal.pipeline.read_inference_config
   bundle_root: "@bundle_root"
 cases:
   _target_: monai_conformal.networks.labelled_cases
