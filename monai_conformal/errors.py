@@ -9,6 +9,13 @@ class InputError(ValueError):
     """Bad input. The message names the file, the row or key, and the cure."""
 
 
+def refuse_newer(source: object, version: object, newest: int) -> None:
+    if isinstance(version, int) and version > newest:
+        raise InputError(
+            f"{source} has format version {version}, and this release reads up to {newest}. Upgrade monai-conformal."
+        )
+
+
 def kind_and_place(error: BaseException) -> str:
     """An unforeseen error without its text, which may quote a patient's data."""
     places = [f" in {Path(at.filename).name}, line {at.lineno}" for at in traceback.extract_tb(error.__traceback__)]

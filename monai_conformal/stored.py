@@ -8,7 +8,7 @@ from typing import Self, get_args
 
 from pydantic import BaseModel, ConfigDict
 
-from monai_conformal.errors import InputError
+from monai_conformal.errors import InputError, refuse_newer
 from monai_conformal.files import read_text, write_text
 from monai_conformal.settings import validated
 
@@ -33,11 +33,7 @@ class StoredFile(Stored):
         if not isinstance(data, dict) or data.get("format") != kind:
             command = "calibrate" if kind == "calibration" else f"{kind} calibrate"
             raise InputError(f"{path} is not a whole {kind}. Give a file that `{command}` wrote.")
-        if isinstance(version := data.get("format_version"), int) and version > max(versions):
-            raise InputError(
-                f"{path} has format version {version}, and this release reads up to {max(versions)}. "
-                "Upgrade monai-conformal."
-            )
+        refuse_newer(path, data.get("format_version"), max(versions))
         try:
             return validated(data, cls, path)
         except InputError as error:

@@ -8,12 +8,11 @@ from alembic import command
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from alembic.util import CommandError
 from sqlalchemy import URL, Connection, Engine, create_engine, event, func, make_url, select
 from sqlalchemy.engine.interfaces import DBAPIConnection
 from sqlalchemy.exc import DatabaseError
 
-from monai_conformal.errors import InputError
+from monai_conformal.errors import InputError, refuse_newer
 from monai_conformal.node.config import NodeConfig
 from monai_conformal.node.ledger import Ledger
 from monai_conformal.node.spool import Spool
@@ -48,11 +47,14 @@ def open_ledger(config: NodeConfig) -> Iterator[Ledger]:
             raise InputError(f"There is no ledger in {spool.root}. {absent}")
     with _engine(database_url(config)) as engine:
         with _explained(engine), engine.connect() as connection:
-            version = MigrationContext.configure(connection).get_current_revision()
+            version = _checked_version(connection)
         if version is None:
             raise InputError(f"There is no ledger in the database {engine.url.database}. {absent}")
-        if version != ScriptDirectory.from_config(_migrations()).get_current_head():
-            raise InputError(f"The ledger {engine.url.database} is of another version. Use the node's monai-conformal.")
+        if version < _newest_version():
+            raise InputError(
+                f"The ledger {engine.url.database} has the older format version {version}. Start the node with this "
+                "release, which upgrades it."
+            )
         yield Ledger(engine)
 
 
@@ -65,6 +67,7 @@ def try_database(config: NodeConfig) -> None:
 def upgrade(engine: Engine) -> None:
     config = _migrations()
     with _explained(engine), alone(engine) as connection:
+        _checked_version(connection)
         config.attributes["connection"] = connection
         command.upgrade(config, "head")
 
@@ -102,6 +105,21 @@ def _prepare_postgresql(connection: DBAPIConnection, _: object) -> None:
     connection.commit()
 
 
+def _checked_version(connection: Connection) -> int | None:
+    """Migrations are named by the format version that they lead to. None without a ledger."""
+    revision = MigrationContext.configure(connection).get_current_revision()
+    name = f"The ledger {connection.engine.url.database}"
+    if revision and not revision.isdecimal():
+        raise InputError(f"{name} has another program's tables. Give the node a database of its own.")
+    version = int(revision) if revision else None
+    refuse_newer(name, version, _newest_version())
+    return version
+
+
+def _newest_version() -> int:
+    return int(ScriptDirectory.from_config(_migrations()).get_current_head() or 0)
+
+
 def _migrations() -> Config:
     config = Config()
     config.set_main_option("script_location", "monai_conformal.node:migrations")
@@ -113,8 +131,6 @@ def _explained(engine: Engine) -> Iterator[None]:
     name = f"The ledger {engine.url.database}"
     try:
         yield
-    except CommandError:
-        raise InputError(f"{name} was written by a newer monai-conformal. Upgrade this one.") from None
     except DatabaseError as error:
         cause = str(error.orig).partition("\n")[0]
         cure = "Restore it, or give another storage" if engine.name == "sqlite" else "Check database in the node file"

@@ -14,7 +14,7 @@ from monai_conformal.calibration.fitted import Calibration
 from monai_conformal.dicom.inputs import NOUNS, Kind
 from monai_conformal.dicom.slices import is_unplaced
 from monai_conformal.dicom.values import text_of
-from monai_conformal.errors import InputError
+from monai_conformal.errors import InputError, refuse_newer
 from monai_conformal.reports.draft import ReportedDraft
 from monai_conformal.reports.identity import identity, source_warnings
 from monai_conformal.reports.items import Instance
@@ -196,6 +196,7 @@ def _version_record(revision: int, created: datetime, instances: Mapping[str, In
 
 
 def _predecessor(record: Mapping[str, Any], study_uid: str) -> Predecessor:
+    refuse_newer("The report to replace", record.get("format_version"), FORMAT_VERSION)
     if record.get("format_version") != FORMAT_VERSION or record.get("study_uid") != study_uid:
         raise InputError(
             f"The report to replace is of another study, or not in format version {FORMAT_VERSION}. "

@@ -37,7 +37,7 @@ def test_the_migrations_make_the_schema_and_refuse_a_newer_one(ledger):
     with ledger.engine.begin() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
         connection.exec_driver_sql("UPDATE alembic_version SET version_num = '99'")
-    with pytest.raises(InputError, match="newer"):
+    with pytest.raises(InputError, match="has format version 99"):
         upgrade(ledger.engine)
 
 
