@@ -55,15 +55,15 @@ class Connection:
         if count > _LONGEST_PDU:
             self.drop(f"it declared a PDU of {count:,} bytes")
         self._deadline = self._deadline or time.monotonic() + self.patience
-        data = bytearray()
+        data, filled = bytearray(0 if self._dropped else count), 0
         try:
-            while len(data) < count:
+            while filled < count:
                 if (left := self._deadline - time.monotonic()) <= 0:
                     raise TimeoutError
                 self.socket.settimeout(left)
-                if self._dropped or not (part := self.socket.recv(min(count - len(data), 2**16))):
+                if self._dropped or not (part := self.socket.recv_into(memoryview(data)[filled:])):
                     return bytearray()
-                data += part
+                filled += part
                 self.last_active = time.monotonic()
         except OSError as error:
             if isinstance(error, TimeoutError):

@@ -52,9 +52,11 @@ class Jobs:
         self._dispatcher = Loop("Queueing", self._enqueue_next, POLL_SECONDS)
         self._pacer = Loop("Starting the next job", self._start_next)
         self._working = threading.Event()
+        self._awaits_quiet = False
 
     def notice_arrival(self) -> None:
-        self._dispatcher.wake()
+        if not self._awaits_quiet:  # else it wakes before this study can fall quiet
+            self._dispatcher.wake()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -105,10 +107,12 @@ class Jobs:
             raise RuntimeError(described(error)) from None  # DBOS logs and stores the text
 
     def _enqueue_next(self) -> float | None:
+        self._awaits_quiet = False
         if not (waiting := self._ledger.longest_waiting()):
             return None
         revision, last_arrival = waiting
         if (remaining := last_arrival + self._quiet_seconds - time.time()) > 0:
+            self._awaits_quiet = True
             return remaining
         with SetWorkflowID(f"{revision.study}-{revision.number}"):  # enqueueing twice makes one workflow
             self._queue.enqueue(self._workflow, *revision)

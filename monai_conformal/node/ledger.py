@@ -6,13 +6,26 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Engine, func, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Engine, Executable, bindparam, func, select, tuple_
 
 from monai_conformal.node.schema import UNFINISHED, arrivals, deliveries, insert_into, reports, runs, studies
 from monai_conformal.node.worklist import list_report
 
 _LONGEST_ACCESSION = 64
 _AGAIN = {"state": "waiting", "revision": studies.c.revision + 1}
+
+# Every object runs these, and building a statement takes longer than running it.
+_NEXT_REVISION = (
+    studies.update()
+    .where(studies.c.uid == bindparam("study_uid"))
+    .values(revision=studies.c.revision + 1)
+    .returning(studies.c.id, studies.c.revision)
+)
+_NEW_ARRIVAL = arrivals.insert()
+_MISFILED = (
+    (arrivals.c.uid == bindparam("image")) & (arrivals.c.study != bindparam("own")) & (arrivals.c.state != "moved")
+)
+_OTHER_STUDIES = select(arrivals.c.study).where(_MISFILED).distinct()
 
 
 class Revision(NamedTuple):
@@ -55,18 +68,23 @@ class Ledger:
         waiting = {"state": "waiting", "last_arrival": now, "holds_images": True}
         if accession and accession.isprintable():
             waiting["accession"] = accession[:_LONGEST_ACCESSION]
-        upsert = (
+        with self.engine.begin() as connection:
+            known = connection.execute(_NEXT_REVISION, {"study_uid": study_uid, **waiting}).first()
+            revision = Revision(*(known or connection.execute(self._new_study(study_uid, waiting)).one()))
+            arrival = {"study": revision.study, "uid": image_uid, "file": file, "caller": caller, "time": now}
+            connection.execute(_NEW_ARRIVAL, arrival)
+            _take_from_other_studies(connection, image_uid, revision.study)
+        return revision
+
+    def _new_study(self, study_uid: str, waiting: dict[str, Any]) -> Executable:
+        """Another listener may be adding it too."""
+        upsert: Executable = (
             insert_into(self.engine, studies)
             .values(uid=study_uid, revision=1, drawn=self._lots.random() < self._label_share, **waiting)
             .on_conflict_do_update(index_elements=["uid"], set_={"revision": studies.c.revision + 1, **waiting})
             .returning(studies.c.id, studies.c.revision)
         )
-        with self.engine.begin() as connection:
-            revision = Revision(*connection.execute(upsert).one())
-            arrival = {"study": revision.study, "uid": image_uid, "file": file, "caller": caller, "time": now}
-            connection.execute(arrivals.insert(), arrival)
-            _take_from_other_studies(connection, image_uid, revision.study)
-        return revision
+        return upsert
 
     def longest_waiting(self) -> tuple[Revision, float] | None:
         """The next study to fall quiet, and when its last image came."""
@@ -190,10 +208,10 @@ def insert_report(
 
 def _take_from_other_studies(connection: Connection, image_uid: str, study: int) -> None:
     """An image sent again under another study was misfiled, so the reports of its first study are in doubt."""
-    misfiled = (arrivals.c.uid == image_uid) & (arrivals.c.study != study) & (arrivals.c.state != "moved")
-    if others := connection.scalars(select(arrivals.c.study).where(misfiled).distinct()).all():
+    which = {"image": image_uid, "own": study}
+    if others := connection.scalars(_OTHER_STUDIES, which).all():
         connection.execute(studies.update().where(studies.c.id.in_(others)).values(holds_images=True, **_AGAIN))
-        connection.execute(arrivals.update().where(misfiled).values(state="moved"))
+        connection.execute(arrivals.update().where(_MISFILED).values(state="moved"), which)
 
 
 def _is(revision: Revision) -> ColumnElement[bool]:
