@@ -35,11 +35,11 @@ def metrics(request: Request) -> Response:
     has_token = (token := site.web.metrics_token) and hmac.compare_digest(sent, token.authorization().encode())
     if not (has_token or site.sessions.user(token_of(request))):
         return PlainTextResponse("Send the token of web.metrics_token.\n", 401, {"WWW-Authenticate": "Bearer"})
-    return Response(generate_latest(_Collector(site)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(generate_latest(Collector(site)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @dataclass(frozen=True)
-class _Collector:
+class Collector:
     site: Site
 
     def collect(self) -> Iterator[Metric]:
