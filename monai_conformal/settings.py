@@ -104,9 +104,9 @@ class _TextLoader(yaml.SafeLoader):
     }
 
     def scan_flow_scalar(self, style: str) -> yaml.ScalarToken:
-        start = self.get_mark()  # type: ignore[no-untyped-call]
+        start = self.get_mark()
         try:
-            return super().scan_flow_scalar(style)  # type: ignore[no-any-return, no-untyped-call]
+            return super().scan_flow_scalar(style)
         except (ValueError, OverflowError):
             raise yaml.MarkedYAMLError(problem="what follows \\U is no character", problem_mark=start) from None
 

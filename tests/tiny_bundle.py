@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import yaml
 
 from monai_conformal.calibration.arrays import calibrate
 from monai_conformal.calibration.fitted import Calibration
@@ -64,11 +65,15 @@ def make_bundle(folder, seed=0, healthy=False):
     state["output.bias"][-1] += 100 * healthy
     torch.save({name: torch.tensor(value).float() for name, value in state.items()}, folder / "models/model.pt")
 
-    # Simulated cases with the spread of the network's logits, each labelled by a draw from its own softmax.
-    logits = prior + 2 * random.normal(size=(1600, 5))
+    # With the spread of the network's logits.
+    return calibrated(folder, prior + 2 * random.normal(size=(1600, 5)), random)
+
+
+def calibrated(folder, logits, random):
+    """On 1,600 simulated cases, each labelled by a draw from its own softmax."""
     model = Model(folder, "cpu")
     calibrate(
-        folder / "policy.yaml",
+        yaml.safe_load(POLICY),
         logits=logits,
         labels=(logits + random.gumbel(size=logits.shape)).argmax(axis=1),
         classes=model.classes,

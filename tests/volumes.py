@@ -4,13 +4,10 @@ import json
 
 import numpy as np
 import torch
-import yaml
 from pydicom import Dataset, uid
 
-from monai_conformal.calibration.arrays import calibrate
-from monai_conformal.pipeline.model import Model
 from tests.images import radiograph, save
-from tests.tiny_bundle import CHEST, INFERENCE, POLICY
+from tests.tiny_bundle import CHEST, INFERENCE, calibrated
 
 AXIAL = (1, 0, 0, 0, 1, 0)
 VIEWS = ["L CC", "R CC", "L MLO", "R MLO"]
@@ -125,13 +122,4 @@ def _bundle(folder, wanted, modality, steps, inputs=64):
     random = np.random.default_rng(0)
     state = {"output.weight": random.normal(0, 0.1, (5, inputs)), "output.bias": [0, 0, 0, 0, 15]}
     torch.save({name: torch.tensor(value).float() for name, value in state.items()}, folder / "models/model.pt")
-    logits, model = 2 * random.normal(size=(1600, 5)), Model(folder, "cpu")
-    calibrate(
-        yaml.safe_load(POLICY),
-        logits=logits,
-        labels=(logits + random.gumbel(size=logits.shape)).argmax(axis=1),
-        classes=model.classes,
-        attributes={"sex": ["F", "F", "M", "M"] * 400, "age": [40, 70] * 800},
-        model=model.fingerprint,
-    ).save(model.calibration_file)
-    return folder
+    return calibrated(folder, 2 * random.normal(size=(1600, 5)), random)

@@ -6,7 +6,7 @@ from textwrap import fill
 
 from monai_conformal.app.demo import Result
 from monai_conformal.app.demo_studies import Found
-from monai_conformal.calibration.promises import group_name
+from monai_conformal.calibration.groups import group_name
 from monai_conformal.reports.draft import WITHHELD
 
 _KEY = """\

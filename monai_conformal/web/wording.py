@@ -65,8 +65,8 @@ class Wording:
     def _titles(self) -> dict[tuple[str, str, str], str]:
         outlines = select(monitors.c.model, calibrations.c.outline).join(calibrations).order_by(calibrations.c.time)
         return {
-            (model, kind, name): title
-            for model, outline in self._site.rows(outlines)
-            for kind, titles in outline["titles"].items()
+            (row.model, kind, name): title
+            for row in self._site.rows(outlines)
+            for kind, titles in row.outline["titles"].items()
             for name, title in titles.items()
         }
