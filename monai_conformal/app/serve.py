@@ -59,8 +59,12 @@ def serve(config: NodeConfig, role: Role = Role.BOTH) -> None:
 
 
 def _scorers(config: NodeConfig) -> Mapping[str, Scorer]:
-    from monai_conformal.node.scoring import open_scorers  # a listener needs no torch
+    import torch  # a listener needs none
 
+    from monai_conformal.node.scoring import open_scorers
+
+    if "OMP_NUM_THREADS" not in os.environ:  # each layer would wait for the core that receives and delivers
+        torch.set_num_threads(max(1, torch.get_num_threads() - 1))
     return open_scorers(config.models)
 
 

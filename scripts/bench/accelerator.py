@@ -1,4 +1,4 @@
-"""`infer` on a GPU beside MONAI's evaluator at its best, and what half precision does to the decisions.
+"""`infer` on a GPU beside MONAI's evaluator at its best.
 
 Without a GPU it runs on the CPU with few files, which shows only that it works.
 """
@@ -17,7 +17,6 @@ from ignite.engine import Events
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
 
-import monai_conformal as mc
 from monai_conformal.pipeline.infer import infer_folder
 from monai_conformal.pipeline.model import Model
 from monai_conformal.pipeline.scorer import Pace
@@ -56,17 +55,6 @@ def network_rate(model):
     return len(batch) / interleaved({"": timed(partial(model.batch_scores, batch))}, 2 * ROUNDS)[0][""]
 
 
-def changed_share(full, half):
-    """Of the sets, each precision calibrated on its own scores. Random weights barely vary, so they are spread out."""
-    full, half = (2 * (logits - full.mean(axis=0)) / full.std(axis=0) for logits in (full, half))
-    labels, cut = (full + np.random.default_rng(0).gumbel(size=full.shape)).argmax(axis=1), len(full) // 2
-    one, other = (
-        mc.predict(mc.calibrate({"alpha": 0.1}, logits=logits[:cut], labels=labels[:cut]), logits=logits[cut:]).sets
-        for logits in (full, half)
-    )
-    return float((one != other).any(dim=1).float().mean())
-
-
 def run():
     with TemporaryDirectory() as name:
         images, bundle, policy = Path(name, "images"), make_densenet_bundle(Path(name, "bundle")), Path(name, "p.yaml")
@@ -95,5 +83,3 @@ def run():
             "6×" if HAS_GPU else "6× on a GPU: unmeasured",
             ratio >= 6 if HAS_GPU else None,
         )
-    changed = changed_share(logits["full"], logits["half"])
-    yield Row(f"sets of {COUNT // 2} that {HALF} changes, with random weights", f"{changed:.1%}", "float32", "")

@@ -1,6 +1,8 @@
 """What every benchmark shares: interleaved timing, and a row of the result."""
 
+import logging
 import time
+import warnings
 from dataclasses import dataclass
 from importlib import import_module
 from statistics import median
@@ -19,6 +21,8 @@ class Row:
 
 
 def show(benchmark):
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
     for row in import_module(f"scripts.bench.{benchmark}").run():
         verdict = {True: ": met", False: ": **missed**", None: ""}[row.met]
         print(f"| {row.work} | {row.ours} | {row.peer} | {row.ratio} | {row.target}{verdict} |", flush=True)

@@ -35,7 +35,12 @@ def draft_rows(count):
 
 
 def cost(folder, command):
-    """Seconds of processor time, and the most megabytes held."""
+    """Seconds of processor time, and the most megabytes held. A short run is mostly imports, whose time varies."""
+    first = _cost_once(folder, command)
+    return first if first[0] > 15 else np.min([first, *(_cost_once(folder, command) for _ in range(2))], axis=0)
+
+
+def _cost_once(folder, command):
     process = subprocess.Popen(
         [*COMMAND, *command.split()], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )

@@ -68,7 +68,8 @@ def run():
         bundle, pacs, out = make_densenet_bundle(folder / "bundle"), folder / "pacs", folder / "out"
         folders = [write_films(folder / str(n), COUNT, 1024)[0].parent for n in range(ROUNDS + 1)]
         singles = write_films(folder / "single", 9, 1024)
-        node_file = write_node_file(folder, bundle, port, pacs_port, quiet_seconds=QUIET_SECONDS)
+        keys = {"quiet_seconds": QUIET_SECONDS, "monitoring": {"suspend": False}}  # borrowed thresholds raise an alarm
+        node_file = write_node_file(folder, bundle, port, pacs_port, **keys)
         with storescp(pacs, pacs_port), Serve(node_file, "node") as node:
             node.wait_until_ready()
             contenders = {"node": through_node(port, pacs, folders), "report": through_report(bundle, out, folders)}
