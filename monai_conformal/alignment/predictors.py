@@ -100,7 +100,9 @@ def _boosted(features: Floats, aligned: NDArray[np.bool_]) -> tuple[Tree, ...]:
     try:
         import xgboost
     except ImportError:
-        raise InputError('predictor xgboost needs an extra. Run pip install ".[xgboost]" in the clone.') from None
+        raise InputError(
+            "predictor xgboost needs the extra xgboost. Run pip install xgboost-cpu, or on macOS pip install xgboost."
+        ) from None
 
     settings = {"objective": "binary:logistic", "base_score": 0.5, "max_depth": 3, "eta": 0.05, "min_child_weight": 2}
     booster = xgboost.train(settings, xgboost.DMatrix(features, aligned), _TREES)

@@ -69,7 +69,7 @@ def sample_studies(folder: Path) -> Found:
             real = dcmread(file)
     except (ModuleNotFoundError, FileNotFoundError):
         raise InputError(
-            'The sample radiograph is in the package pydicom-data. Install it with pip install ".[demo]", '
+            "The sample radiograph comes with the extra demo. Run pip install pydicom-data, "
             "or give a folder of your own: monai-conformal demo DICOM_DIR."
         ) from None
     altered = _copy(real, "Altered", PatientSex="M", PatientBirthDate="19740305")

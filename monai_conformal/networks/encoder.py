@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import cast
 
 import torch
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, snapshot_download, try_to_load_from_cache
 from safetensors import SafetensorError
 from transformers import AutoModel, PreTrainedModel
 from transformers.utils import logging
@@ -55,6 +55,8 @@ def _cached(name: str) -> Path:
         files = [try_to_load_from_cache(name, file) for file in _FILES]
         if all(isinstance(file, str) for file in files):
             return Path(str(files[0])).parent
+        # The download has no timeout, and would hang on a firewall that keeps silent.
+        HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return Path(snapshot_download(name, allow_patterns=_FILES))
     except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
         raise InputError(

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -86,3 +88,9 @@ def test_entailment_and_contradiction_are_found_by_name(tmp_path, classes):
     model.save_pretrained(nli_model(tmp_path / "contrary", classes, 0))
     follows, clashes = Entailment(str(tmp_path / "contrary"))(["clear", "pneumothorax", "clear"])
     assert follows.tolist() == (1 - clashes).tolist() == [[1, 0, 1], [0, 1, 0], [1, 0, 1]]
+
+
+def test_without_xgboost_the_cure_is_told(monkeypatch):
+    monkeypatch.setitem(sys.modules, "xgboost", None)
+    with pytest.raises(InputError, match="pip install xgboost-cpu"):
+        fit_predictor("xgboost", np.arange(40.0)[:, None], np.arange(40) > 20)

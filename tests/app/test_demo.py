@@ -56,7 +56,7 @@ def test_without_the_sample_package_one_line_gives_the_cure(demo, monkeypatch):
     code, _, error = demo()
     [line] = error.splitlines()
     assert code == 1
-    assert 'pip install ".[demo]"' in line
+    assert "pip install pydicom-data" in line
 
 
 def test_a_folder_without_dicom_is_named(demo, tmp_path):

@@ -1,7 +1,9 @@
 import shutil
+import socket
 
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from monai_conformal.errors import InputError
@@ -61,3 +63,17 @@ def test_an_encoder_with_missing_weights_is_not_filled_with_random_ones(encoder,
 def test_a_folder_without_an_encoder_tells_the_cure(tmp_path, name):
     with pytest.raises(InputError, match="MONAI_CONFORMAL_ENCODER"):
         LinearProbe(str(tmp_path / name), 2)
+
+
+@pytest.mark.parametrize("hub", ["offline", "closed", "silent"])
+def test_a_hub_that_cannot_be_reached_tells_the_cure(tmp_path, monkeypatch, hub):
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if hub == "silent":
+            server.listen()
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.getsockname()[1]}")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", hub == "offline")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+        with pytest.raises(InputError, match=r"could not be downloaded.*MONAI_CONFORMAL_ENCODER"):
+            LinearProbe("facebook/dinov2-small", 2)
