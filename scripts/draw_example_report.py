@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from monai_conformal import predict
 from monai_conformal.pipeline.studies import open_model
-from monai_conformal.reports.content import ModelInfo, ReportedImage, build_report
+from monai_conformal.reports.content import ReportedImage, build_report
 from monai_conformal.reports.layout import draw_report
 from tests.images import radiograph, save
 
@@ -46,11 +46,11 @@ def main(out: Path) -> None:
         probabilities=[list(PROBABILITIES.values())],
         classes=list(PROBABILITIES),
         attributes={"sex": ["F"], "age": ["62"]},
+        outlier_scores=[0],
     )
-    info = ModelInfo(model.name, model.version, model.fingerprint, model.notice)
     with tempfile.TemporaryDirectory() as folder:
         image = ReportedImage(header, save(header, Path(folder) / "sketch.dcm"), decision)
-        draw_report(build_report(calibration, info, [image])).save(out, optimize=True)
+        draw_report(build_report(calibration, model.info, [image])).save(out, optimize=True)
 
 
 if __name__ == "__main__":

@@ -90,6 +90,14 @@ def read_header(path: Path | str) -> Dataset:
         return header
 
 
+def is_sound(file: Path) -> bool:
+    try:
+        read_header(file)
+    except InputError:
+        return False
+    return True
+
+
 def read_file(path: Path | str) -> Dataset:
     """The header with the pixel data."""
     with _opened(Path(path)) as file:

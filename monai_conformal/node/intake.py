@@ -9,12 +9,11 @@ from pathlib import Path
 from pydicom import Dataset
 
 from monai_conformal.dicom.equipment import is_ours
-from monai_conformal.dicom.header import peek_header, read_header
+from monai_conformal.dicom.header import is_sound, peek_header, read_header
 from monai_conformal.dicom.values import text_of
 from monai_conformal.errors import InputError
 from monai_conformal.node.ledger import Ledger
 from monai_conformal.node.spool import Spool
-from monai_conformal.node.transfer import is_sound
 
 log = logging.getLogger(__name__)
 

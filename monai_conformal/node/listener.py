@@ -12,12 +12,13 @@ from pynetdicom import _config, evt
 from pynetdicom.dimse_primitives import C_STORE
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 
+from monai_conformal.dicom.header import is_sound
 from monai_conformal.errors import InputError
 from monai_conformal.node.doors import Doors
 from monai_conformal.node.endpoint import Endpoint
 from monai_conformal.node.loop import described
 from monai_conformal.node.server import Server
-from monai_conformal.node.transfer import Messages, Transfer, is_sound
+from monai_conformal.node.transfer import Messages, Transfer
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from monai_conformal.pipeline.model import Model
 from monai_conformal.pipeline.releasing import Gated, GatedDrafter, open_drafter, open_gate
 from monai_conformal.pipeline.studies import open_model, report_study
 from monai_conformal.pipeline.withdrawal import withdrawal
-from monai_conformal.reports.content import ModelInfo, Report
+from monai_conformal.reports.content import Report
 from monai_conformal.reports.writing import write_report
 
 _IDENTITY = (
@@ -91,8 +91,7 @@ class ModelScorer:
         return replace(gated, drafted=drafted)
 
     def withdraw(self, record: dict[str, Any], sr: Path, why: str) -> NewReport:
-        info = ModelInfo(self.model.name, self.model.version, self.model.fingerprint, self.model.notice)
-        return _new(withdrawal(self.calibration, info, record, sr, why))
+        return _new(withdrawal(self.calibration, self.model.info, record, sr, why))
 
 
 def _new(report: Report, draft: dict[str, Any] | None = None) -> NewReport:

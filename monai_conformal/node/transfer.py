@@ -17,9 +17,8 @@ from pynetdicom.dimse_messages import C_ECHO_RQ, C_STORE_RQ, DIMSEMessage
 from pynetdicom.dsutils import create_file_meta
 from pynetdicom.pdu_primitives import P_DATA
 
-from monai_conformal.dicom.header import peek_header, read_header
+from monai_conformal.dicom.header import peek_header
 from monai_conformal.dicom.values import text_of
-from monai_conformal.errors import InputError
 from monai_conformal.node.connection import Connection
 from monai_conformal.node.doors import Limits
 from monai_conformal.node.spool import PARTIAL
@@ -126,14 +125,6 @@ class Transfer(io.BytesIO):
     def _check_pixels(self, path: Path) -> None:
         if not self.refusal and _declared_pixels(peek_header(path)) > self._limits.megapixels * 1e6:
             self.refusal = f"has over {self._limits.megapixels:g} million pixels (limits.megapixels)."
-
-
-def is_sound(file: Path) -> bool:
-    try:
-        read_header(file)
-    except InputError:
-        return False
-    return True
 
 
 def _declared_pixels(header: Dataset) -> int:

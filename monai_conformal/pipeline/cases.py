@@ -23,6 +23,7 @@ from monai_conformal.errors import InputError
 
 NOT_DICOM = "not DICOM"
 COPY = "a copy of another file"
+NO_LABEL = "not in the table of labels"
 
 Mapper = Callable[[Callable[[Path], Any], Iterable[Path]], Iterable[Any]]
 

@@ -11,11 +11,11 @@ from monai_conformal.calibration.names import comparable
 from monai_conformal.calibration.tables import header_key
 from monai_conformal.dicom.header import find_files
 from monai_conformal.errors import InputError, listed
-from monai_conformal.pipeline.cases import Tally
+from monai_conformal.pipeline.cases import NO_LABEL, Tally
 from monai_conformal.pipeline.drafting import Drafted, StudyDrafter, with_writing_of
 from monai_conformal.pipeline.grouping import gather_cases
-from monai_conformal.pipeline.infer import NO_LABEL, check_table_out
 from monai_conformal.pipeline.labels import Labels
+from monai_conformal.pipeline.score_table import check_table_out
 from monai_conformal.pipeline.studies import open_model
 from monai_conformal.pipeline.study_folder import StudyFolder
 from monai_conformal.pipeline.top_class import NAME, TopClass

@@ -1,6 +1,5 @@
 """Score the images under a folder into a score table."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -11,25 +10,28 @@ from typing import Any
 
 from monai_conformal.calibration.policy import as_policy
 from monai_conformal.calibration.tables import write_table
-from monai_conformal.dicom.decoding import is_picture
-from monai_conformal.dicom.header import find_files, peek_header, sop_class
-from monai_conformal.dicom.nifti import is_nifti
+from monai_conformal.dicom.header import find_files
 from monai_conformal.errors import InputError, listed
+from monai_conformal.files import content_digest
 from monai_conformal.metrics.ranks import is_first_rank
 from monai_conformal.pipeline import processes
-from monai_conformal.pipeline.cases import Case, Tally
+from monai_conformal.pipeline.cases import NO_LABEL, Case, Tally
 from monai_conformal.pipeline.grouping import gather_cases
 from monai_conformal.pipeline.headerless import headerless_cases, selected, warn_of_missing_endings
-from monai_conformal.pipeline.journal import START_OVER, Journal, Scored, content_digest, names_digest, open_journal
+from monai_conformal.pipeline.journal import START_OVER, Journal, Scored, names_digest, open_journal
 from monai_conformal.pipeline.labels import Labels
 from monai_conformal.pipeline.model import Model
 from monai_conformal.pipeline.pseudonyms import Pseudonyms, Sharing
-from monai_conformal.pipeline.score_table import attribute_cells, attribute_columns, header_attributes, shareable
+from monai_conformal.pipeline.score_table import (
+    attribute_cells,
+    attribute_columns,
+    check_table_out,
+    header_attributes,
+    shareable,
+)
 from monai_conformal.pipeline.scorer import Dropout, Pace, Scorer
 from monai_conformal.pipeline.workers import in_workers
 from monai_conformal.progress import Progress, quietly
-
-NO_LABEL = "not in the table of labels"
 
 _HEADERS_PER_TASK = 64
 _BATCHES_PER_TURN = 8  # under torchrun, the journal is written after each turn
@@ -183,15 +185,3 @@ class _Run:
             pseudonyms.write_lookup()
         if not tally.failed_wholly:
             write_table(self.out, [*self.columns, "model", *scorer.columns], rows)
-
-
-def check_table_out(out: Path) -> None:
-    """Better now than after hours of scoring."""
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Give the name of a file to write, such as scores.csv.")
-    if out.is_file() and sop_class(peek_header(out)):
-        raise InputError(f"{out} is a DICOM file and would be overwritten. Give another name for the table.")
-    if out.is_file() and (is_picture(out) or is_nifti(out)):
-        raise InputError(f"{out} is an image and would be overwritten. Give another name for the table.")
-    if not os.access(next(parent for parent in out.absolute().parents if parent.exists()), os.W_OK):
-        raise InputError(f"{out} can't be written. Give a folder that you may write to.")

@@ -100,14 +100,3 @@ def _read(path: Path, settings: Mapping[str, object]) -> dict[str, Scored]:
 def names_digest(files: Iterable[Path], folder: Path) -> str:
     """The same wherever the folder is mounted."""
     return hashlib.sha256(b"\0".join(os.fsencode(file.relative_to(folder)) for file in files)).hexdigest()[:32]
-
-
-def content_digest(files: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in files:
-        try:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
-    return digest.hexdigest()[:32]

@@ -10,8 +10,8 @@ from monai.utils import convert_to_tensor
 
 from monai_conformal.dicom.pixels import checked_shape, finished, is_blank, load_shrunk
 from monai_conformal.errors import InputError
+from monai_conformal.files import content_digest
 from monai_conformal.pipeline.failures import PICTURE_CURE, as_input_error, innermost
-from monai_conformal.pipeline.journal import content_digest
 from monai_conformal.pipeline.preparing import Preparation
 from monai_conformal.transforms.cases import BLANK_KEY
 from monai_conformal.transforms.io import DicomReader, LoadDicomd

@@ -31,6 +31,7 @@ from monai_conformal.pipeline.loading import prepare
 from monai_conformal.pipeline.logits import LogitReader
 from monai_conformal.pipeline.preparing import Preparation
 from monai_conformal.pipeline.weights import Weights, own_code
+from monai_conformal.reports.content import ModelInfo
 
 
 class UnfitError(InputError):
@@ -115,6 +116,10 @@ class Model:
             "classes": self.classes != own_names and list(map(comparable, self.classes)),
         }
         return {key: value for key, value in changes.items() if value}
+
+    @property
+    def info(self) -> ModelInfo:
+        return ModelInfo(self.name, self.version, self.fingerprint, self.notice)
 
     @property
     def sees_everything(self) -> bool:

@@ -1,5 +1,6 @@
 """The columns of `infer`'s table, and its rows."""
 
+import os
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,6 +10,9 @@ from pydicom import Dataset
 from monai_conformal.calibration.policy import Policy
 from monai_conformal.calibration.tables import header_key
 from monai_conformal.dicom.attributes import is_header_attribute, read_attribute, read_attributes
+from monai_conformal.dicom.decoding import is_picture
+from monai_conformal.dicom.header import peek_header, sop_class
+from monai_conformal.dicom.nifti import is_nifti
 from monai_conformal.errors import InputError, listed
 from monai_conformal.pipeline.cases import Case
 from monai_conformal.pipeline.pseudonyms import HASHED_COLUMNS, Pseudonyms, printable
@@ -63,3 +67,15 @@ def _distinct(names: Iterable[str]) -> list[str]:
     for name in names:
         spellings.setdefault(header_key(name), name)
     return list(spellings.values())
+
+
+def check_table_out(out: Path) -> None:
+    """Better now than after hours of scoring."""
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Give the name of a file to write, such as scores.csv.")
+    if out.is_file() and sop_class(peek_header(out)):
+        raise InputError(f"{out} is a DICOM file and would be overwritten. Give another name for the table.")
+    if out.is_file() and (is_picture(out) or is_nifti(out)):
+        raise InputError(f"{out} is an image and would be overwritten. Give another name for the table.")
+    if not os.access(next(parent for parent in out.absolute().parents if parent.exists()), os.W_OK):
+        raise InputError(f"{out} can't be written. Give a folder that you may write to.")

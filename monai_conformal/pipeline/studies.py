@@ -22,7 +22,7 @@ from monai_conformal.pipeline.cases import COPY, NOT_DICOM, Tally
 from monai_conformal.pipeline.grouping import gather_cases
 from monai_conformal.pipeline.model import Model
 from monai_conformal.pipeline.preparing import PICTURES_ONLY, for_pictures
-from monai_conformal.reports.content import ModelInfo, Report, ReportedImage, Source, build_report
+from monai_conformal.reports.content import Report, ReportedImage, Source, build_report
 
 _NEEDED_TO_CITE = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "Rows")
 _BESIDE_DAMAGE = "Another file of this study is damaged or conflicts with an image, so this {} is not decided."
@@ -133,9 +133,8 @@ def report_study(
         )
         for (key, parts), decision in zip(sources.items(), map(revise, decisions) if revise else decisions, strict=True)
     ]
-    info = ModelInfo(model.name, model.version, model.fingerprint, model.notice)
     try:
-        outcome.report = build_report(calibration, info, images, replaces, _not_assessed(outcome))
+        outcome.report = build_report(calibration, model.info, images, replaces, _not_assessed(outcome))
     except InputError as error:  # two patients under one study UID
         outcome.fail(error)
         outcome.scored = outcome.refused = 0

@@ -61,7 +61,7 @@ def compare(classes, groups, at_least, folder):
             return float(peers.stdout.readline()), None
 
         others = {name: partial(ask, name, "whole", folder / f"{name}.npy") for name in PEERS}
-        seconds, answers = interleaved({"ours": timed(partial(ours, data)), **others}, rounds=3)
+        seconds, answers = interleaved({"ours": timed(partial(ours, data)), **others}, rounds=7)
         calibration, decisions = answers["ours"]
         check_agreement(decisions.sets.numpy(), {name: np.load(folder / f"{name}.npy") for name in PEERS}, data)
         best = min(PEERS, key=seconds.get)

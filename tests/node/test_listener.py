@@ -11,12 +11,12 @@ from pynetdicom import AE, evt
 from pynetdicom.pdu import P_DATA_TF
 
 from monai_conformal.dicom.equipment import MANUFACTURER, MODEL_NAME
+from monai_conformal.dicom.header import is_sound
 from monai_conformal.errors import InputError
 from monai_conformal.node.doors import Doors, Listen
 from monai_conformal.node.intake import Intake
 from monai_conformal.node.listener import CANNOT_UNDERSTAND, OUT_OF_RESOURCES, SUCCESS, Listener
 from monai_conformal.node.schema import arrivals
-from monai_conformal.node.transfer import is_sound
 from tests.images import radiograph, save
 from tests.needs import program
 from tests.node.peers import dcmtk, eventually, rows, store
