@@ -7,6 +7,7 @@ from monai_conformal.calibration.fitted import Calibration, Thresholds
 from monai_conformal.calibration.grounds import grounds_for, has_enough, unit
 from monai_conformal.calibration.groups import group_key, group_name
 from monai_conformal.calibration.policy import Policy
+from monai_conformal.errors import listed
 from monai_conformal.stats.ranks import cases_needed
 
 __all__ = ["CONDITION", "group_name", "promises", "summary"]
@@ -75,6 +76,16 @@ def summary(calibration: Calibration) -> str:
     return "\n".join([*lines, "", _reach(policy), "They need new cases to be exchangeable with their group's here."])
 
 
+def _open_parts(calibration: Calibration, own: Thresholds, whole: str) -> list[str]:
+    """The findings within another that are never ruled out, which withdraws its rule-outs too."""
+    classes = set(calibration.findings[whole].classes)
+    return [
+        name
+        for name, part in calibration.findings.items()
+        if own.findings[name].rule_out_below is None and classes.issuperset(part.classes)
+    ]
+
+
 def _group_lines(calibration: Calibration, own: Thresholds) -> list[str]:
     policy, enough = calibration.policy, has_enough(calibration.policy, own)
 
@@ -89,7 +100,12 @@ def _group_lines(calibration: Calibration, own: Thresholds) -> list[str]:
     for name, finding in calibration.findings.items():
         counts = own.findings[name]
         if rate := finding.miss_rate:
-            rows.append(line(f"{name}: rule out, misses at most {percent(rate)}", rate, counts.cases_with, " with it"))
+            promise, state = line(
+                f"{name}: rule out, misses at most {percent(rate)}", rate, counts.cases_with, " with it"
+            )
+            if enough and counts.rule_out_below is not None and (parts := _open_parts(calibration, own, name)):
+                state += f", but never given: it includes {listed(parts)}"
+            rows.append((promise, state))
         if rate := finding.false_alarm_rate:
             promise = f"{name}: rule in, false alarms at most {percent(rate)}"
             rows.append(line(promise, rate, counts.cases_without, " without it"))

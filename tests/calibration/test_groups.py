@@ -105,3 +105,13 @@ def test_only_what_the_cases_support_is_promised():
     assert "ruled" not in " ".join(promises(calibration, few))
     assert "never ruled out" in few.notes[0]
     assert "NOT promised: needs 4 more (has 5 of 9)" in summary(calibration).partition("sex M")[2]
+
+
+def test_the_summary_tells_of_a_rule_out_that_a_rare_part_always_withdraws():
+    labels = np.repeat([0, 1, 2], [3, 50, 50])
+    logits = 9 * np.eye(3)[labels] + np.random.default_rng(0).normal(size=(103, 3))
+    findings = {"rare": {"classes": ["0"], "miss_rate": 0.1}, "any": {"classes": ["0", "1"], "miss_rate": 0.1}}
+    for kept, is_given in ((findings, False), ({"any": findings["any"]}, True)):
+        calibration = calibrate({"alpha": 0.1, "findings": kept}, logits=logits, labels=labels)
+        assert bool(predict(calibration, logits=logits).ruled_out.any()) == is_given
+        assert ("but never given: it includes rare" not in summary(calibration)) == is_given
