@@ -13,6 +13,19 @@ from monai_conformal.transforms.batches import are_blank, finished_batch
 
 
 def score_batch(model: Model, cases: Sequence[Loaded]) -> list[Scores | InputError]:
+    """A batch that is too large for the device is halved."""
+    try:
+        return _score_batch(model, cases)
+    except torch.OutOfMemoryError:
+        if len(cases) == 1:
+            raise InputError(
+                f"{cases[0].file}: {model.device} is out of memory. Free it, or use --device cpu."
+            ) from None
+    half = len(cases) // 2
+    return score_batch(model, cases[:half]) + score_batch(model, cases[half:])
+
+
+def _score_batch(model: Model, cases: Sequence[Loaded]) -> list[Scores | InputError]:
     images, blanks = _on_device(cases, model.device)
     results: dict[int, Scores | InputError] = {}
     for places in _alike({place: image.shape for place, image in images.items()}):
@@ -48,13 +61,11 @@ def _alike(kinds: Mapping[int, Hashable]) -> Iterable[list[int]]:
 
 
 def _scores(model: Model, batch: Tensor, files: Sequence[str]) -> list[Scores | InputError]:
-    """A batch that is too large for the device, or for a network that takes one case, is halved."""
+    """A batch on which the network fails is halved, down to the case at fault."""
     try:
         return list(model.batch_scores(batch))
-    except (UnfitError, torch.OutOfMemoryError) as error:
-        if len(batch) == 1 and isinstance(error, UnfitError):
-            return [InputError(f"{files[0]}: {error}")]
+    except UnfitError as error:
         if len(batch) == 1:
-            raise
+            return [InputError(f"{files[0]}: {error}")]
     half = len(batch) // 2
     return _scores(model, batch[:half], files[:half]) + _scores(model, batch[half:], files[half:])

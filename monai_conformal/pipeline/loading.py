@@ -78,6 +78,7 @@ def packed(cases: list[Loaded]) -> list[Loaded]:
     for kind in {tensor.dtype for tensor in pixels.values()}:
         alike = {place: tensor for place, tensor in pixels.items() if tensor.dtype == kind}
         block = torch.cat([tensor.flatten() for tensor in alike.values()])
+        block.share_memory_()  # left to the worker's queue, a failure would drop the task, and the run would hang
         for place, part in zip(alike, block.split([tensor.numel() for tensor in alike.values()]), strict=True):
             cases[place] = cases[place]._replace(pixels=part.view(alike[place].shape))
     return cases

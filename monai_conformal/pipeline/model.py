@@ -88,7 +88,9 @@ class Model:
         self.outliers = OutlierModel.load(root / IN_BUNDLE) if (root / IN_BUNDLE).exists() else None
         self._lock = threading.RLock()
         self._half = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(settings.precision or "")
-        if self._half and all(weight.ndim <= 4 for weight in self.network.state_dict().values()):
+        self._takes_batches: bool | None = None
+        self._is_channels_last = bool(self._half) and all(one.ndim <= 4 for one in self.network.state_dict().values())
+        if self._is_channels_last:
             self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _build(self, config: ConfigParser) -> ConfigParser:
@@ -154,6 +156,21 @@ class Model:
         return self.batch_scores(prepared[None])[0]
 
     def batch_scores(self, batch: torch.Tensor) -> list[Scores]:
+        if len(batch) > 1 and self._takes_batches is None:
+            self._takes_batches = self._keeps_cases_apart(batch[0])
+        if len(batch) > 1 and not self._takes_batches:
+            raise UnfitError(f"The network of {self.name} takes one case at a time.")
+        return self._batch_scores(batch)
+
+    def _keeps_cases_apart(self, case: torch.Tensor) -> bool:
+        """Whether it takes two cases, and scores the first alike whatever the second is."""
+        try:
+            one, other = (self._batch_scores(torch.stack([case, second]))[0] for second in (case, 2 * case + 1))
+        except (InputError, AssertionError):
+            return False
+        return torch.allclose(one.logits, other.logits, atol=1e-5)
+
+    def _batch_scores(self, batch: torch.Tensor) -> list[Scores]:
         if not self.outliers:
             return [Scores(logits, None) for logits in self._logits(batch, self.inferer)]
         with self._lock, recorded_features(self.network) as passes:
@@ -184,10 +201,21 @@ class Model:
         """The network's own outputs for a batch of prepared cases, and the logits."""
         is_mean = self.settings.combine_views == "mean"
         with torch.autocast(self.device.type, self._half) if self._half else nullcontext():
-            views = [inferer(view, network) for view in (batch.unbind(1) if is_mean else [batch])]
+            views = [self._infer(view, inferer, network) for view in (batch.unbind(1) if is_mean else [batch])]
         if not is_mean:
             return views[0], self._read_logits(views[0])
         return torch.stack(views).mean(dim=0), torch.stack([*map(self._read_logits, views)]).mean(dim=0)
+
+    def _infer(self, batch: torch.Tensor, inferer: Any, network: Any) -> Any:
+        try:
+            return inferer(batch, network)
+        except RuntimeError as error:
+            if not (self._is_channels_last and "view size is not compatible" in str(error)):
+                raise
+        self._is_channels_last = False  # the network flattens with `view`
+        self.network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        torch.clear_autocast_cache()  # which holds the weights in their old layout
+        return inferer(batch, network)
 
 
 def usable_device(name: str | torch.device | None) -> torch.device:

@@ -7,7 +7,6 @@ from math import nan
 from pathlib import Path
 
 from monai.inferers import SimpleInferer
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from monai_conformal.calibration.policy import Policy
 from monai_conformal.errors import InputError
@@ -60,7 +59,8 @@ class Scorer:
         """In order, for the files of each case. An error that concerns only one case is yielded."""
         size, loader = self.batch_size, Loader(self.model.preparation, leaves_sums=self.batch_size > 1)
         pin = self.model.device.type == "cuda"
-        loaded = in_workers(loader, cases, self.workers, min(size, _CASES_PER_TASK), packed, pin)
+        per_task = min(size, _CASES_PER_TASK)
+        loaded = in_workers(loader, cases, self.workers, per_task, packed, pin, lambda case: bool(case.error))
         while batch := list(islice(loaded, size)):
             yield from map(self._row, batch, score_batch(self.model, batch))
 
@@ -80,8 +80,7 @@ class Scorer:
 
 def _default_batch_size(model: Model) -> int:
     """A CPU gains little from batches, and without them its logits are those of `report` to the last digit."""
-    mixes_cases = any(isinstance(one, _BatchNorm) and one.running_mean is None for one in model.network.modules())
-    is_plain = model.input.kind == "image" and type(model.inferer) is SimpleInferer and not mixes_cases
+    is_plain = model.input.kind == "image" and type(model.inferer) is SimpleInferer
     return _GPU_BATCH if is_plain and model.device.type == "cuda" else 1
 
 

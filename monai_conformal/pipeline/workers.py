@@ -1,8 +1,11 @@
 """Read files ahead in worker processes. Threads would queue for the interpreter, since pydicom is pure Python."""
 
 import os
+import signal
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -30,17 +33,24 @@ def in_workers(
     per_task: int,
     pack: Callable[[list[_Result]], list[_Result]] = list,
     pin: bool = False,
+    has_failed: Callable[[_Result], bool] = lambda _: False,
 ) -> Iterator[_Result]:
-    """`map`, in order. A worker does `per_task` items at a time, and hands them over as `pack` leaves them."""
+    """`map`, in order. A worker does `per_task` items at a time, and hands them over as `pack` leaves them.
+
+    What `has_failed` is done again here: a forked worker can't use the GPU, as some bundles' preprocessing does.
+    """
     if not (workers := min(workers, len(items) // per_task)):
         yield from map(work, items)
         return
     dataset: Any = items
     task = partial(_task, work, pack)
     given: set[str] = set()
-    for results, messages in _surviving(
-        DataLoader(dataset, per_task, num_workers=workers, collate_fn=task, pin_memory=pin)
-    ):
+    tasks = _surviving(DataLoader(dataset, per_task, num_workers=workers, collate_fn=task, pin_memory=pin))
+    for start, (results, messages) in zip(range(0, len(items), per_task), tasks, strict=True):
+        for place, result in enumerate(results):
+            if has_failed(result):
+                [results[place]], more = _task(work, list, [items[start + place]])
+                messages += more
         for message in messages:
             if str(message) not in given:
                 given.add(str(message))
@@ -50,10 +60,28 @@ def in_workers(
 
 def _surviving(tasks: Iterable[_Result]) -> Iterator[_Result]:
     try:
-        yield from tasks
+        for task in tasks:
+            with _deaths_put_off():
+                yield task
     except RuntimeError as error:
         cause = str(error).strip().splitlines()[-1].rstrip(".")
-        raise InputError(f"A worker failed: {cause}. Give it more shared memory, or use --workers 0.") from error
+        raise InputError(
+            f"A worker failed: {cause}. Give it more memory or shared memory, or use --workers 0."
+        ) from error
+
+
+@contextmanager
+def _deaths_put_off() -> Iterator[None]:
+    """Torch raises a worker's death from a signal handler, so in the midst of a network that would get the blame."""
+    if os.name != "posix" or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
+    signal.raise_signal(signal.SIGCHLD)
 
 
 def _task(work: Callable[[Any], Any], pack: Callable[[list[Any]], Any], items: Iterable[Any]) -> tuple[Any, list[Any]]:

@@ -1,6 +1,8 @@
 """The GPU's path, also run on the CPU, against the path that takes one case at a time."""
 
 import json
+import os
+import signal
 import warnings
 
 import numpy as np
@@ -9,21 +11,23 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from monai.transforms import Compose
 
 from monai_conformal.calibration.arrays import calibrate
 from monai_conformal.dicom.pixels import finished, is_blank
 from monai_conformal.errors import InputError
+from monai_conformal.inferers.outliers import OutlierModel
 from monai_conformal.pipeline.batching import score_batch
 from monai_conformal.pipeline.infer import infer_folder
 from monai_conformal.pipeline.loading import Loader
 from monai_conformal.pipeline.model import Model
-from monai_conformal.pipeline.scorer import Pace
+from monai_conformal.pipeline.scorer import Dropout, Pace, Scorer
 from monai_conformal.pipeline.studies import open_model
 from monai_conformal.pipeline.workers import in_workers
 from monai_conformal.transforms.batches import are_blank, finished_batch
 from tests.images import cut, radiograph, save
 from tests.needs import DEVICES
-from tests.tiny_bundle import INFERENCE, make_bundle
+from tests.tiny_bundle import INFERENCE, SIZE, make_bundle
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +137,94 @@ def failing(number):
 
 def test_a_workers_warning_is_given_once_and_its_failure_is_one_message():
     with pytest.warns(UserWarning, match="Mind this") as caught:
-        assert list(in_workers(warning_double, range(9), 2, 2)) == list(range(0, 18, 2))
+        assert list(in_workers(warning_double, range(9), 2, 2, has_failed=lambda one: one == 6)) == list(
+            range(0, 18, 2)
+        )
     assert len(caught) == 1
     with pytest.raises(InputError, match=r"No space left on device\. .*--workers 0"):
         list(in_workers(failing, range(9), 2, 2))
+
+
+def scored(model, files, pace):
+    return [one.values for one in Scorer(model, None, Dropout(), pace)([[file] for file in files])]
+
+
+def test_full_shared_memory_is_an_error_and_no_endless_wait(bundle, folder, monkeypatch):
+    monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", failing)
+    with pytest.raises(InputError, match=r"No space left.*shared memory"):
+        scored(Model(bundle, "cpu"), sorted(folder.glob("01*")), Pace(1, 4))
+
+
+def test_a_killed_worker_is_not_blamed_on_what_the_main_process_was_doing():
+    results = in_workers(lambda _: os.getpid(), range(99), 1, 1)
+    os.kill(worker := next(results), signal.SIGKILL)
+    os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+    signal.raise_signal(signal.SIGCHLD)  # in case it is still on its way
+    with pytest.raises(InputError, match=r"A worker failed.*Killed"):
+        list(results)
+
+
+def test_preprocessing_that_cannot_run_in_a_worker_runs_in_the_main_process(bundle, folder):
+    def like_ensure_type_on_a_gpu(data):
+        if torch.utils.data.get_worker_info():
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+        return data
+
+    model, files = Model(bundle, "cpu"), sorted(folder.glob("01*"))
+    model.preparation.preprocessing = Compose([model.preprocessing, like_ensure_type_on_a_gpu])
+    assert scored(model, files, Pace(2, 1)) == scored(model, files, Pace(0, 1))
+
+
+@pytest.mark.parametrize("quirk", ["standardises the batch", "asserts one case", "has tiles and an outlier test"])
+def test_a_network_that_is_unfit_for_batches_gives_each_case_its_own_scores(bundle, folder, quirk):
+    def inferer(batch, network):
+        assert quirk != "asserts one case" or len(batch) == 1
+        if quirk == "standardises the batch":
+            return network((batch - batch.mean()) / batch.std())
+        return network(torch.cat([batch, batch.flip(-1)])).unflatten(0, (2, -1)).mean(dim=0)
+
+    model, files = Model(bundle, "cpu"), sorted(folder.glob("01*"))
+    model.inferer = inferer
+    model.outliers = OutlierModel.fit(torch.rand(60, SIZE**2)) if "outlier" in quirk else None
+    np.testing.assert_allclose(scored(model, files, Pace(0, 4)), scored(model, files, Pace(0, 1)), atol=1e-4)
+
+
+def test_a_batch_that_fills_the_device_while_it_is_resized_is_halved(bundle, folder, monkeypatch):
+    def cramped(sums, shape):
+        if len(sums) > 3:
+            raise torch.OutOfMemoryError
+        return finished_batch(sums, shape)
+
+    monkeypatch.setattr("monai_conformal.pipeline.batching.finished_batch", cramped)
+    model, files = Model(bundle, "cpu"), sorted(folder.glob("01*"))
+    np.testing.assert_allclose(scored(model, files, Pace(0, 10)), scored(model, files, Pace(0, 1)), atol=1e-4)
+    model.network = lambda _: cramped(range(4), None)
+    with pytest.raises(InputError, match="cpu is out of memory"):
+        scored(model, files, Pace(0, 10))
+
+
+def test_an_ordinary_network_gets_whole_batches(bundle, folder):
+    model, sizes = Model(bundle, "cpu"), []
+    model.network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    scored(model, sorted(folder.glob("01*")), Pace(0, 5))
+    assert sizes == [2, 2, 5, 5]
+
+
+class Viewing(torch.nn.Module):
+    """Flattens as older networks do, which channels-last memory does not allow."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.output = torch.nn.Conv2d(1, 4, 3), torch.nn.Linear(4 * (SIZE - 2) ** 2, 5)
+
+    def forward(self, batch):
+        return self.output(self.convolution(batch).view(len(batch), -1))
+
+
+def test_half_precision_suits_a_network_that_flattens_with_view(tmp_path, folder):
+    root, files = make_bundle(tmp_path), sorted(folder.glob("01*"))
+    config = INFERENCE | {"network_def": {"_target_": f"{Viewing.__module__}.Viewing"}}
+    (root / "configs/inference.json").write_text(json.dumps(config))
+    torch.save(Viewing().state_dict(), root / "models/model.pt")
+    half = Model(root, "cpu", {"alpha": 0.2, "model": {"precision": "bfloat16"}})
+    torch.testing.assert_close(half.score(files), Model(root, "cpu").score(files), atol=0.05, rtol=0)
