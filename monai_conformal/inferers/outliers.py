@@ -19,7 +19,7 @@ IN_BUNDLE = "models/outliers.safetensors"
 
 _MOST_FEATURES = 2400
 _MOST_AXES = 64
-_CURE = "Make it again with fit-outliers, or remove it."
+_CURE = "Remove it, and if you want the test, run fit-outliers again."
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from monai_conformal.node.monitoring.state import find_monitor
 from monai_conformal.node.monitoring.watching import Watcher
 from monai_conformal.node.scoring import open_scorers
 from monai_conformal.web.charts import rate
-from tests.web.rig import CLEAR, FLAGGED, OPEN, running_rig, study
+from tests.web.rig import CLEAR, FLAGGED, OPEN, add_labelled_cases, running_rig, study
 
 
 def listed(client, address):
@@ -156,3 +156,11 @@ def test_actions_and_history_are_in_plain_words(rig):
         assert "label: Airspace opacity; earlier label: No finding" in page
         assert "the model's findings kept: no" in page
         assert not re.search(r"[{\[]|None|True|False|no_finding", page)
+
+
+def test_coverage_says_why_later_labels_do_not_count(rig):
+    with rig.client("guest") as client:
+        add_labelled_cases(rig, 4)
+        assert "do not count yet" not in client.get("/coverage").text
+        rig.score(study(OPEN), drawn=True)
+        assert "do not count yet" in client.get("/coverage").text
