@@ -55,6 +55,14 @@ def network_rate(model):
     return len(batch) / interleaved({"": timed(partial(model.batch_scores, batch))}, 2 * ROUNDS)[0][""]
 
 
+def agree(*logits):
+    """We stretch between percentiles and MONAI between the extremes, so the two are alike and not equal.
+
+    Each class's mean is taken off, since with it even the rows of other images would pass.
+    """
+    return np.corrcoef([(rows - rows.mean(axis=0)).ravel() for rows in logits])[0, 1] > 0.95
+
+
 def run():
     with TemporaryDirectory() as name:
         images, bundle, policy = Path(name, "images"), make_densenet_bundle(Path(name, "bundle")), Path(name, "p.yaml")
@@ -70,8 +78,7 @@ def run():
         }
         seconds, logits = interleaved(contenders, ROUNDS)
         rates = {"half": network_rate(Model(bundle, DEVICE, policy)), "full": network_rate(Model(bundle, DEVICE))}
-    # We stretch between percentiles and MONAI between the extremes, so the two are alike and not equal.
-    assert all(np.corrcoef(logits[key].ravel(), logits["stock"].ravel())[0, 1] > 0.99 for key in rates)
+    assert all(agree(logits[key], logits["stock"]) for key in rates)
     where = torch.cuda.get_device_name() if HAS_GPU else "the CPU (no GPU was found)"
     for key, precision in (("half", HALF), ("full", "float32")):
         rate, ratio = COUNT / seconds[key], seconds["stock"] / seconds[key]

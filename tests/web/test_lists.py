@@ -159,8 +159,8 @@ def test_actions_and_history_are_in_plain_words(rig):
 
 
 def test_coverage_says_why_later_labels_do_not_count(rig):
-    with rig.client("guest") as client:
-        add_labelled_cases(rig, 4)
-        assert "do not count yet" not in client.get("/coverage").text
-        rig.score(study(OPEN), drawn=True)
-        assert "do not count yet" in client.get("/coverage").text
+    client = rig.client("guest")
+    add_labelled_cases(rig, 4)
+    assert "do not count yet" not in client.get("/coverage").text
+    rig.score(study(OPEN), drawn=True)
+    assert "do not count yet" in client.get("/coverage").text
