@@ -112,6 +112,6 @@ def test_the_summary_tells_of_a_rule_out_that_a_rare_part_always_withdraws():
     logits = 9 * np.eye(3)[labels] + np.random.default_rng(0).normal(size=(103, 3))
     findings = {"rare": {"classes": ["0"], "miss_rate": 0.1}, "any": {"classes": ["0", "1"], "miss_rate": 0.1}}
     for kept, is_given in ((findings, False), ({"any": findings["any"]}, True)):
-        calibration = calibrate({"alpha": 0.1, "findings": kept}, logits=logits, labels=labels)
-        assert bool(predict(calibration, logits=logits).ruled_out.any()) == is_given
+        calibration = mc.calibrate({"alpha": 0.1, "findings": kept}, logits=logits, labels=labels)
+        assert bool(mc.predict(calibration, logits=logits).ruled_out.any()) == is_given
         assert ("but never given: it includes rare" not in summary(calibration)) == is_given
