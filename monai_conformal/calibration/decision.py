@@ -20,7 +20,7 @@ BLANK = "The image is blank, or only noise, so the model was not shown it."
 _UNDECIDED = "Every class is kept and no finding is decided."
 _UNSCORED = f"The model gave no valid scores for this case. {_UNDECIDED}"
 _OUTLYING = f"This case is unlike those that the model was calibrated on. {_UNDECIDED}"
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 64  # more would outlive the young generations, and have the collector walk all of torch
 
 
 @dataclass(frozen=True)

@@ -49,14 +49,13 @@ def drift_scores(calibration: Calibration, logits: Tensor, labels: Tensor | None
 def drift_reference(logits: Tensor, labels: Tensor, rows: Tensor) -> dict[Kind, tuple[float, ...]]:
     """The sorted scores of a group's rows, or of a random part, which is as exchangeable as the whole."""
     if len(rows) > _MOST_STORED:
-        ordered = np.argsort(logits[rows, -1].cpu().numpy())  # so that the order of the rows does not matter
+        ordered = np.argsort(
+            logits[:, -1].cpu().numpy()[rows.cpu().numpy()]
+        )  # so that the order of the rows does not matter
         rows = rows[torch.from_numpy(np.random.default_rng(0).choice(ordered, _MOST_STORED, replace=False))]
     logits = logits[rows]
     truths: dict[Kind, Tensor | None] = {"scores": None, "labels": labels[rows]}
-    return {
-        kind: tuple(np.sort(_surprise(logits, labels.ndim == 2, truth)).tolist())
-        for kind, truth in truths.items()
-    }
+    return {kind: tuple(np.sort(_surprise(logits, labels.ndim == 2, truth)).tolist()) for kind, truth in truths.items()}
 
 
 def _surprise(logits: Tensor, multilabel: bool, labels: Tensor | None) -> np.ndarray:

@@ -26,6 +26,18 @@ def copied(scores: Tensor) -> Tensor:
     return torch.from_numpy(scores.numpy().copy()) if scores.is_cpu else scores.clone()
 
 
+def at_least(scores: Tensor, least: Tensor) -> Tensor:
+    return torch.from_numpy(scores.numpy() >= least.numpy()) if scores.is_cpu else scores >= least
+
+
+def weighted_means(values: Tensor, weights: Tensor) -> Tensor:
+    if not values.is_cpu:
+        return (values * weights).sum(dim=1) / weights.sum(dim=1)
+    array = weights.numpy()
+    with np.errstate(invalid="ignore"):
+        return torch.from_numpy(np.einsum("ij,ij->i", values.numpy(), array) / np.einsum("ij->i", array))
+
+
 def exp_below(scores: Tensor, top: Tensor) -> Tensor:
     """exp(scores - top), in float64."""
     values = scores.to(torch.float64, copy=True).sub_(top.double())

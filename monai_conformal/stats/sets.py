@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from monai_conformal.stats.kernels import ascending, exp_below, in_blocks
+from monai_conformal.stats.kernels import ascending, at_least, exp_below, in_blocks, weighted_means
 
 # Stands for the log of zero, and can be written to JSON.
 LOG_ZERO = -1e30
@@ -52,7 +52,7 @@ def _true_class_scores(rule: SetRule, logits: Tensor, label: Tensor, u: Tensor) 
     else:
         mass = exp_below(logits, logits.amax(dim=1, keepdim=True))
         share = logits.to(torch.float64, copy=True).le_(own.double()).scatter_(1, label, 1 - u)
-        remaining = (mass * share).sum(dim=1).div_(mass.sum(dim=1)).log_()
+        remaining = weighted_means(share, mass).log_()
         if (deep := remaining < _LOG_UNDERFLOW).any():
             remaining[deep] = (log_probabilities(logits[deep]) + share[deep].log()).logsumexp(dim=1)
     penalty = rule.penalty(1 + (logits > own).sum(dim=1)) if rule.raps_lambda else torch.zeros_like(remaining)
@@ -122,7 +122,7 @@ def _prediction_sets(rule: SetRule, logits: Tensor, thresholds: Tensor, u: Tenso
             short = before.addcmul_(mass.gather(1, left_out), 1 - u[:, None]) < needed
             left_out = left_out.add_(short).clamp_(max=classes - 1)
     # Equally likely classes share the score of the first of them, so the set ends at a logit, not a position.
-    return logits >= ordered.gather(1, left_out)
+    return at_least(logits, ordered.gather(1, left_out))
 
 
 def _within(rule: SetRule, remaining: Tensor, thresholds: Tensor) -> Tensor:

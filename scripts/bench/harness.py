@@ -41,9 +41,13 @@ def timed(work):
 
 def interleaved(contenders, rounds=5):
     """Per name, the median seconds and the last answer. They take turns, after one round to warm up."""
-    runs = [{name: contender() for name, contender in contenders.items()} for _ in range(rounds + 1)][1:]
-    seconds = {name: median(run[name][0] for run in runs) for name in contenders}
-    return seconds, {name: answer for name, (_, answer) in runs[-1].items()}
+    times, answers = {name: [] for name in contenders}, {}
+    for _ in range(rounds + 1):
+        for name, contender in contenders.items():
+            answers[name] = None  # or each round would pay for new memory
+            seconds, answers[name] = contender()
+            times[name].append(seconds)
+    return {name: median(own[1:]) for name, own in times.items()}, answers
 
 
 def duration(seconds):

@@ -51,7 +51,7 @@ def run():
             "deciding": workflow(cases, outputs, read, decide),
             "deciding, and writing each study's SR and picture": workflow(cases, outputs, read, decide, [report]),
         }
-        seconds, answers = interleaved({"stock": workflow(cases, outputs), **ours})
+        seconds, answers = interleaved({"stock": workflow(cases, outputs), **ours}, 11)
     stock = (network[""] + seconds["stock"]) / COUNT
     for work in ours:
         assert torch.equal(answers[work], answers["stock"])
