@@ -257,7 +257,7 @@ def test_what_changes_the_logits_changes_the_fingerprint(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"selection": {"modalty": "CT"}}, "under model: selection.modalty"),
+        ({"selection": {"modalty": "CT"}}, "under model: selection: unknown key 'modalty'. Did you mean 'modality'"),
         ({"input": "cube"}, "under model: input"),
         ({"combine_views": "mean"}, "kind 'views'"),
         ({"input": "volume", "loader": "rgb"}, "2D images"),
