@@ -49,9 +49,8 @@ def drift_scores(calibration: Calibration, logits: Tensor, labels: Tensor | None
 def drift_reference(logits: Tensor, labels: Tensor, rows: Tensor) -> dict[Kind, tuple[float, ...]]:
     """The sorted scores of a group's rows, or of a random part, which is as exchangeable as the whole."""
     if len(rows) > _MOST_STORED:
-        ordered = np.argsort(
-            logits[:, -1].cpu().numpy()[rows.cpu().numpy()]
-        )  # so that the order of the rows does not matter
+        # Sorted, so that the order of the rows does not matter.
+        ordered = np.argsort(logits[:, -1].cpu().numpy()[rows.cpu().numpy()])
         rows = rows[torch.from_numpy(np.random.default_rng(0).choice(ordered, _MOST_STORED, replace=False))]
     logits = logits[rows]
     truths: dict[Kind, Tensor | None] = {"scores": None, "labels": labels[rows]}

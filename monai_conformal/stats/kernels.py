@@ -1,4 +1,4 @@
-"""Row-wise work on large arrays of scores. On the CPU, NumPy's vector code is several times faster than torch's."""
+"""Row-wise work on large arrays of scores. On the CPU, most of it is several times faster in NumPy than in torch."""
 
 from collections.abc import Callable
 
@@ -39,9 +39,5 @@ def weighted_means(values: Tensor, weights: Tensor) -> Tensor:
 
 
 def exp_below(scores: Tensor, top: Tensor) -> Tensor:
-    """exp(scores - top), in float64."""
-    values = scores.to(torch.float64, copy=True).sub_(top.double())
-    if not values.is_cpu:
-        return values.exp_()
-    np.exp(array := values.numpy(), out=array)
-    return values
+    """exp(scores - top), in float64. NumPy's has no vector code for that below AVX-512."""
+    return scores.to(torch.float64, copy=True).sub_(top.double()).exp_()
