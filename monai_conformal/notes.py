@@ -13,6 +13,7 @@ _DRIFT = "Drift alarm: this group's recent cases differ from those that it was c
 _MISSES = "ruled out in at most {miss_rate} of {unit} with it"
 _FALSE_ALARMS = "ruled in for at most {false_alarm_rate} of {unit} without it"
 _OF_RULE_INS = "in at least {rate} of its rule-ins on average, if as common as at calibration."
+_SIZE = "{structure} {size} {unit}, possibly from {low} to {high}"
 _NEW_PATIENT = "Rates are for one {noun} of a new patient, not for repeat imaging, and hold"
 _REPEATS = "With repeat imaging they hold per {noun}, approximately."
 _WRONG = "{where} are wrong, {meaning}. This holds only for patients like those that the gate was calibrated on."
@@ -50,6 +51,11 @@ _WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} |
     "would be right.",
     "prevalence_suspended": "Drift alarm: {finding} seems more or less common than at calibration. What rests on its "
     "predictive values is undetermined until it is recalibrated.",
+    "no_possible_mask": "No possible mask is given for {structures}: fewer than {needed} calibration cases of this "
+    "group had it.",
+    "never_accepted": "No mask of {structures} is accepted without correction: the calibration gives no grounds for "
+    "that in this group.",
+    "no_spacing": "No size is given: the calibration measures in {unit}, and this case tells no such spacing.",
     "class_unseen": "The rule-out of {finding} does not cover {classes}: no calibration case of this group had it.",
     "model_unnamed": "The calibration names no model. The promises hold only if it was made from this model's scores.",
     "outlier_untested": "No outlier score was given, so nothing shows that this case is like those calibrated on.",
@@ -60,6 +66,10 @@ _WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} |
     "not_narrowed": "Not narrowed down: anything remains possible",
     "interval": "{estimate}{unit}, possibly from {low} to {high}",
     "no_interval": "Not narrowed down: any value remains possible",
+    "size": _SIZE,
+    "size_accepted": f"{_SIZE} (mask accepted without correction)",
+    "size_unaccepted": f"{_SIZE} (mask needs review)",
+    "no_size": "{structure}: any size remains possible",
     "withdrawn": "The earlier report is withdrawn. {cause}",
     "not_proven": "Ruled in means flagged, not proven. It may be a false alarm, so still possible: {classes}.",
     "rule_in_caveat": "Flagged, not proven.",
@@ -130,6 +140,10 @@ _WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} |
     "coverage": "The differential holds the true class for at least {coverage} of this group's {unit}.",
     "grade_coverage": "The possible grades hold the true one for at least {coverage} of this group's {unit}.",
     "interval_coverage": "The interval holds the true value for at least {coverage} of this group's {unit}.",
+    "missed_voxels": "{structures}: the possible mask misses on average at most {rate} of it, in this group's {unit} "
+    "with it. It may miss more of a small one.",
+    "size_coverage": "{structures}: the interval holds the true size for at least {rate} of this group's {unit}.",
+    "wrongly_accepted": "{structures}: on average at most {rate} of the accepted masks have a Dice below {dice}.",
     "coverage_per_class": "Whichever class is true, the differential holds it for at least {coverage} of this group's "
     "{unit}. A class with too few calibration cases is always in it.",
     "grade_coverage_per_class": "Whichever grade is true, the possible grades hold it for at least {coverage} of this "

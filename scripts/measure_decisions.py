@@ -73,7 +73,7 @@ def measure(path, keys, splits=200):
     means = {key: mean_and_error(torch.stack(values)) for key, values in per_split.items()}
     promised = []
     for promise in task.promises(None):
-        name, finding = promise.loss
+        name, finding, _ = promise.loss
         for unit, number, row, group in (
             (unit, number, row, group)
             for unit in ("patients", "images")

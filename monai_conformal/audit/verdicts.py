@@ -111,7 +111,7 @@ def _promises(calibration: Calibration, record: Record, calibrated: bool) -> Ite
     if calibrated and (applied := of_audited(calibration, record["group"])).basis == "group":
         own = applied.thresholds
     for promise in calibration.task.promises(own):
-        name, finding = promise.loss
+        name, finding, _ = promise.loss
         measured = record["findings"][finding][name] if finding else record[name]
         yield _Promise(
             measured,

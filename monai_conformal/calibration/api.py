@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,19 @@ from monai_conformal.calibration.calibration import Calibration, as_calibration
 from monai_conformal.calibration.cases import ScoredCases
 from monai_conformal.calibration.decision import Decisions, decide
 from monai_conformal.calibration.fitting import fit
+from monai_conformal.calibration.masks import decide_maps
 from monai_conformal.errors import InputError, listed
 from monai_conformal.tables.groups import as_columns, as_list
 from monai_conformal.tables.names import as_text
 from monai_conformal.tables.table import Table, distinct_ids, header_key, naming, read_table
 from monai_conformal.tasks import TASKS, as_policy
 from monai_conformal.tasks.base import AnyTask, as_tensor
+from monai_conformal.tasks.mask_inputs import ArrayMaps
 from monai_conformal.tasks.policy import Policy
 from monai_conformal.tasks.records import Arrays
 from monai_conformal.tasks.truth import Truth
 
-_RESERVED = re.compile(r"(logit|prob|feature|uncertainty)_.*|outlier_score")
+_RESERVED = re.compile(r"(logit|prob|feature|uncertainty|true_scores)_.*|outlier_score")
 
 
 def calibrate(
@@ -38,17 +41,20 @@ def calibrate(
     patient_ids: Any = None,
     model: str | None = None,
     outlier_scores: Any = None,
+    spacing: Any = None,
 ) -> Calibration:
     """Set the thresholds that keep a policy's promises, from labelled cases that the model was not trained on.
 
     Args:
         policy: a policy file, or a mapping with its keys.
         logits: a (cases, classes) array or tensor. A single column is a binary task. A DataFrame's columns are matched
-            to the classes by name. In a regression these are the outputs, such as `pred` and `sigma`.
+            to the classes by name. In a regression these are the outputs, such as `pred` and `sigma`. In a
+            segmentation it is any iterable of (classes, *spatial) arrays, with the background first.
         probabilities: the same after softmax or sigmoid, in place of `logits`.
         labels: per case a class name, the position of its column, or a row of 0 and 1 for all columns.
             If `classes` are numbers, a number is a name. For labels of single findings, give a mapping or a DataFrame
             with the columns `label_<finding>` (1, 0, "yes", "no", or None if unknown), and optionally `label`.
+            In a segmentation it is an iterable of label maps.
         classes: the columns' names. By default the policy's `classes`, or else "0", "1" and so on.
         attributes: what the policy groups by, and `age` and `first_study` if they are known: columns by name, a
             DataFrame, or a mapping per case.
@@ -56,6 +62,8 @@ def calibrate(
         patient_ids: without them the rates are promised per image.
         model: a fingerprint of the model, for `predict` to check.
         outlier_scores: per case, how unlike the training images it is. The policy's `outlier_rate` needs them.
+        spacing: in a segmentation, a voxel's lengths in mm, for all cases or for each. Without it, sizes are in pixels,
+            unless the scores are MetaTensors that tell it.
 
     Returns:
         The calibration. Give it to `predict`, or `save` it.
@@ -73,7 +81,9 @@ def calibrate(
         ('mel', 'nv', 'bkl')
     """
     policy = as_policy(policy)
-    task, evidence, truth = TASKS[policy.task].of_arrays(policy, Arrays(logits, probabilities, classes), labels)
+    task, evidence, truth = TASKS[policy.task].of_arrays(
+        policy, Arrays(logits, probabilities, classes, spacing), labels
+    )
     return fit(task, _array_cases(evidence, attributes, ids, patient_ids, model, outlier_scores), truth)
 
 
@@ -87,18 +97,20 @@ def predict(
     ids: Any = None,
     model: str | None = None,
     outlier_scores: Any = None,
+    spacing: Any = None,
 ) -> Decisions:
     """Decide new cases: their prediction sets, and which findings are ruled in or out.
 
     Args:
         calibration: a calibration, or its file.
-        logits: a (cases, classes) array, tensor or DataFrame.
+        logits: a (cases, classes) array, tensor or DataFrame, or a segmentation's iterable of arrays.
         probabilities: the same after softmax or sigmoid, in place of `logits`.
         classes: the columns' names. By default they are in the calibration's order.
         attributes: what the policy groups by, and the age if it is known.
         ids: a name per case. By default the cases are numbered.
         model: the fingerprint of the model that gave the scores.
         outlier_scores: per case, how unlike the training images it is.
+        spacing: in a segmentation, a voxel's lengths in mm, for all cases or for each.
 
     Returns:
         A `Decision` for each case. One that can't be decided is "non_diagnostic", and its notes say why.
@@ -116,8 +128,17 @@ def predict(
         >>> decision.set, decision.findings
         (('nv',), {'malignant': 'ruled_out'})
     """
-    calibration = as_calibration(calibration)
-    evidence = calibration.task.array_evidence(Arrays(logits, probabilities, classes))
+    calibration, given = as_calibration(calibration), Arrays(logits, probabilities, classes, spacing)
+    if calibration.policy.has_masks:
+        return decide_maps(
+            calibration,
+            ArrayMaps(calibration.task.policy, given, calibration.classes),
+            attributes=as_columns(attributes),
+            ids=_texts(ids, length_hint(ids), "ids"),
+            model=model,
+            outlier_scores=_outlier_scores(outlier_scores, length_hint(outlier_scores)),
+        )
+    evidence = calibration.task.array_evidence(given)
     return decide(calibration, _array_cases(evidence, attributes, ids, None, model, outlier_scores))
 
 

@@ -1,7 +1,7 @@
 """The one path from evidence to the decision for a case, and from those to a study's."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import NotRequired, Self, TypedDict, overload
 
 import torch
@@ -12,7 +12,8 @@ from monai_conformal.calibration.cases import ScoredCases
 from monai_conformal.calibration.fallback import AppliedThresholds, Basis, thresholds_for
 from monai_conformal.notes import Note
 from monai_conformal.tables.groups import Group, assign_groups
-from monai_conformal.tasks.records import Confidence, Result, Results, State
+from monai_conformal.tasks.masks import Masks
+from monai_conformal.tasks.records import Confidence, Result, Results, State, Structure
 
 _ROWS_AT_ONCE = 64  # more would outlive the young generations, and have the collector walk all of torch
 _UNSCORED, _OUTLIER = Note("unscored"), Note("outlier")
@@ -29,6 +30,7 @@ class DecisionRecord(TypedDict):
     notes: list[str]
     estimate: NotRequired[float | None]
     interval: NotRequired[list[float] | None]
+    structures: NotRequired[dict[str, Structure]]
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,10 @@ class Decision(Result):
         basis: whose thresholds were used: "group", "cautious", "pooled" or "none". A promise holds only with "group".
         estimate: in a regression, the model's own value, or None if the case was not scored.
         interval: in a regression, the lowest and highest value that remain possible, or None without grounds.
+        structures: in a segmentation, by name: its `size`, the `interval` and `unit` of that, and whether the mask is
+            `accepted` without correction.
+        masks: by structure, the model's own mask as a boolean array, or None if the case was not scored.
+        possible: likewise the possible mask, or None without grounds. Both are empty for a case from a table.
     """
 
     id: str
@@ -69,6 +75,8 @@ class Decision(Result):
         }
         if self.measurement:
             record["estimate"], record["interval"] = self.estimate, list(self.interval or ()) or None
+        if self.structures:
+            record["structures"] = {name: one.copy() for name, one in self.structures.items()}
         return record
 
     def unscored_because(self, reason: Note) -> Self:
@@ -87,6 +95,7 @@ class Decisions(Sequence[Decision]):
     _ids: Sequence[str] | None
     _applied: Sequence[AppliedThresholds]
     _index: Tensor
+    _masks: Sequence[tuple[Masks, Masks]] = ()  # the own and the possible ones
 
     @property
     def sets(self) -> Tensor:
@@ -134,6 +143,7 @@ class Decisions(Sequence[Decision]):
             basis: Basis = "none" if unscored else applied.basis
             notes = (self._reasons.get(row, _UNSCORED),) if unscored else applied.notes
             shown = task.unscored_result(result) if unscored else result
+            own, possible = self._masks[row] if self._masks else (shown.masks, shown.possible)
             yield Decision(
                 id=str(row) if self._ids is None else self._ids[row],
                 group=dict(applied.group),
@@ -143,6 +153,9 @@ class Decisions(Sequence[Decision]):
                 notes=notes if basis == "none" else (*notes, *task.notes(result, applied.thresholds)),
                 probabilities=shown.probabilities,
                 measurement=shown.measurement,
+                structures=shown.structures,
+                masks=own.withdrawn() if unscored else own,
+                possible=possible.withdrawn() if unscored else possible,
                 basis=basis,
             )
 
@@ -181,9 +194,8 @@ def undecided(calibration: Calibration, case_id: str, attributes: Mapping[str, s
 def combine(calibration: Calibration, decisions: Sequence[Decision]) -> Result:
     """A study's result. It is non-diagnostic if any of its cases is."""
     if len(decisions) == 1:
-        return Result(
-            decisions[0].set, decisions[0].findings, decisions[0].confidence, None, measurement=decisions[0].measurement
-        )
+        own = {one.name: getattr(decisions[0], one.name) for one in fields(Result)}
+        return replace(Result(**own), probabilities=None)
     result = calibration.task.combine(decisions)
     if any(decision.confidence == "non_diagnostic" for decision in decisions):
         return replace(result, confidence="non_diagnostic")

@@ -1,5 +1,6 @@
 """What a calibration promises, in words: for one case, and for every group."""
 
+from collections.abc import Sequence
 from itertools import groupby
 
 from monai_conformal.calibration.advice import Advice
@@ -10,7 +11,18 @@ from monai_conformal.errors import listed
 from monai_conformal.notes import Note, percent
 from monai_conformal.stats.ranks import cases_needed
 from monai_conformal.tables.groups import ANY, Group, group_key, group_name
-from monai_conformal.tasks.records import NPV, PPV, QUOTED_AS_GAIN, Promise, Thresholds, Tuning
+from monai_conformal.tasks.records import (
+    MISSED_VOXELS,
+    NPV,
+    ON_AVERAGE,
+    PPV,
+    QUOTED_AS_GAIN,
+    SIZE_COVERAGE,
+    WRONGLY_ACCEPTED,
+    Promise,
+    Thresholds,
+    Tuning,
+)
 
 _WITHOUT_OWN = {
     "cautious": "Its cases get the most cautious thresholds of the groups that they could belong to.",
@@ -20,6 +32,9 @@ _WITHOUT_OWN = {
 _LABELS = {
     "coverage": "set covers {rate}",
     "interval_coverage": "interval covers {rate}",
+    MISSED_VOXELS: "{structure}: possible mask misses at most {rate}",
+    SIZE_COVERAGE: "{structure}: size interval covers {rate}",
+    WRONGLY_ACCEPTED: "{structure}: accept, at most {rate} under a Dice of {dice}",
     "miss_rate": "{finding}: rule out, misses at most {rate}",
     "false_alarm_rate": "{finding}: rule in, false alarms at most {rate}",
     NPV: "{finding}: rule out, at least {rate} right",
@@ -40,9 +55,11 @@ def promises(calibration: Calibration, decision: Decision, nouns: tuple[str, str
     made = [one for one in task.promises(cells[0] if len(cells) == 1 else task.most_cautious(cells)) if one.is_made]
     # A stricter threshold keeps an error rate, but need not keep a predictive value.
     shifted = {note.fields["finding"] for note in decision.notes if note.code == "prevalence_suspended"}
-    unit, notes = unit_of(decision.group), []
+    unit = unit_of(decision.group)
+    notes = _of_structures(calibration, [one for one in made if one.loss.structure], unit)
     for (finding, alone), each in groupby(
-        made, lambda one: (one.loss.finding, one.wording in (NPV, PPV) and one.wording)
+        (one for one in made if not one.loss.structure),
+        lambda one: (one.loss.finding, one.wording in (NPV, PPV) and one.wording),
     ):
         title, said = task.finding_title(finding) if finding else "", list(each)
         fields = {one.loss.name: _quoted(one) for one in said} | ({"finding": title} if title else {})
@@ -55,6 +72,16 @@ def promises(calibration: Calibration, decision: Decision, nouns: tuple[str, str
         notes += [Note("calibrated_on_each", groups=groups)]
         notes += [Note("not_for_combination")] if len(policy.cells(decision.group)) > 1 else []
     return [*notes, _reach(calibration, decision.group, nouns[0])]
+
+
+def _of_structures(calibration: Calibration, made: Sequence[Promise], unit: str) -> list[Note]:
+    """One sentence for each kind of promise, which names the structures that have it."""
+    task, notes = calibration.task, []
+    for wording, rate in {one.wording: _quoted(one) for one in made}.items():
+        titles = [task.class_title(one.loss.structure or "") for one in made if one.wording == wording]
+        named = "Each structure" if len(titles) == len(task.structures) > 1 else "; ".join(titles)
+        notes.append(Note(wording, structures=named, rate=rate, unit=unit, **task.promise_fields()))
+    return notes
 
 
 def _quoted(promise: Promise) -> str:
@@ -112,11 +139,12 @@ def _group_lines(calibration: Calibration, own: Thresholds) -> list[str]:
 
     rows = [("group is calibrated", state(policy.alpha, own.cases))] if all(one.loss.finding for one in asked) else []
     for one in asked:
-        label = _LABELS.get(one.wording, _LABELS[one.loss.name]).format(finding=one.loss.finding, rate=_quoted(one))
+        fields = one.loss._asdict() | calibration.task.promise_fields() | {"rate": _quoted(one)}
+        label = _LABELS.get(one.wording, _LABELS[one.loss.name]).format_map(fields)
         blocked = f", but never given: it includes {listed(one.blocked_by)}" if enough and one.blocked_by else ""
-        side = f" {SIDES[one.loss.name][1]}" if one.loss.finding else ""
+        side = f" {SIDES[one.loss.name][1]}" if one.loss.finding else " with it" * (one.loss.name == MISSED_VOXELS)
         said = state(one.rate, one.cases, side, one.is_made)
-        if enough and one.loss.name in (NPV, PPV):  # no count of cases is sure to give it
+        if enough and one.loss.name in ON_AVERAGE:  # no count of cases is sure to give it
             said = "promised, on average" if one.is_made else "NOT promised: no threshold shows it"
         rows.append((label, said + blocked))
     width = max(len(label) for label, _ in rows)

@@ -10,12 +10,14 @@ from monai_conformal.tasks.base import AnyTask
 from monai_conformal.tasks.classification import Multiclass, Multilabel, Ordinal
 from monai_conformal.tasks.policy import Policy
 from monai_conformal.tasks.regression import Regression
+from monai_conformal.tasks.segmentation import Segmentation
 
 TASKS: dict[str, type[AnyTask]] = {
     "multiclass": Multiclass,
     "ordinal": Ordinal,
     "multilabel": Multilabel,
     "regression": Regression,
+    "segmentation": Segmentation,
 }
 
 

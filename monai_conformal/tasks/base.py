@@ -32,6 +32,7 @@ from monai_conformal.tasks.records import (
     FindingThresholds,
     Loss,
     Measurand,
+    Observation,
     Observations,
     Promise,
     Result,
@@ -86,6 +87,10 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
     def array_evidence(self, given: Arrays) -> Tensor:
         """The evidence of new cases."""
 
+    def row_evidence(self, rows: Tensor, classes: Sequence[str]) -> Tensor:
+        """The evidence of rows as a `Model` with these `classes` gives them, and as the ledger keeps them."""
+        return self.array_evidence(Arrays(rows, None, classes))
+
     @abstractmethod
     def read_labels(self, labels: Sequence[str], where: Where) -> Tensor:
         """A row per case, from labels as a table writes them."""
@@ -126,6 +131,15 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
     def measurand(self) -> Measurand | None:
         """None where a label names classes."""
         return None
+
+    @property
+    def structures(self) -> tuple[str, ...]:
+        """What it gives masks of."""
+        return ()
+
+    def possible_from(self, thresholds: _Thresholds | None) -> list[float | None]:
+        """For each structure, the lowest score of its possible mask, or None if it has none."""
+        return []
 
     def output_classes(self) -> tuple[str, ...]:
         """The order of scores that come without names. A single column scores the second of two classes."""
@@ -280,6 +294,10 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
                 promises += [Promise(Loss(loss, name), rate, cases, is_made, loss, blocked_by)] if rate else []
         return promises
 
+    def promise_fields(self) -> dict[str, str]:
+        """What the wording of its promises needs, besides their rates."""
+        return {}
+
     def remarks(self, thresholds: _Thresholds) -> list[str]:
         """Further lines about a group for the summary of `calibrate`."""
         return []
@@ -303,20 +321,32 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
         """By class, where coverage is promised for each: that loss, and NaN for the cases of other classes."""
         return {}
 
+    def structure_losses(self, batch: Results, truth: Truth) -> dict[str, Tensor]:
+        """As `losses`, with a column for each structure."""
+        return {}
+
+    def structure_figures(self, batch: Results, truth: Truth) -> dict[str, Tensor]:
+        """Likewise what is no loss, such as the true size and the possible mask's growth."""
+        return {}
+
+    def each_loss(self, batch: Results, truth: Truth) -> dict[Loss, Tensor]:
+        """`losses` and `structure_losses`, one column at a time."""
+        each: dict[Loss, Tensor] = {}
+        for name, losses in self.losses(batch, truth).items():
+            columns = zip(self.findings, losses.T, strict=True) if losses.ndim == 2 else [(None, losses)]
+            each |= {Loss(name, finding): column for finding, column in columns}
+        for name, losses in self.structure_losses(batch, truth).items():
+            each |= {Loss(name, None, one): column for one, column in zip(self.structures, losses.T, strict=True)}
+        return each
+
     def case_losses(
         self, result: Result, label: Sequence[str] | None, answers: Mapping[str, bool] | None = None
     ) -> dict[Loss, float]:
         """The losses that count for one case, from the parts of its label, its answers by finding, or both."""
         columns = {name: [answer] for name, answer in (answers or {}).items()}
         truth = self.truth([None if label is None else "|".join(label)], "case {}".format, columns)
-        each = (
-            (Loss(name, finding), value)
-            for name, losses in self.losses(self.as_batch([result]), truth).items()
-            for finding, value in zip(
-                self.findings if losses.ndim == 2 else [None], losses.ravel().tolist(), strict=True
-            )
-        )
-        return {loss: value for loss, value in each if not isnan(value)}
+        each = {loss: float(column) for loss, column in self.each_loss(self.as_batch([result]), truth).items()}
+        return {loss: value for loss, value in each.items() if not isnan(value)}
 
     def wrongly_ruled(
         self,
@@ -353,6 +383,19 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
     def terms(self, finding: str) -> list[str]:
         """The words by which a text may name a finding."""
         return [finding, self.finding_title(finding)]
+
+    def _observed_findings(self, result: Result) -> tuple[Observation, ...]:
+        """Readers are not shown a finding that contains a ruled-in one."""
+
+        def has_ruled_in_part(name: str) -> bool:
+            return any(
+                result.findings[part] == "ruled_in" and name not in self.parts(part) for part in self.parts(name)
+            )
+
+        return tuple(
+            Observation(name, self.finding_title(name), one.code, result.findings[name], not has_ruled_in_part(name))
+            for name, one in self.findings.items()
+        )
 
     def _fit_findings(self, scores: Tensor, answers: Tensor) -> dict[str, FindingThresholds]:
         """From `finding_scores` and `answers`."""

@@ -52,7 +52,7 @@ def table_scores(table: Table, classes: Sequence[str], policy: ClassPolicy) -> C
 
 
 def named_arrays(given: Arrays, policy: ClassPolicy, labels: Sequence[str]) -> ClassScores:
-    values, classes = _named_scores(*given)
+    values, classes = _named_scores(*given[:3])
     names = _column_names(values, classes, policy.class_names, policy)
     order = _two_classes(classes, policy) or task_classes(names, policy, labels)
     return ClassScores(order, tuple(names), as_logits(values, given.logits is None, names, order, policy, _where))
@@ -65,7 +65,7 @@ def is_mask(columns: Columns, classes: Sequence[str]) -> bool:
 
 
 def labelled_arrays(given: Arrays, labels: Any, policy: ClassPolicy) -> tuple[ClassScores, Tensor]:
-    values, classes = _named_scores(*given)
+    values, classes = _named_scores(*given[:3])
     by_number = classes is not None and not any(isinstance(name, str) for name in classes)
     texts = _label_texts(labels, len(values), by_number and values.shape[1] > 1)
     order, names, _ = scores = named_arrays(given, policy, texts or ())
@@ -86,7 +86,7 @@ def array_scores(
     given: Arrays, classes: Sequence[str], unnamed: Callable[[], Sequence[str]], policy: ClassPolicy
 ) -> Tensor:
     """Logits in the order of `classes`. `unnamed` gives the order of scores that come without names."""
-    values, named = _named_scores(*given)
+    values, named = _named_scores(*given[:3])
     names = _column_names(values, named, unnamed() if named is None else (), policy)
     return as_logits(values, given.logits is None, names, classes, policy, _where)
 

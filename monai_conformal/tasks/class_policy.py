@@ -62,7 +62,8 @@ class ClassPolicy(Policy):
         try:
             return validate(value)
         except ValidationError:
-            raise ValueError(f"should be multiclass, ordinal, multilabel or regression, not {value!r}") from None
+            tasks = "multiclass, ordinal, multilabel, regression or segmentation"
+            raise ValueError(f"should be {tasks}, not {value!r}") from None
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

@@ -88,7 +88,8 @@ class Policy(Settings):
     def _check_common(self) -> Self:
         if self.confidence and not self.one_per_patient:
             raise ValueError("confidence needs independent cases. Remove it, or set one_per_patient to true")
-        if self.has_predictive_values and (self.confidence or self.combine_groups == "each"):
+        is_predictive = any(finding.ppv or finding.npv for finding in self.findings.values())
+        if is_predictive and (self.confidence or self.combine_groups == "each"):
             other = "confidence" if self.confidence else "combine_groups: each"
             raise ValueError(f"ppv and npv can't be promised together with {other}. Remove one or the other")
         check_distinct("groups", (grouping.kind for grouping in self.groups))
@@ -128,6 +129,11 @@ class Policy(Settings):
     def has_logits(self) -> bool:
         """Whether the model scores classes. If not, its outputs are quantities, which are taken as they are."""
         return True
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether the model scores every voxel."""
+        return False
 
     @property
     def has_independent_labels(self) -> bool:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
-from typing import Any, Literal, NamedTuple
+from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Decimal
+from math import floor, log10
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from pydantic import NonNegativeInt
 from torch import Tensor
@@ -11,15 +12,23 @@ from torch import Tensor
 from monai_conformal.notes import Note
 from monai_conformal.stored import Stored
 from monai_conformal.tables.groups import Group
+from monai_conformal.tasks.masks import Masks
 from monai_conformal.tasks.policy import Code
 
 State = Literal["ruled_in", "ruled_out", "undetermined"]
 Confidence = Literal["highly_confident", "cautionary", "uncertain", "non_diagnostic"]
+SizeUnit = Literal["pixels", "mm2", "mL"]
 Where = Callable[[int], str]  # names a case in a message, by its position
 
 PPV, NPV = "positive_predictive_value", "negative_predictive_value"
+MISSED_VOXELS, SIZE_COVERAGE = "missed_voxels", "size_coverage"
+WRONGLY_ACCEPTED, GOOD_ACCEPTED = "wrongly_accepted", "good_accepted"
 # People quote these as one minus the loss: a coverage of 90% is a loss of 10%.
-QUOTED_AS_GAIN = frozenset(("coverage", "ruled_in_with", "ruled_out_without", "decided", PPV, NPV))
+QUOTED_AS_GAIN = frozenset(
+    ("coverage", "ruled_in_with", "ruled_out_without", "decided", PPV, NPV, SIZE_COVERAGE, GOOD_ACCEPTED)
+)
+# Promised on average over calibrations, where one that decides nothing counts as having no loss.
+ON_AVERAGE = frozenset((PPV, NPV, WRONGLY_ACCEPTED))
 
 
 class Arrays(NamedTuple):
@@ -28,6 +37,7 @@ class Arrays(NamedTuple):
     logits: Any
     probabilities: Any
     classes: Sequence[Any] | None
+    spacing: Any = None
 
 
 class Tuning(NamedTuple):
@@ -61,6 +71,28 @@ class Thresholds(Stored):
     repeats: NonNegativeInt = 0
 
 
+class StructureResults(NamedTuple):
+    """Each is (cases, structures), and NaN without grounds. `intervals` has a last axis for its two bounds."""
+
+    sizes: Tensor
+    intervals: Tensor
+    possible_from: Tensor
+    accepted: Tensor
+
+
+class Structure(TypedDict):
+    """The size of the model's own mask, and whether that mask is accepted without correction.
+
+    The possible mask adds the voxels that score at least `possible_from`. None stands where there are no grounds.
+    """
+
+    size: float | None
+    interval: list[float] | None
+    unit: SizeUnit
+    accepted: bool
+    possible_from: float | None
+
+
 @dataclass(frozen=True)
 class Results:
     """The results of a batch: `sets` is (cases, classes), and `ruled_in` and `ruled_out` are (cases, findings).
@@ -73,6 +105,7 @@ class Results:
     ruled_out: Tensor
     evidence: Tensor
     intervals: Tensor | None = None
+    structures: StructureResults | None = None
 
 
 class Measurement(NamedTuple):
@@ -91,6 +124,9 @@ class Result:
     confidence: Confidence
     probabilities: dict[str, float] | None
     measurement: Measurement | None = field(default=None, kw_only=True)
+    structures: dict[str, Structure] = field(default_factory=dict, kw_only=True)
+    masks: Masks = field(default_factory=Masks, kw_only=True, compare=False, repr=False)
+    possible: Masks = field(default_factory=Masks, kw_only=True, compare=False, repr=False)
 
     @property
     def estimate(self) -> float | None:
@@ -113,10 +149,11 @@ class Measurand(NamedTuple):
 
 
 class Loss(NamedTuple):
-    """The name of a loss, and the finding that it is about, if any."""
+    """The name of a loss, and the finding or the structure that it is about, if any."""
 
     name: str
     finding: str | None = None
+    structure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -174,3 +211,19 @@ class Observations:
     lines: tuple[str, ...]
     notes: tuple[Note, ...]
     measurements: tuple[Measured, ...] = ()
+
+
+def rounded(
+    estimate: float, low: float, high: float, marks: Sequence[float], are_whole: bool = False
+) -> tuple[Decimal, Decimal, Decimal]:
+    """To about a hundredth of the interval's width. Bounds are rounded outward, but not onto or across a mark."""
+    exact = [Decimal(repr(value)) for value in (estimate, low, high)]
+    step = Decimal(1).scaleb(0 if are_whole else min(0, floor(log10(max(high - low, 1e-5 * abs(high)) or 1)) - 1))
+    while True:
+        ways = (ROUND_HALF_EVEN, ROUND_FLOOR, ROUND_CEILING)
+        shown = [(value / step).to_integral_value(way) * step + 0 for value, way in zip(exact, ways, strict=True)]
+        if not any(
+            shown[1] < mark <= exact[1] or exact[2] < mark <= shown[2] for mark in map(Decimal, map(repr, marks))
+        ):
+            return shown[0], shown[1], shown[2]
+        step /= 10

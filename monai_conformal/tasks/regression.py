@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Decimal
 from functools import cached_property
 from itertools import compress
-from math import floor, inf, isfinite, log10, nan
+from math import inf, isfinite, nan
 from typing import Any, Self, get_args
 
 import numpy as np
@@ -26,7 +25,6 @@ from monai_conformal.tasks.records import (
     Measurand,
     Measured,
     Measurement,
-    Observation,
     Observations,
     Promise,
     Result,
@@ -34,6 +32,7 @@ from monai_conformal.tasks.records import (
     State,
     Thresholds,
     Where,
+    rounded,
 )
 from monai_conformal.tasks.regression_policy import OUTPUTS, Cutoff, Output, RegressionPolicy
 from monai_conformal.tasks.truth import Truth, answer_columns, finding_of, is_answer_column, read_answers
@@ -253,25 +252,14 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
 
     def observations(self, result: Result) -> Observations:
         """Readers are not shown a finding that contains a ruled-in one, nor an estimate without its interval."""
-        findings = tuple(
-            Observation(
-                name,
-                self.finding_title(name),
-                finding.code,
-                result.findings[name],
-                not any(
-                    result.findings[part] == "ruled_in" and name not in self.parts(part) for part in self.parts(name)
-                ),
-            )
-            for name, finding in self.findings.items()
-        )
+        findings = self._observed_findings(result)
         if not self.has_label:
             return Observations(findings, (), "", (), ())
         quantity, title, unit = self.policy.quantity, self.measurand.title, self.measurand.unit_words
         if result.estimate is None or result.interval is None:
             return Observations(findings, (), title, (Note("no_interval"),), ())
         cutoffs = tuple(sorted({self.policy_findings[name].value for name in self.findings}))
-        estimate, low, high = _rounded(result.estimate, *result.interval, (*cutoffs, *(self.policy.range or ())[:1]))
+        estimate, low, high = rounded(result.estimate, *result.interval, (*cutoffs, *(self.policy.range or ())[:1]))
         measured = Measured(quantity.name, title, quantity.code, self.policy.unit, unit, estimate, low, high, cutoffs)
         line = Note("interval", estimate=f"{estimate:f}", low=f"{low:f}", high=f"{high:f}", unit=f" {unit}".rstrip())
         return Observations(findings, (), title, (line,), (), (measured,))
@@ -402,17 +390,3 @@ def _numbers(labels: Sequence[str], where: Where) -> Tensor:
     if None in numbers:
         raise InputError(f"{where(row := numbers.index(None))}: the label is {labels[row]!r:.40}. Give a number.")
     return torch.tensor(numbers, dtype=torch.float64)
-
-
-def _rounded(estimate: float, low: float, high: float, marks: Sequence[float]) -> tuple[Decimal, Decimal, Decimal]:
-    """To about a hundredth of the interval's width. Bounds are rounded outward, but not onto or across a mark."""
-    exact = [Decimal(repr(value)) for value in (estimate, low, high)]
-    step = Decimal(1).scaleb(min(0, floor(log10(max(high - low, 1e-5 * abs(high)) or 1)) - 1))
-    while True:
-        ways = (ROUND_HALF_EVEN, ROUND_FLOOR, ROUND_CEILING)
-        shown = [(value / step).to_integral_value(way) * step + 0 for value, way in zip(exact, ways, strict=True)]
-        if not any(
-            shown[1] < mark <= exact[1] or exact[2] < mark <= shown[2] for mark in map(Decimal, map(repr, marks))
-        ):
-            return shown[0], shown[1], shown[2]
-        step /= 10

@@ -1,6 +1,7 @@
 """What every task must keep. A new task adds a line to `SIMULATIONS`, and is then held to all of this."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -35,6 +36,18 @@ def measurements(count, seed):
     return np.stack([estimates, sigmas], axis=1), random.normal(estimates, sigmas)
 
 
+def lesions(count, seed):
+    """Strips of 24 pixels, of which two in three have a lesion. How well the model sees it varies from case to case."""
+    random = np.random.default_rng(seed)
+    labels = np.arange(24) < random.integers(-8, 20, (count, 1, 1))
+    logits = random.uniform(0, 3, (count, 1, 1)) * (2 * labels - 1) + random.normal(-2, 1.2, labels.shape)
+    return logits[:, None], labels
+
+
+LESION = {
+    "classes": ["lesion"],
+    "findings": {"lesion": {"miss_rate": 0.1, "false_alarm_rate": 0.1}},
+}
 HIGH = {"high": {"above": 105, "miss_rate": 0.1, "false_alarm_rate": 0.1}}
 # Per task: its own keys of the policy, and what draws outputs and labels.
 SIMULATIONS = {
@@ -42,6 +55,7 @@ SIMULATIONS = {
     "ordinal": ({"findings": MALIGNANT}, one_class),
     "multilabel": ({}, several_labels),
     "regression": ({"unit": "mm", "outputs": ["pred", "sigma"], "findings": HIGH}, measurements),
+    "segmentation": (LESION, lesions),
 }
 
 
@@ -59,16 +73,15 @@ def drawn(name, per_group, seed, groups=REPEATS, device="cpu", **policy):
     task, evidence, truth = TASKS[name].of_arrays(rules, given, labels)
     ids = [f"{seed}-{n}" for n in range(len(evidence))]
     cases = ScoredCases(evidence, attributes={"repeat": np.repeat(range(groups), per_group)}, ids=ids, patient_ids=ids)
-    return task, cases, truth.to(device)
+    return task, replace(cases, evidence=evidence.to(device)), truth.to(device)
 
 
 def mean_losses(calibration, cases, truth):
     """Each promise, with its mean loss in every repeat."""
     task = calibration.task
-    losses = task.losses(decide(calibration, cases).results, truth)
+    losses = task.each_loss(decide(calibration, cases).results, truth)
     for promise in task.promises(calibration.pooled):
-        loss = losses[promise.loss.name]
-        loss = loss[:, list(task.findings).index(promise.loss.finding)] if promise.loss.finding else loss
+        loss = losses[promise.loss]
         assert ((loss >= 0) & (loss <= 1) | loss.isnan()).all()
         yield promise, loss.reshape(REPEATS, -1).nanmean(dim=1).cpu().numpy()
 
@@ -80,6 +93,7 @@ def test_each_promised_loss_keeps_to_its_rate_and_is_not_zero(name, device):
         assert 0 < means.mean() <= promise.rate + 3 * means.std() / np.sqrt(REPEATS), promise
 
 
+@pytest.mark.parametrize("name", [name for name in TASKS if name != "segmentation"])  # which has a quicker test
 def test_with_confidence_nine_calibrations_in_ten_keep_each_promise(name):
     calibration = fit(*drawn(name, 120, 1, confidence=0.9))
     for promise, means in mean_losses(calibration, *drawn(name, 1000, 2)[1:]):
@@ -91,8 +105,8 @@ def test_the_most_cautious_thresholds_err_only_where_every_part_does(name):
     task, everyone = calibration.task, torch.zeros(300, dtype=torch.long)
 
     def promised_losses(thresholds):
-        losses = task.losses(task.decide(cases.evidence, cases.ids, [thresholds], everyone), truth)
-        return torch.cat([losses[one.loss.name].nan_to_num().flatten() for one in task.promises(None)])
+        losses = task.each_loss(task.decide(cases.evidence, cases.ids, [thresholds], everyone), truth)
+        return torch.cat([losses[one.loss].nan_to_num() for one in task.promises(None)])
 
     cautious = promised_losses(task.most_cautious(calibration.groups))
     assert all((cautious <= promised_losses(part)).all() for part in calibration.groups)
@@ -102,10 +116,10 @@ def test_the_most_cautious_thresholds_err_only_where_every_part_does(name):
 def test_one_case_has_the_losses_of_its_row_and_a_study_or_an_alarm_only_lowers_them(name):
     calibration, (_, cases, truth) = fit(*drawn(name, 200, 1, groups=1)), drawn(name, 40, 2, groups=1)
     task, decisions = calibration.task, decide(calibration, cases)
-    batch, promised = task.losses(decisions.results, truth), {one.loss for one in task.promises(None)}
+    batch, promised = task.each_loss(decisions.results, truth), {one.loss for one in task.promises(None)}
     for row, (decision, label) in enumerate(zip(decisions, task.labels(truth), strict=True)):
         own = task.case_losses(decision, label)
-        assert sum(own.values()) == sum(losses[row].nansum() for losses in batch.values())
+        assert own == {loss: float(column[row]) for loss, column in batch.items() if not column[row].isnan()}
         for safer in (combine(calibration, [decision, decisions[row - 1]]), suspended(calibration, decision)):
             assert all(loss <= own[key] for key, loss in task.case_losses(safer, label).items() if key in promised)
 

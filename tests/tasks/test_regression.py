@@ -143,7 +143,7 @@ def test_real_bone_ages_are_covered_for_each_sex(tmp_path):
 
 
 def test_a_misspelt_task_is_told_of_regression():
-    with pytest.raises(mc.InputError, match="or regression"):
+    with pytest.raises(mc.InputError, match="regression or"):
         as_policy({"task": "regresion", "alpha": 0.1})
 
 

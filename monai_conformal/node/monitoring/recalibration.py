@@ -133,7 +133,7 @@ def _made(
         "cases": {"calibrate": len(fitting), "gate": len(for_gate), "compare": len(held)},
         "promises": summary(new),
         "warnings": [],
-        "losses": list(watched_losses(new.task)),
+        "losses": [loss[:2] for loss in watched_losses(new.task)],
         "groups": [{"name": name, "old": before[name], "new": after[name]} for name in before],
         "gate": None,
     }
