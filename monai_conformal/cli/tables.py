@@ -59,7 +59,7 @@ def evaluate(
     rules, fixed = as_policy(policy) if policy else None, Calibration.load(calibration) if calibration else None
     if not (audited := fixed or rules):
         raise InputError("Give --policy or --calibration.")
-    if fixed and rules and rules != fixed.policy:
+    if fixed and rules and not fixed.policy.comes_from(rules):
         raise InputError(f"{calibration} was made with another policy than {policy}. Give only one of the two.")
     print(audit_table(table, audited, out, by or (), splits, seed, progress))
     say(f"Wrote {out / 'index.html'}.")

@@ -14,13 +14,32 @@ def share_by_group(values: Tensor, index: Tensor, groups: int) -> Tensor:
 
 
 def binomial_interval(count: float, of: int) -> tuple[float, float]:
-    """The exact two-sided 95% interval (Clopper and Pearson, 1934); NaN without cases."""
+    return mean_interval(count, of)
+
+
+def mean_interval(total: float, count: int, squares: float | None = None) -> tuple[float, float]:
+    """A two-sided 95% interval for the mean of `count` values from 0 to 1, or NaN without any.
+
+    For values of 0 and 1 it is the exact one (Clopper and Pearson, 1934). Others get a narrower one if the sum of
+    their `squares` is given.
+    """
     from scipy.special import betaincinv  # slow to import
 
-    if not of:
+    if not count:
         return torch.nan, torch.nan
-    low = betaincinv(count, of - count + 1, 0.025) if count else 0
-    return float(low), float(betaincinv(count + 1, of - count, 0.975) if count < of else 1)
+    low, high = (beta_shapes(total, count, squares, unseen) for unseen in (0, 1))
+    return float(betaincinv(*low, 0.025)) if low[0] > 0 else 0, float(betaincinv(*high, 0.975)) if high[1] > 0 else 1
+
+
+def beta_shapes(total: float, count: int, squares: float | None, unseen: int) -> tuple[float, float]:
+    """The beta distribution that has the mean and variance of a randomly weighted mean of the values and `unseen`.
+
+    Adding the most extreme value keeps an interval honest where a rare large loss has not been seen yet.
+    """
+    mean = (total + unseen) / (count + 1)
+    spread = ((total if squares is None else squares) + unseen) / (count + 1) - mean**2
+    weight = mean * (1 - mean) * (count + 2) / spread - 1 if spread > 0 else count + 1
+    return mean * weight, (1 - mean) * weight
 
 
 def disparity(per_group: Tensor, per: Literal["groups", "pairs"] = "groups") -> Tensor:

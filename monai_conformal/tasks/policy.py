@@ -113,6 +113,10 @@ class Policy(Settings):
     def has_predictive_values(self) -> bool:
         return any(finding.ppv or finding.npv for finding in self.findings.values())
 
+    def comes_from(self, given: "Policy") -> bool:
+        """Whether this is `given`, but for what `calibrate` has filled in."""
+        return self == given
+
     def cells(self, group: Group) -> list[Group]:
         """The groups that a case with these values calibrates: its own, or with `each` one for every attribute."""
         others = [name for name in group if name != self.first_study and group[name] != ANY]

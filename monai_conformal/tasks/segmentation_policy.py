@@ -64,6 +64,10 @@ class SegmentationPolicy(Policy):
         check_distinct("classes", self.class_names)
         return self
 
+    def comes_from(self, given: Policy) -> bool:
+        filled = {key: getattr(self, key) for key in ("unit", "activation") if not getattr(given, key, True)}
+        return self == given.model_copy(update=filled)
+
     def entry(self, name: str) -> StructureEntry:
         """What the policy says of a structure, which may be nothing."""
         found = (entry for entry in self.classes if comparable(entry.name) == comparable(name))
