@@ -86,6 +86,10 @@ _WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} |
     "order.",
     "not_copied": "The image's {value} is not valid DICOM and was not copied, so this report may be filed apart from "
     "it.",
+    "no_sizes": "any size remains possible",
+    "own_segment": "{structure}: the model's own mask.",
+    "possible_segment": "{structure}: the possible mask. It holds the own mask and what may also belong to it.",
+    "masks_not_shown": "The masks are not drawn here. They are in the SEG of the earlier report, and still hold.",
     "not_shown": "The {noun} can't be shown.",
     "partly_shown": "The first {shown} of {count} images. All count in the result.",
     # Where a report comes from, and who verified it.
@@ -94,6 +98,10 @@ _WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} |
     "monai-conformal {release}.",
     "replaces": "Replaces the report of {time}.",
     "replaces_verified": "Replaces the report of {time}, whose verification no longer holds.",
+    "replaces_and_masks": "Replaces the report of {time}, whose masks (SEG) no longer hold.",
+    "replaces_verified_and_masks": "Replaces the report of {time}, whose masks (SEG) and verification no longer hold.",
+    "seg_of_report": "These masks were made with the AI report whose SR is {uid}, which says what is promised of them. "
+    "They hold only while the model's latest report on this study cites them.",
     "replaced_sr": "The replaced SR is {uid}.",
     "verified": "Report text verified by {name}, {organization}. Only that text is verified: the model's findings are "
     "a computer's, and were not verified.",

@@ -19,7 +19,7 @@ from monai_conformal.models.model import Model
 from monai_conformal.pipeline.drafts import Gated, GatedDrafter, open_drafter, open_gate
 from monai_conformal.pipeline.study import open_model, report_study
 from monai_conformal.progress import Progress, quietly
-from monai_conformal.reports.formats import report_paths, write_report
+from monai_conformal.reports.formats import case_files, report_paths, write_report
 from monai_conformal.reports.formats.sr_reader import cited_instances
 from monai_conformal.reports.report import ModelInfo, Report, ReportedImage
 from monai_conformal.reports.revisions import withdrawal
@@ -129,7 +129,9 @@ def _stamp(file: Path) -> tuple[int, int]:
 
 def _with_headers(report: Report, header_of: Callable[[Path], Dataset]) -> Report:
     images = (
-        ReportedImage.of([replace(one, header=header_of(one.file)) for one in case.sources], case.decision, case.kind)
+        ReportedImage.of(
+            [replace(one, header=header_of(one.file)) for one in case.sources], case.decision, case.kind, case.seg
+        )
         for case in report.images
     )
     return replace(report, images=tuple(images))
@@ -164,13 +166,16 @@ def _withdrawals(
 
 
 def _replace_reports(staged: Path, out: Path) -> None:
-    """Move the staged files into `out`. The JSON files come last, as in `write_report`."""
+    """Move the staged files into `out`. As in `write_report`, the JSON files come last, and then old SEGs go."""
     moves = {file: out / file.name for file in sorted(staged.iterdir(), key=lambda file: file.suffix == ".json")}
     for target in moves.values():
         if target.exists() and not _is_report(target):
             raise InputError(f"{target} is in the way and is not one of our reports. Move it, or give another folder.")
+    earlier = {file for target in moves.values() if target.suffix == ".json" for file in case_files(target)}
     for file, target in moves.items():
         file.replace(target)
+    for file in filter(_is_report, earlier - set(moves.values())):
+        file.unlink()
 
 
 def _is_report(file: Path) -> bool:

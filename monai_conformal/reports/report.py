@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import NotRequired, Self, TypedDict, cast
 
@@ -14,9 +15,12 @@ from monai_conformal.calibration.fallback import Basis
 from monai_conformal.dicom.selection import Kind
 from monai_conformal.errors import InputError, refuse_newer
 from monai_conformal.notes import Note, NoteRecord
+from monai_conformal.reports.geometry import Geometry
+from monai_conformal.reports.segments import Segment, segments_of
 from monai_conformal.reports.text import STATUS, ReportText, TextRecord, WordingRecord, note_records
 from monai_conformal.reports.values import Instance, source_instance
-from monai_conformal.tasks.records import Confidence, Observations, Result, State
+from monai_conformal.tasks.records import Confidence, Observation, Observations, Result, State, Structure
+from monai_conformal.tasks.segmentation_policy import SegmentationPolicy
 
 FORMAT_VERSION = 2
 WITHHELD = Note("draft_withheld")
@@ -30,12 +34,16 @@ class ModelRecord(TypedDict):
 
 
 class CaseRecord(TypedDict):
-    """What a decision's own record leaves out. `instances` are the case's images, as the SR cites them."""
+    """What a decision's own record leaves out. `instances` are the case's images, as the SR cites them.
+
+    `seg` is the SEG that holds its masks, if any: this report's, or in a reissue an earlier one's.
+    """
 
     kind: Kind
     basis: Basis
     notes: list[NoteRecord]
     instances: list[dict[str, str]]
+    seg: NotRequired[dict[str, str]]
 
 
 class ReportedDraftRecord(TypedDict):
@@ -59,7 +67,7 @@ class VerificationRecord(TypedDict):
 
 
 class RevisionRecord(TypedDict):
-    """`instances` has the fields of an `Instance` for each DICOM format."""
+    """`instances` has the fields of an `Instance` for each DICOM object, by its key."""
 
     revision: int
     created: str
@@ -69,7 +77,8 @@ class RevisionRecord(TypedDict):
 class ReportRecord(RevisionRecord):
     """A report as JSON, as docs/reports.md describes it.
 
-    Only a regression's has `estimate` and `interval`. Format version 1 lacks the other keys that are not required.
+    Only a regression's has `estimate` and `interval`, and only a segmentation's `structures`. Format version 1 lacks
+    the other keys that are not required.
     """
 
     format_version: int
@@ -79,6 +88,7 @@ class ReportRecord(RevisionRecord):
     set: list[str]
     estimate: NotRequired[float | None]
     interval: NotRequired[list[float] | None]
+    structures: NotRequired[dict[str, Structure]]
     findings: dict[str, State]
     confidence: Confidence
     decisions: list[DecisionRecord]
@@ -174,6 +184,7 @@ class ReportedImage:
     """A case and what was decided for it. Only the picture opens files.
 
     A series or a set of views has all of its images in `parts`, and the first of them in `header` and `file`.
+    `seg` is the SEG that holds its masks.
     """
 
     header: Dataset
@@ -181,10 +192,11 @@ class ReportedImage:
     decision: Decision
     kind: Kind = "image"
     parts: tuple[Source, ...] = ()
+    seg: Instance | None = None
 
     @classmethod
-    def of(cls, sources: Sequence[Source], decision: Decision, kind: Kind) -> Self:
-        return cls(sources[0].header, sources[0].file, decision, kind, () if kind == "image" else tuple(sources))
+    def of(cls, sources: Sequence[Source], decision: Decision, kind: Kind, seg: Instance | None = None) -> Self:
+        return cls(sources[0].header, sources[0].file, decision, kind, () if kind == "image" else tuple(sources), seg)
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -194,13 +206,35 @@ class ReportedImage:
     def headers(self) -> list[Dataset]:
         return [source.header for source in self.sources]
 
+    @property
+    def has_masks(self) -> bool:
+        """Not if it was not scored, nor if it was rebuilt from a report's JSON."""
+        return any(self.decision.masks.packed.values())
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        return Geometry.of([(source.file, source.header) for source in self.sources], self.kind == "volume")
+
+    @cached_property
+    def segments(self) -> tuple[Segment, ...]:
+        shape = self.decision.masks.shape
+        if self.kind == "views" or (*shape, 1)[:3] != self.geometry.shape:
+            raise InputError(
+                f"{self.file}: its masks have the shape {shape}, and its {self.kind} has {self.geometry.shape} "
+                "columns, rows and slices. Give scores on the grid of one image or one volume, in that order."
+            )
+        return tuple(segments_of(self.decision))
+
     def record(self) -> CaseRecord:
-        return {
+        record: CaseRecord = {
             "kind": self.kind,
             "basis": self.decision.basis,
             "notes": note_records(self.decision.notes),
             "instances": [asdict(source_instance(header)) for header in self.headers],
         }
+        if self.seg:
+            record["seg"] = asdict(self.seg)
+        return record
 
 
 @dataclass(frozen=True)
@@ -255,6 +289,14 @@ class Report:
     def headers(self) -> list[Dataset]:
         return [header for image in self.images for header in image.headers]
 
+    @cached_property
+    def structures(self) -> tuple[Observation, ...]:
+        """What a segmentation gives masks of, in their order."""
+        task, policy = self.calibration.task, self.calibration.policy
+        if not isinstance(policy, SegmentationPolicy):
+            return ()
+        return tuple(Observation(name, task.class_title(name), policy.entry(name).code) for name in task.structures)
+
     @property
     def revision(self) -> int:
         return self.replaces.revision + 1 if self.replaces else 1
@@ -286,6 +328,8 @@ class Report:
         }
         if self.decision.measurement:
             record["estimate"], record["interval"] = self.decision.estimate, list(self.decision.interval or ()) or None
+        if decisions[0].structures:
+            record["structures"] = {name: one.copy() for name, one in self.decision.structures.items()}
         return record
 
 

@@ -80,16 +80,18 @@ def _images(record: ReportRecord, cases: list[CaseRecord], source_of: SourceFind
         result = replace(stored_result(said), probabilities=record["probabilities"][said["id"]])
         notes = stored_notes(case["notes"])
         decision = Decision(**vars(result), id=said["id"], group=said["group"], notes=notes, basis=case["basis"])
-        yield ReportedImage.of([source_of(Instance(**uids)) for uids in case["instances"]], decision, case["kind"])
+        sources = [source_of(Instance(**uids)) for uids in case["instances"]]
+        yield ReportedImage.of(sources, decision, case["kind"], Instance(**case["seg"]) if "seg" in case else None)
 
 
 def stored_result(record: ReportRecord | DecisionRecord) -> Result:
-    """The result in a report's or a decision's record, without probabilities."""
+    """The result in a report's or a decision's record, without probabilities or masks."""
     bounds = record.get("interval")
     measurement = None
     if "estimate" in record:
         measurement = Measurement(record["estimate"], (bounds[0], bounds[1]) if bounds else None)
-    return Result(tuple(record["set"]), record["findings"], record["confidence"], None, measurement=measurement)
+    said = (tuple(record["set"]), record["findings"], record["confidence"])
+    return Result(*said, None, measurement=measurement, structures=record.get("structures", {}))
 
 
 def _undetermined(calibration: Calibration, confidence: Confidence) -> Result:
@@ -102,13 +104,17 @@ def _undetermined(calibration: Calibration, confidence: Confidence) -> Result:
 def reissued(
     calibration: Calibration, record: ReportRecord, images: list[ReportedImage], keep_findings: bool
 ) -> Report:
-    """A report without a draft that replaces `record`. It repeats the findings and promises, or withdraws them."""
+    """A report without a draft that replaces `record`. It repeats the findings and promises, or withdraws them.
+
+    It has no SEG of its own. With the findings it keeps citing the earlier ones, which then still hold.
+    """
     decision = stored_result(record)
     if not keep_findings:
         decision = _undetermined(calibration, "uncertain")
-        undo = partial(replace, set=decision.set, findings=decision.findings, measurement=decision.measurement)
+        undo = partial(replace, **vars(decision), basis="none", notes=())
         images = [
-            replace(one, decision=undo(one.decision, confidence="uncertain", basis="none", notes=())) for one in images
+            replace(one, decision=undo(one.decision, probabilities=one.decision.probabilities), seg=None)
+            for one in images
         ]
     report = build_report(calibration, ModelInfo(**record["model"]), images, record)
     new = replace(report.wording, confidence=CONFIDENCE_WORDS[decision.confidence])

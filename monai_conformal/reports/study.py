@@ -19,7 +19,7 @@ from monai_conformal.dicom.selection import NOT_AN_IMAGE, NOUNS, OUR_OWN, Input,
 from monai_conformal.dicom.slices import is_unplaced
 from monai_conformal.errors import InputError
 from monai_conformal.notes import Note
-from monai_conformal.reports.formats import DICOM_FORMATS
+from monai_conformal.reports.formats import DICOM_FORMATS, case_key
 from monai_conformal.reports.header import identity, source_warnings
 from monai_conformal.reports.report import ModelInfo, Report, ReportedImage, ReportRecord, ReportRevision, Source
 from monai_conformal.reports.text import word
@@ -143,7 +143,7 @@ def build_report(
     """A new report, with new UIDs, on the images of one study. `replaces` is the `record()` of an earlier one."""
     study_uid = _one_study(images)
     predecessor = ReportRevision.to_replace(replaces, study_uid) if replaces else None
-    replacement = "replaces_verified" if replaces and replaces.get("verification") else "replaces"
+    images = [replace(image, seg=_new_instance("seg")) if image.has_masks else image for image in images]
     decisions = [image.decision for image in images]
     decision = combine(calibration, decisions)
     created = datetime.now().astimezone().replace(microsecond=0)
@@ -154,13 +154,23 @@ def build_report(
         word(calibration, decision, decisions, NOUNS[images[0].kind], [*notes, *source_warnings(images[0].header)]),
         notice=model.notice or "",
         provenance=Note("provenance", **origin, calibration=calibration.id, time=_moment(created), release=__version__),
-        replacement=Note(replacement, time=_moment(predecessor.created)) if predecessor else "",
+        replacement=_replacement(replaces, images) if replaces else "",
     )
-    instances = {
-        kind: Instance(str(one.sop_class), str(uid.generate_uid(None)), str(uid.generate_uid(None)))
-        for kind, one in DICOM_FORMATS.items()
-    }
+    instances = {case_key("seg", n): one.seg for n, one in enumerate(images, 1) if one.seg and one.has_masks}
+    instances |= {name: _new_instance(name) for name, one in DICOM_FORMATS.items() if not one.per_case}
     return Report(study_uid, model, calibration, tuple(images), decision, wording, created, instances, predecessor)
+
+
+def _new_instance(name: str) -> Instance:
+    return Instance(str(DICOM_FORMATS[name].sop_class), str(uid.generate_uid(None)), str(uid.generate_uid(None)))
+
+
+def _replacement(old: ReportRecord, images: Sequence[ReportedImage]) -> Note:
+    """A SEG can't be taken back from a PACS, so readers are told if the old ones no longer hold."""
+    code = "replaces_verified" if old.get("verification") else "replaces"
+    if {Instance(**case["seg"]) for case in old.get("cases", ()) if "seg" in case} - {image.seg for image in images}:
+        code += "_and_masks"
+    return Note(code, time=_moment(datetime.fromisoformat(old["created"])))
 
 
 def _one_study(images: Sequence[ReportedImage]) -> str:

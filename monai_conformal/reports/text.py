@@ -10,7 +10,7 @@ from monai_conformal.calibration.promises import promises
 from monai_conformal.notes import Note, NoteRecord
 from monai_conformal.reports.caveats import caveats
 from monai_conformal.tables.groups import group_name
-from monai_conformal.tasks.records import Result
+from monai_conformal.tasks.records import Observations, Result
 
 STATUS = Note("preliminary")
 STATES = {"ruled_in": "Ruled in", "undetermined": "Undetermined", "ruled_out": "Ruled out"}
@@ -155,10 +155,11 @@ def word(
     ]
     several = [Note("several_cases", count=count, noun=nouns[0], nouns=nouns[1])] if count > 1 else []
     made = _by_images(([(group_name(each.group), *promises(calibration, each, nouns))] for each in decisions), nouns)
+    heading, lines = (seen.heading, seen.lines) if count == 1 else _of_several(calibration, seen, decisions, nouns[0])
     return ReportText(
         findings={state: each for state, each in titles.items() if each},
-        set_heading=seen.heading,
-        set_lines=seen.lines,
+        set_heading=heading,
+        set_lines=lines,
         confidence=CONFIDENCE_WORDS[study.confidence],
         notes=(*seen.notes, *notes, *more, *several),
         promises=tuple(
@@ -168,6 +169,21 @@ def word(
         condition=Note("condition") if any(decision.basis == "group" for decision in decisions) else "",
         caveats=caveats(calibration, seen.findings, decisions, nouns),
     )
+
+
+def _of_several(
+    calibration: Calibration, study: Observations, decisions: Sequence[Decision], noun: str
+) -> tuple[str, tuple[str, ...]]:
+    """The heading and lines of a study of several cases. It has no sizes of its own, so each case's are given."""
+    if not decisions[0].structures:
+        return study.heading, study.lines
+    each = [calibration.task.observations(decision) for decision in decisions]
+    lines = (
+        Note.of(line).about(f"{noun} {number}")
+        for number, seen in enumerate(each, 1)
+        for line in (seen.lines if seen.measurements or not seen.lines else [Note("no_sizes")])
+    )
+    return each[0].heading, tuple(lines)
 
 
 def _by_images(items_per_image: Iterable[Iterable[_Item]], nouns: tuple[str, str]) -> dict[_Item, str]:

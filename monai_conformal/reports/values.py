@@ -13,7 +13,7 @@ from pydicom.sr.coding import Code
 
 from monai_conformal.dicom.header import sop_class, text_of
 
-SHORT, LONG = 16, 64
+SHORT, LONG, SHORT_TEXT = 16, 64, 1024
 
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
 _MATCHABLE_UID = re.compile(r"[0-9A-Za-z][0-9A-Za-z._-]{0,254}")

@@ -93,8 +93,9 @@ def run(name, *arguments):
 
 
 def assert_valid(paths, but=None):
-    """dciodvfy finds no error in either object, and DCMTK reads the SR without one."""
-    for kind, iod in (("sr", "Comprehensive3DSR"), ("picture", "SCImage")):
+    """dciodvfy finds no error in any object, and DCMTK reads the SR without one."""
+    segs = ((key, "Segmentation") for key in paths if key.startswith("seg"))
+    for kind, iod in (("sr", "Comprehensive3DSR"), ("picture", "SCImage"), *segs):
         _, lines = run("dciodvfy", paths[kind])
         assert iod in lines
         assert [line for line in lines if "Error" in line and not (but and (but in line or _SUMMARY in line))] == []

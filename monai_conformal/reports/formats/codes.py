@@ -34,11 +34,20 @@ COMMENT = Code("121106", "DCM", "Comment")
 PROCESSING_EQUIPMENT = Code("109102", "DCM", "Processing Equipment")
 REPLACED_REPORT = Code("121360", "DCM", "Replaced report")
 SOURCE_IMAGE = Code("121322", "DCM", "Source image for image processing operation")
+SEGMENTATION = Code("113076", "DCM", "Segmentation")
+ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
+TISSUE = Code("85756007", "SCT", "Tissue")
+SEGMENT = Code("121191", "DCM", "Referenced Segment")
+SEGMENTED_IMAGE = Code("121233", "DCM", "Source image for segmentation")
+SEGMENTED_SERIES = Code("121232", "DCM", "Source series for segmentation")
+VOLUME = Code("118565006", "SCT", "Volume")
+AREA = Code("42798000", "SCT", "Area")
 
 SET_MEMBER = Code("SET_MEMBER", CONCEPT_SCHEME, "Remains possible")
 # The standard's nearest concepts (CID 225) are distances from the value, and an estimate can lie outside its interval.
 LOWER_BOUND = Code("LOWER_BOUND", CONCEPT_SCHEME, "Lower bound of the prediction interval")
 UPPER_BOUND = Code("UPPER_BOUND", CONCEPT_SCHEME, "Upper bound of the prediction interval")
+ACCEPTED = Code("ACCEPTED", CONCEPT_SCHEME, "Mask accepted without correction")
 NAME = Code("NAME", CONCEPT_SCHEME, "Name in the policy")
 CONFIDENCE = Code("CONFIDENCE", CONCEPT_SCHEME, "Confidence")
 SOURCE_UID = Code("SOURCE_UID", CONCEPT_SCHEME, "Source image, whose UID is not valid")
@@ -56,4 +65,5 @@ STATES = {
     "ruled_out": Code("272519000", "SCT", "Absent"),
     "undetermined": Code("373068000", "SCT", "Undetermined"),
 }
+ANSWERS = {True: Code("373066001", "SCT", "Yes"), False: Code("373067005", "SCT", "No")}
 CONFIDENCES = {name: Code(name.upper(), CONCEPT_SCHEME, words) for name, words in CONFIDENCE_WORDS.items()}

@@ -1,23 +1,25 @@
-"""The DICOM header that every format starts from: patient, study, series and equipment."""
+"""The DICOM header that every format starts from, and the codes and UIDs by which formats name the same thing."""
 
 from datetime import datetime
 
 from pydicom import Dataset, FileMetaDataset, uid
+from pydicom.sr.coding import Code
 
 from monai_conformal import __version__
 from monai_conformal.dicom.header import MANUFACTURER, MODEL_NAME
 from monai_conformal.reports import values as valid
-from monai_conformal.reports.formats import FORMATS, codes
+from monai_conformal.reports.formats import FORMATS, codes, format_name
 from monai_conformal.reports.header import patient_and_study
 from monai_conformal.reports.report import Report
 from monai_conformal.reports.values import coded, fill, item
+from monai_conformal.tasks.records import Measured, Observation
 
 _IMPLEMENTATION = uid.UID(valid.derived_uid(MANUFACTURER))
 
 
-def new_instance(report: Report, kind: str, modality: str) -> Dataset:
+def new_instance(report: Report, key: str, modality: str) -> Dataset:
     """An object in a new series of the source's study, with our equipment and the model as its contributor."""
-    instance, model, headers = report.instances[kind], report.model, report.headers
+    instance, model, headers = report.instances[key], report.model, report.headers
     dataset = patient_and_study(headers[0], headers[1:])
     created = report.created
     if offset := dataset.get("TimezoneOffsetFromUTC"):  # it holds for every time in the object, so for ours too
@@ -38,7 +40,7 @@ def new_instance(report: Report, kind: str, modality: str) -> Dataset:
         SOPInstanceUID=instance.sop_instance_uid,
         SeriesInstanceUID=instance.series_uid,
         Modality=modality,
-        SeriesNumber=FORMATS[kind].series_number,
+        SeriesNumber=FORMATS[format_name(key)].series_number,
         SeriesDescription=valid.shortened(f"AI report{revised}: {model.name}"),
         SeriesDate=day,
         SeriesTime=time,
@@ -57,3 +59,19 @@ def new_instance(report: Report, kind: str, modality: str) -> Dataset:
     dataset.file_meta.ImplementationClassUID = _IMPLEMENTATION
     dataset.file_meta.ImplementationVersionName = valid.shortened(f"MC {__version__}", valid.SHORT)
     return dataset
+
+
+def concept(one: Observation | Measured) -> Code:
+    if one.code:
+        return Code(one.code.value, one.code.scheme, one.code.meaning)
+    return Code(valid.printable(one.name).replace("\\", "/"), codes.NAME_SCHEME, one.title)
+
+
+def private_schemes() -> list[Dataset]:
+    schemes = {codes.CONCEPT_SCHEME: "monai-conformal concepts", codes.NAME_SCHEME: "Names in the model's policy"}
+    return [item(CodingSchemeDesignator=scheme, CodingSchemeName=name) for scheme, name in schemes.items()]
+
+
+def tracking_uid(report: Report, name: str, *kind: str) -> str:
+    """It stays the same in the study's later reports. `kind` keeps equal names apart."""
+    return valid.derived_uid(report.study_uid, report.model.name, name, *kind)

@@ -10,16 +10,19 @@ from pydicom import Dataset
 
 from monai_conformal.dicom.header import text_of
 from monai_conformal.dicom.pixels import load_pixels, stretched
+from monai_conformal.dicom.selection import NOUNS
 from monai_conformal.dicom.slices import frame_count, stack_slices
 from monai_conformal.dicom.volumes import real_values
 from monai_conformal.errors import InputError
 from monai_conformal.notes import Note
 from monai_conformal.reports.formats import codes
+from monai_conformal.reports.formats.contours import sections, swatch
 from monai_conformal.reports.formats.fonts import line_height, paragraph
 from monai_conformal.reports.formats.instance import new_instance
 from monai_conformal.reports.formats.scale import draw_scale
 from monai_conformal.reports.header import request_attributes
 from monai_conformal.reports.report import Report, ReportedDraft, ReportedImage, Source
+from monai_conformal.reports.segments import colour_of
 from monai_conformal.reports.text import STATES
 from monai_conformal.reports.values import coded, fill, reference, source_instance, text_lines
 
@@ -28,6 +31,9 @@ MOST_IMAGES = 9
 _WIDTH, _MARGIN, _IMAGES = 1280, 28, 600
 _FULL = _WIDTH - 2 * _MARGIN
 _SIDE = _FULL - _IMAGES - _MARGIN
+_GAP = 8
+_HALF = (_IMAGES - _GAP) // 2
+_MOST_SLICES = 7
 _MOST_LINES = 6  # a longer list is run together
 _MOST_DRAFT_LINES = 60
 
@@ -73,7 +79,7 @@ def secondary_capture(report: Report) -> Dataset:
 
 def draw_report(report: Report) -> Image.Image:
     wording = report.wording
-    left, right = _images(report.images), _stacked(list(_result(report)), 12)
+    left, right = _left(report), _stacked(list(_result(report)), 12)
     body = Image.new("RGB", (_FULL, max(left.height, right.height)), _PAGE)
     body.paste(left)
     body.paste(right, (_FULL - _SIDE, 0))
@@ -93,11 +99,18 @@ def _result(report: Report) -> Iterator[Image.Image]:
     for state, titles in wording.findings.items():
         yield _card(state, STATES[state].upper(), titles, wording.caveats.get(state, ()))
     if wording.set_heading:
-        scales = [draw_scale(one, _SIDE, _PAGE, _WHITE, _AMBER) for one in report.observations.measurements]
-        yield _section(wording.set_heading, [*_listed(wording.set_lines, 24, _SIDE), *scales])
+        yield _section(wording.set_heading, _set_lines(report))
     yield _section("Confidence", [_text(wording.confidence, 24, _SIDE)])
     if wording.notes:
         yield _section("Notes", [_stacked([_text(note, 18, _SIDE, _AMBER) for note in wording.notes], 8)])
+
+
+def _set_lines(report: Report) -> list[Image.Image]:
+    lines = report.wording.set_lines
+    if report.images[0].decision.structures:  # sizes are hard to find in a list that is run together
+        return [_stacked([_text(line, 22 if len(lines) <= _MOST_LINES else 18, _SIDE) for line in lines], 8)]
+    scales = [draw_scale(one, _SIDE, _PAGE, _WHITE, _AMBER) for one in report.observations.measurements]
+    return [*_listed(lines, 24, _SIDE), *scales]
 
 
 def _draft(draft: ReportedDraft) -> Image.Image:
@@ -205,11 +218,83 @@ def _as_image(pixels: NDArray[np.float32]) -> Image.Image:
     return Image.fromarray(values[0] if len(values) == 1 else values.transpose(1, 2, 0))
 
 
+def _left(report: Report) -> Image.Image:
+    cases = report.images
+    if not any(case.has_masks for case in cases):
+        elsewhere = [_text(Note("masks_not_shown"), 18, _IMAGES, _AMBER)] if any(case.seg for case in cases) else []
+        return _stacked([_images(cases), *elsewhere], _GAP)
+    if len(cases) == 1:
+        first, *others = _outlined(cases[0], [], [_IMAGES, *[_HALF] * (_MOST_SLICES - 1)])
+        return _stacked([first, _legend(report), *_in_pairs(others)], _GAP)
+    shown, noun = cases[:MOST_IMAGES], NOUNS[cases[0].kind][0].capitalize()
+    tiles = [
+        tile for number, case in enumerate(shown, 1) for tile in _outlined(case, [f"{noun} {number}"], [_HALF] * 2)
+    ]
+    more = [_text(Note("partly_shown", shown=len(shown), count=len(cases)), 18, _IMAGES)] if cases[MOST_IMAGES:] else []
+    return _stacked([*_in_pairs(tiles), _legend(report), *more], _GAP)
+
+
+def _outlined(case: ReportedImage, name: Sequence[str], sides: Sequence[int]) -> list[Image.Image]:
+    """A case's slices with their contours and captions, or its plain tile if it has none to show."""
+    try:
+        drawn = list(sections(case, sides)) if case.has_masks else []
+    except (InputError, ValueError):
+        drawn = []
+    tiles = [
+        (
+            _centred(one.picture, side),
+            [f"slice {one.place + 1} of {len(case.geometry.slices)}"] * (case.kind == "volume"),
+        )
+        for one, side in zip(drawn, sides, strict=False)
+    ] or [(_tile(case, case.sources[0], sides[0]), ["no mask drawn"])]
+    captions = [", ".join([*name, *words]).capitalize() for _, words in tiles]
+    return [
+        _stacked([_text(caption, 16, tile.width, _GREY), tile]) if caption else tile
+        for caption, (tile, _) in zip(captions, tiles, strict=True)
+    ]
+
+
+def _centred(picture: Image.Image, width: int) -> Image.Image:
+    tile = Image.new("RGB", (width, picture.height))
+    tile.paste(picture, ((width - picture.width) // 2, 0))
+    return tile
+
+
+def _legend(report: Report) -> Image.Image:
+    """The kinds of line, and the colour of each structure that has a mask."""
+    segments = [one for case in report.images if case.has_masks for one in case.segments if one.planes]
+    if not segments:
+        return _text("The masks are empty.", 16, _IMAGES, _GREY)
+    kinds = {False: "The model's own mask", True: "The possible mask"}
+    lines = [(_WHITE, kind, kinds[kind]) for kind in sorted({one.is_possible for one in segments})]
+    places = sorted({one.structure for one in segments})
+    colours = [(colour_of(place), False, report.structures[place].title) for place in places]
+
+    def entry(colour: str, is_possible: bool, words: str) -> Image.Image:
+        line = swatch(colour, is_possible, line_height(16), _PAGE)
+        return _beside(line, _text(words, 16, _HALF - line.width - _GAP))
+
+    return _stacked([row for some in (lines, colours) for row in _in_pairs([entry(*one) for one in some])], 2)
+
+
+def _in_pairs(tiles: Sequence[Image.Image]) -> list[Image.Image]:
+    return [_beside(*tiles[start : start + 2]) for start in range(0, len(tiles), 2)]
+
+
+def _beside(*parts: Image.Image) -> Image.Image:
+    width = sum(part.width + _GAP for part in parts) - _GAP
+    row, left = Image.new("RGB", (width, max(part.height for part in parts)), _PAGE), 0
+    for part in parts:
+        row.paste(part, (left, 0))
+        left += part.width + _GAP
+    return row
+
+
 def _images(cases: Sequence[ReportedImage]) -> Image.Image:
     images = list(captioned(cases))
     if len(images) == 1 and not images[0][0]:
         return _tile(*images[0][1:], _IMAGES)
-    shown, gap = images[:MOST_IMAGES], 8
+    shown, gap = images[:MOST_IMAGES], _GAP
     columns = ceil(sqrt(len(shown)))
     side = (_IMAGES + gap) // columns - gap
     step = side + line_height(16) + gap

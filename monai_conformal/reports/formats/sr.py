@@ -18,12 +18,12 @@ from monai_conformal.dicom.selection import NOUNS
 from monai_conformal.files import replacing
 from monai_conformal.reports import values as valid
 from monai_conformal.reports.formats import codes
-from monai_conformal.reports.formats.instance import new_instance
+from monai_conformal.reports.formats.instance import concept, new_instance, private_schemes, tracking_uid
 from monai_conformal.reports.formats.sr_reader import listed_instances
 from monai_conformal.reports.header import referenced_requests
-from monai_conformal.reports.report import Report, ReportedDraft, Verification
+from monai_conformal.reports.report import Report, ReportedDraft, ReportedImage, Verification
 from monai_conformal.reports.values import Instance, coded, fill, item, reference, source_instance
-from monai_conformal.tasks.records import Measured, Observation
+from monai_conformal.tasks.records import Measured
 
 _MODIFIER, _CONTEXT = "HAS CONCEPT MOD", "HAS OBS CONTEXT"
 
@@ -43,18 +43,16 @@ def structured_report(report: Report) -> Dataset:
         _container(codes.MEASUREMENTS, _measurements(report)),
         _container(codes.EVALUATIONS, _evaluations(report)),
     ]
-    schemes = {codes.CONCEPT_SCHEME: "monai-conformal concepts", codes.NAME_SCHEME: "Names in the model's policy"}
+    evidence = [*sources, *(image.seg for image in report.images if image.seg)]
     fill(
         dataset,
-        CodingSchemeIdentificationSequence=[
-            item(CodingSchemeDesignator=scheme, CodingSchemeName=name) for scheme, name in schemes.items()
-        ],
+        CodingSchemeIdentificationSequence=private_schemes(),
         ReferencedPerformedProcedureStepSequence=[],
         PerformedProcedureCodeSequence=[],
         CompletionFlag="COMPLETE",
         VerificationFlag="UNVERIFIED",
         PreliminaryFlag="PRELIMINARY",
-        CurrentRequestedProcedureEvidenceSequence=_references(dataset.StudyInstanceUID, sources),
+        CurrentRequestedProcedureEvidenceSequence=_references(dataset.StudyInstanceUID, evidence),
         ValueType="CONTAINER",
         ConceptNameCodeSequence=coded(codes.TITLE),
         ContinuityOfContent="SEPARATE",
@@ -79,18 +77,20 @@ def structured_report(report: Report) -> Dataset:
 
 
 def _measurements(report: Report) -> Iterator[Dataset]:
-    """A group for each quantity and each finding of the study, and one for each case with its patient group."""
+    """A group for each quantity, structure and finding, and one for each case with its patient group."""
     model, calibration = report.model, report.calibration.id
     yield _text(codes.ALGORITHM_NAME, model.name, _MODIFIER)
     yield _text(codes.ALGORITHM_VERSION, model.version, _MODIFIER)
     yield _text(codes.ALGORITHM_PARAMETERS, f"fingerprint {model.fingerprint}, calibration {calibration}", _MODIFIER)
-    for measured in report.observations.measurements:
-        yield _group(report, measured.name, _numbers(measured), "quantity")
+    for measured in () if report.decision.structures else report.observations.measurements:
+        yield _group(report, measured.name, _numbers(measured, concept(measured)), "quantity")
+    for image in report.images:
+        yield from _structures(report, image, image.seg) if image.seg else ()
     for one in report.observations.findings:
         presence = _code(codes.PRESENCE, codes.STATES[one.state or "undetermined"])
         # Viewers show the code as "Absent" or "Present", far from the text.
         warning = [_text(codes.COMMENT, line) for line in report.wording.caveats.get(one.state or "", ())[:1]]
-        yield _group(report, one.name, [_code(codes.FINDING, _concept(one)), presence, *warning])
+        yield _group(report, one.name, [_code(codes.FINDING, concept(one)), presence, *warning])
     for number, image in enumerate(report.images, 1):
         attributes = [
             _with(_text(codes.GROUP_ATTRIBUTE, attribute), _text(codes.GROUP_VALUE, value, _MODIFIER))
@@ -100,11 +100,38 @@ def _measurements(report: Report) -> Iterator[Dataset]:
         yield _group(report, f"{NOUNS[image.kind][0].capitalize()} {number}", [*sources, *attributes])
 
 
-def _numbers(measured: Measured) -> Iterator[Dataset]:
+def _structures(report: Report, image: ReportedImage, seg: Instance) -> Iterator[Dataset]:
+    """A group for each of a case's structures, which cites its own mask (TID 1411).
+
+    Also for an image: TID 1410 would cite a frame and a segment in one item, which dciodvfy takes for an error.
+    """
+    sizes = {one.name: one for one in report.calibration.task.observations(image.decision).measurements}
+    source, is_volume = source_instance(image.header), image.kind == "volume"
+    for number, one in enumerate(report.structures, 1):
+        segment = fill(reference(seg), ReferencedSegmentNumber=number)
+        content = [
+            _code(codes.FINDING, concept(one)),
+            _item("IMAGE", codes.SEGMENT, ReferencedSOPSequence=[segment]),
+            *_segmented(source, is_volume),
+            *(_numbers(sizes[one.name], codes.VOLUME if is_volume else codes.AREA) if one.name in sizes else ()),
+            _code(codes.ACCEPTED, codes.ANSWERS[image.decision.structures[one.name]["accepted"]]),
+        ]
+        yield _group(report, one.name, content, "structure", image.decision.id, template="1411")
+
+
+def _segmented(source: Instance, is_volume: bool) -> list[Dataset]:
+    """Nothing for an invalid UID, for which DCMTK would refuse the whole document."""
+    if is_volume:
+        is_valid = uid.UID(source.series_uid, config.IGNORE).is_valid
+        return [_item("UIDREF", codes.SEGMENTED_SERIES, UID=source.series_uid)] if is_valid else []
+    return [_image(source, codes.SEGMENTED_IMAGE)] if _has_valid_uids(source) else []
+
+
+def _numbers(measured: Measured, name: Code) -> Iterator[Dataset]:
     """The bounds stand beside the estimate, not beneath it, so that whatever lists measurements shows all three."""
     annotation = re.fullmatch(r"\{([^{}]+)\}", measured.unit)  # its meaning is the text inside (PS3.16, 7.2.2)
     unit = Code(measured.unit, "UCUM", annotation[1] if annotation else measured.unit_words or "no units")
-    yield _number(_concept(measured), measured.estimate, unit)
+    yield _number(name, measured.estimate, unit)
     yield _number(codes.LOWER_BOUND, measured.low, unit)
     yield _number(codes.UPPER_BOUND, measured.high, unit)
 
@@ -120,8 +147,8 @@ def _evaluations(report: Report) -> Iterator[Dataset]:
     yield from (_text(codes.PROMISE, line) for line in (*map(str, wording.promises), wording.condition) if line)
     yield from (_text(codes.NOTICE, line) for line in (status, wording.notice, wording.provenance) if line)
     for one in report.observations.possible:
-        member = _code(codes.SET_MEMBER, concept := _concept(one))
-        yield member if concept.value == one.name else _with(member, _text(codes.NAME, one.name, _MODIFIER))
+        member = _code(codes.SET_MEMBER, code := concept(one))
+        yield member if code.value == one.name else _with(member, _text(codes.NAME, one.name, _MODIFIER))
     yield _code(codes.CONFIDENCE, codes.CONFIDENCES[report.decision.confidence])
 
 
@@ -139,21 +166,13 @@ def _draft(draft: ReportedDraft) -> Iterator[Dataset]:
     yield _text(codes.NOTICE, draft.provenance)
 
 
-def _concept(one: Observation | Measured) -> Code:
-    if one.code:
-        return Code(one.code.value, one.code.scheme, one.code.meaning)
-    return Code(valid.printable(one.name).replace("\\", "/"), codes.NAME_SCHEME, one.title)
-
-
-def _group(report: Report, name: str, content: Iterable[Dataset], *kind: str) -> Dataset:
-    """A measurement group, whose tracking UID stays in the study's later reports. `kind` keeps equal names apart."""
-    tracking_uid = valid.derived_uid(report.study_uid, report.model.name, name, *kind)
+def _group(report: Report, name: str, content: Iterable[Dataset], *kind: str, template: str = "1501") -> Dataset:
     tracking = [
         _text(codes.TRACKING_ID, name, _CONTEXT),
-        _item("UIDREF", codes.TRACKING_UID, _CONTEXT, UID=tracking_uid),
+        _item("UIDREF", codes.TRACKING_UID, _CONTEXT, UID=tracking_uid(report, name, *kind)),
     ]
     group = _container(codes.MEASUREMENT_GROUP, [*tracking, *content])
-    group.ContentTemplateSequence = _template("1501")
+    group.ContentTemplateSequence = _template(template)
     return group
 
 

@@ -1,9 +1,9 @@
 """The result of a structured report, read back from its coded content."""
 
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 
-from pydicom import Dataset
+from pydicom import Dataset, uid
 from pydicom.sr.coding import Code
 
 from monai_conformal.dicom.selection import NOUNS, Kind
@@ -11,12 +11,26 @@ from monai_conformal.errors import InputError
 from monai_conformal.reports.formats import codes
 from monai_conformal.reports.values import Instance
 
+_EVIDENCE = "CurrentRequestedProcedureEvidenceSequence"
+_Name = TypeVar("_Name")
+
 
 class SrDraft(TypedDict):
     released: bool
     text: str | None
     status: str
     promise: str | None
+
+
+class SrStructure(TypedDict):
+    """`seg` is the SOP Instance UID of the SEG, in which the own mask has the number `segment`."""
+
+    size: float | None
+    interval: list[float] | None
+    unit: str | None
+    accepted: bool
+    seg: str
+    segment: int
 
 
 class SrContent(TypedDict):
@@ -27,6 +41,8 @@ class SrContent(TypedDict):
     estimate: float | None
     interval: list[float] | None
     unit: str | None
+    structures: dict[str, SrStructure]
+    structures_by_seg: dict[str, dict[str, SrStructure]]
     findings: dict[str, str]
     confidence: str
     group: dict[str, str] | None
@@ -49,6 +65,9 @@ def read_sr(dataset: Dataset) -> SrContent:
         what was calibrated: no finding that had no labels, and an empty `set` if the calibration had no `label`.
         A regression's `estimate` and `interval` are rounded as for readers, in the UCUM `unit`. All three are None
         where there is no interval.
+        A segmentation has `structures_by_seg`: by the SOP Instance UID of each case's SEG and by name, a structure's
+        `size`, `interval` and `unit` in the same way, whether its mask is `accepted` without correction, and the `seg`
+        and `segment` that hold the mask. `structures` are those of the study's only case, and otherwise empty.
         `groups` has the group of each image in `images` (SOP Instance UIDs), and `group` the one that all share, or
         None. `summary` is the text for readers. `replaces` is the SOP Instance UID of the replaced SR, or None.
         `draft` has `released`, `text`, `status` and `promise` as in the JSON, or is None without a drafter.
@@ -68,15 +87,20 @@ def read_sr(dataset: Dataset) -> SrContent:
     """
     try:
         [evaluations], [measurements] = _children(dataset, codes.EVALUATIONS), _children(dataset, codes.MEASUREMENTS)
-        findings, images, groups = {}, [], []
+        findings, images, groups, cases = {}, [], [], 0
+        structures: dict[str, dict[str, SrStructure]] = {}
         for group in _children(measurements, codes.MEASUREMENT_GROUP):
             for presence in _children(group, codes.PRESENCE):
                 findings[_texts(group, codes.TRACKING_ID)[0]] = _decoded(presence, codes.STATES)
-            for source in _sources(group):
+            if structure := _structure(group):
+                structures.setdefault(structure["seg"], {})[_texts(group, codes.TRACKING_ID)[0]] = structure
+            cases += bool(sources := _sources(group))
+            for source in sources:
                 images.append(source)
                 attributes = _children(group, codes.GROUP_ATTRIBUTE)
                 groups.append({each.TextValue: _texts(each, codes.GROUP_VALUE)[0] for each in attributes})
-        estimate, interval, unit = _measurement(measurements)
+        quantities = (one for one in _children(measurements, codes.MEASUREMENT_GROUP) if not _structure(one))
+        estimate, interval, unit = next(filter(None, map(_measurement, quantities)), (None, None, None))
         earlier = listed_instances(dataset, "PredecessorDocumentsSequence")
         return {
             "study_uid": str(dataset.StudyInstanceUID),
@@ -84,6 +108,8 @@ def read_sr(dataset: Dataset) -> SrContent:
             "estimate": estimate,
             "interval": interval,
             "unit": unit,
+            "structures": next(iter(structures.values()), {}) if cases == 1 else {},
+            "structures_by_seg": structures,
             "findings": findings,
             "confidence": _decoded(_children(evaluations, codes.CONFIDENCE)[0], codes.CONFIDENCES),
             "group": groups[0] if groups.count(groups[0]) == len(groups) else None,
@@ -103,8 +129,8 @@ def read_sr(dataset: Dataset) -> SrContent:
 
 
 def cited_instances(dataset: Dataset) -> list[Instance]:
-    """The images that are the report's evidence."""
-    return listed_instances(dataset, "CurrentRequestedProcedureEvidenceSequence")
+    """The images that are the report's evidence, without its SEGs."""
+    return [one for one in listed_instances(dataset, _EVIDENCE) if one.sop_class_uid != uid.SegmentationStorage]
 
 
 def listed_instances(dataset: Dataset, sequence: str) -> list[Instance]:
@@ -120,7 +146,7 @@ def listed_instances(dataset: Dataset, sequence: str) -> list[Instance]:
 def cited_cases(dataset: Dataset) -> list[tuple[Kind, list[Instance]]]:
     """The kind and the images of each case, for a report of format version 1, whose JSON has neither."""
     kinds = {nouns[0]: kind for kind, nouns in NOUNS.items()}
-    instances = {one.sop_instance_uid: one for one in cited_instances(dataset)}
+    instances = {one.sop_instance_uid: one for one in listed_instances(dataset, _EVIDENCE)}
     return [
         (
             kinds[_texts(group, codes.TRACKING_ID)[0].split()[0].lower()],
@@ -153,7 +179,7 @@ def _texts(parent: Dataset, name: Code) -> list[str]:
     return [child.TextValue for child in _children(parent, name)]
 
 
-def _decoded(content: Dataset, meanings: Mapping[str, Code]) -> str:
+def _decoded(content: Dataset, meanings: Mapping[_Name, Code]) -> _Name:
     names = {(code.value, code.scheme_designator): name for name, code in meanings.items()}
     return names[_key(content.ConceptCodeSequence)]
 
@@ -162,15 +188,29 @@ def _class_name(member: Dataset) -> str:
     return next(iter(_texts(member, codes.NAME)), _key(member.ConceptCodeSequence)[0])
 
 
-def _measurement(measurements: Dataset) -> tuple[float, list[float], str] | tuple[None, None, None]:
+def _measurement(group: Dataset) -> tuple[float, list[float], str] | None:
     """The estimate, which is the first number of its group, the interval and the unit."""
-    for group in _children(measurements, codes.MEASUREMENT_GROUP):
-        if lower := _children(group, codes.LOWER_BOUND):
-            first, *_ = (child for child in group.ContentSequence if child.ValueType == "NUM")
-            values = [one.MeasuredValueSequence[0] for one in (first, lower[0], _children(group, codes.UPPER_BOUND)[0])]
-            estimate, *interval = (float(value.NumericValue) for value in values)
-            return estimate, interval, _key(values[0].MeasurementUnitsCodeSequence)[0]
-    return None, None, None
+    if not (lower := _children(group, codes.LOWER_BOUND)):
+        return None
+    first, *_ = (child for child in group.ContentSequence if child.ValueType == "NUM")
+    values = [one.MeasuredValueSequence[0] for one in (first, lower[0], _children(group, codes.UPPER_BOUND)[0])]
+    estimate, *interval = (float(value.NumericValue) for value in values)
+    return estimate, interval, _key(values[0].MeasurementUnitsCodeSequence)[0]
+
+
+def _structure(group: Dataset) -> SrStructure | None:
+    if not (masks := _children(group, codes.SEGMENT)):
+        return None
+    size, interval, unit = _measurement(group) or (None, None, None)
+    cited = masks[0].ReferencedSOPSequence[0]
+    return {
+        "size": size,
+        "interval": interval,
+        "unit": unit,
+        "accepted": _decoded(_children(group, codes.ACCEPTED)[0], codes.ANSWERS),
+        "seg": str(cited.ReferencedSOPInstanceUID),
+        "segment": int(cited.ReferencedSegmentNumber),
+    }
 
 
 def _draft(evaluations: Dataset) -> SrDraft | None:

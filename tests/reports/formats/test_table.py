@@ -18,8 +18,9 @@ def test_each_format_is_as_the_table_says_and_reads_only_the_observations_of_the
     built = report()
     task = SimpleNamespace(observations=built.calibration.task.observations)
     paths = write_report(replace(built, calibration=SimpleNamespace(id=built.calibration.id, task=task)), tmp_path)
-    assert all(paths[name].name.endswith(one.ending) for name, one in FORMATS.items())
-    for name, one in DICOM_FORMATS.items():
-        written = dcmread(paths[name])
+    assert list(paths) == [name for name, one in FORMATS.items() if not one.per_case]
+    assert all(path.name.endswith(FORMATS[name].ending) for name, path in paths.items())
+    for name in built.instances:
+        written, one = dcmread(paths[name]), DICOM_FORMATS[name]
         assert (written.SOPClassUID, written.SeriesNumber) == (one.sop_class, one.series_number)
         assert ("PixelData" in written) == one.has_pixels

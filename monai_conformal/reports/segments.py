@@ -1,0 +1,51 @@
+"""A case's masks slice by slice, as the SEG and the picture need them. Only one is ever unpacked at a time."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monai_conformal.tasks.masks import Mask
+from monai_conformal.tasks.records import Result
+
+# Bright enough for a grey image, and neighbours in the list differ most.
+_COLOURS = (
+    *("#ffe119", "#22d3ee", "#ff5c8a", "#5ce65c", "#ff9124", "#a78bfa", "#f032e6"),
+    *("#3b82f6", "#ff3b30", "#aaffc3", "#c9975b", "#14b8a6", "#fabed4", "#a3b81f"),
+)
+
+
+class Segment(NamedTuple):
+    """The own or the possible mask of the structure at this place.
+
+    `planes` has each slice that is not empty, by its index: row after row, with the first pixel in the lowest bit.
+    """
+
+    structure: int
+    is_possible: bool
+    planes: Mapping[int, NDArray[np.uint8]]
+
+    def plane(self, index: int, rows: int, columns: int) -> Mask:
+        return np.unpackbits(self.planes[index], count=rows * columns, bitorder="little").view(bool).reshape(rows, -1)
+
+
+def segments_of(result: Result) -> Iterator[Segment]:
+    """The own masks come first, so a structure's has the same number with and without grounds for a possible one."""
+    for is_possible, masks in ((False, result.masks), (True, result.possible)):
+        for place, name in enumerate(masks):
+            if (mask := masks[name]) is not None:
+                yield Segment(place, is_possible, _planes(np.atleast_3d(mask)))
+
+
+def colour_of(structure: int) -> str:
+    return _COLOURS[structure % len(_COLOURS)]
+
+
+def _planes(mask: Mask) -> dict[int, NDArray[np.uint8]]:
+    slices = mask.T
+    if not slices.flags.c_contiguous:  # a row at a time stays in the cache, which is several times as fast
+        slices = np.zeros(slices.shape, bool)
+        for row in np.flatnonzero(mask.any(axis=0).any(axis=1)):
+            slices[:, row] = mask[:, row].T
+    return {index: np.packbits(plane, bitorder="little") for index, plane in enumerate(slices) if plane.any()}
