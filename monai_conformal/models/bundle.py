@@ -20,6 +20,7 @@ from monai_conformal.settings import validated
 from monai_conformal.tables.names import as_text, comparable
 from monai_conformal.tasks.policy import ModelSettings, Policy
 from monai_conformal.tasks.regression_policy import OUTPUTS
+from monai_conformal.tasks.segmentation_policy import without_background
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _METADATA = "configs/metadata.json"
@@ -211,7 +212,7 @@ class Kind(NamedTuple):
     sign: str
 
 
-CLASSIFICATION, REGRESSION = "classification", "regression"
+CLASSIFICATION, REGRESSION, SEGMENTATION = "classification", "regression", "segmentation"
 
 
 def kind_of(root: Path, metadata: Metadata) -> Kind | None:
@@ -226,7 +227,7 @@ def kind_of(root: Path, metadata: Metadata) -> Kind | None:
         return Kind(CLASSIFICATION, "its metadata speaks of classes, logits or probabilities")
     shape, span = (metadata.described("outputs", key) for key in ("spatial_shape", "value_range"))
     if isinstance(shape, list) and sum(_size(side) > 4 for side in shape) > 1:
-        kind = "segmentation" if "segment" in task or "label" in output else "segmentation or image-to-image"
+        kind = SEGMENTATION if "segment" in task or "label" in output else "segmentation or image-to-image"
         return Kind(kind, f"its metadata gives its output the shape {shape}")
     if said := re.search("segmentation|regression", task):
         return Kind(said[0], "its metadata's task says so")
@@ -244,20 +245,29 @@ def kind_of(root: Path, metadata: Metadata) -> Kind | None:
     return None
 
 
-def check_kind(root: Path, metadata: Metadata, has_logits: bool) -> None:
+def check_kind(root: Path, metadata: Metadata, has_logits: bool, has_masks: bool = False) -> None:
     """Refuse a bundle for another task than the policy's."""
-    if (kind := kind_of(root, metadata)) and kind.name != (CLASSIFICATION if has_logits else REGRESSION):
+    kind = kind_of(root, metadata)
+    if has_masks:  # it may speak of classes and train with Dice too; its network's output will tell
+        if kind and kind.name == REGRESSION:
+            raise wrong_kind(metadata.name or root.name, kind, SEGMENTATION)
+    elif kind and kind.name != (CLASSIFICATION if has_logits else REGRESSION):
         raise wrong_kind(metadata.name or root.name, kind)
 
 
-def wrong_kind(name: str, kind: Kind) -> InputError:
+def wrong_kind(name: str, kind: Kind, wanted: str = "") -> InputError:
     remedies = {
         REGRESSION: "Give a --policy with `task: regression`; `init` writes one. If it is a classifier, set "
         '"format": "classes"',
         CLASSIFICATION: "The policy is for a regression. Give one for classes. If it is a regression, set "
         '"format": "regression"',
     }
-    other = 'Only classifiers and regressions can be calibrated. If it is one, set "format": "classes" or "regression"'
+    if wanted:
+        remedies[REGRESSION] = f'Give a policy with `task: regression`. If it is a {wanted}, set "format": "{wanted}"'
+    other = (
+        "For a segmentation, give a --policy with `task: segmentation`; `init` writes one. If it is a classifier or a "
+        'regression, set "format": "classes" or "regression"'
+    )
     return InputError(
         f"{name} looks like a {kind.name} bundle: {kind.sign}. {remedies.get(kind.name, other)} for its output in "
         "metadata.json."
@@ -290,6 +300,17 @@ def outputs_of(metadata: Metadata, in_policy: tuple[str, ...], told: Sequence[st
             f"The bundle's outputs are {listed(own)}. List them under outputs in the policy, in its order."
         )
     return stated
+
+
+def structures_of(metadata: Metadata, told: Sequence[str]) -> tuple[str, ...]:
+    """As `classes_of`, without the background. A structure's place is its value in a mask, so the order must agree."""
+    own, told = without_background(metadata.own_classes), without_background(told)
+    keys, told_keys = [*map(comparable, own)], [*map(comparable, told)]
+    if any(key in told_keys and told_keys.index(key) != place for place, key in enumerate(keys)):
+        raise InputError(
+            f"The bundle's structures are {listed(own, 20)}. List them all under classes in the policy, in that order."
+        )
+    return told or own or classes_of(metadata, ())
 
 
 def classes_of(metadata: Metadata, told: Sequence[str]) -> tuple[str, ...]:

@@ -25,10 +25,16 @@ from monai_conformal.dicom.volumes import VOLUME_TREATMENT
 from monai_conformal.errors import InputError
 from monai_conformal.fingerprints import network_fingerprint
 from monai_conformal.inferers.outliers import IN_BUNDLE
+from monai_conformal.models.bundle import SEGMENTATION, kind_of, read_metadata, settings_of
 from monai_conformal.models.randomness import check_repeatable, check_transforms
 from monai_conformal.settings import validated
+from monai_conformal.transforms.own_masks import is_saver
+
+# Part of a segmentation's fingerprint: change it whenever the same output would give other scores or masks.
+MASK_TREATMENT = "v1: log-odds taken back linearly, unseen voxels lowest, own masks as saved"
 
 _SCRIPTS = "scripts"
+_OF_SAVED_VOXELS = ("keys", "resample", "mode", "padding_mode", "output_ext", "output_dtype", "scale", "_disabled_")
 _LITTER = ("~", ".pyc", ".bak", ".orig", ".log", "Thumbs.db", "desktop.ini")
 
 # These say where a model runs, not what it computes.
@@ -36,6 +42,7 @@ _LOCAL_IDS = {"bundle_root", "device"}
 
 # Bundles name their parts as they like, but the evaluator shows what is used. These ids are ours, for its choice.
 USED_NETWORK, USED_INFERER = "conformal_used_network", "conformal_used_inferer"
+USED_POSTPROCESSING = "conformal_used_postprocessing"
 _DATASETS_TRANSFORM = "conformal_datasets_transform"
 
 
@@ -58,12 +65,17 @@ class BundleFingerprint:
         check_transforms(preprocessing)
         check_preprocessing(preprocessing, self._config)
         self._code = code_digests(Path(bundle_root))  # as it was imported, whatever is edited during the run
+        self._changes: dict[str, Any] = {}
+        metadata = read_metadata(Path(bundle_root))
+        if (kind := kind_of(Path(bundle_root), metadata)) and kind.name.startswith(SEGMENTATION):
+            self._changes = mask_settings(self._config)
+            set_input(self._config, settings_of(metadata, None).input)
         is_ours = type(network).__module__.startswith("monai_conformal.")
         if not is_ours and not isinstance(network, torch.jit.ScriptModule):  # TorchScript takes no hooks
             self._hook = network.register_forward_pre_hook(self._check_network, with_kwargs=True)
 
     def __call__(self) -> str:
-        return fingerprint(self._network, self._config, code=self._code)
+        return fingerprint(self._network, self._config, self._changes, self._code)
 
     def _check_network(self, network: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not any(module.training for module in network.modules()):  # as in training, or a Monte Carlo dropout pass
@@ -104,6 +116,7 @@ def read_inference_config(bundle_root: str | Path) -> ConfigParser:
     config.resolve_macro_and_relative_ids()
     config[USED_NETWORK] = _first(config, "evaluator::network", "network", "network_def")
     config[USED_INFERER] = _first(config, "evaluator::inferer", "inferer")
+    config[USED_POSTPROCESSING] = _first(config, "evaluator::postprocessing", "postprocessing")
     used = _first(config, "dataset::transform")
     if used and "preprocessing" not in config:
         config["preprocessing"] = used
@@ -115,6 +128,38 @@ def read_inference_config(bundle_root: str | Path) -> ConfigParser:
 def preprocessing_id(config: ConfigParser) -> str:
     """Of what makes the network's input in the bundle's own run."""
     return _DATASETS_TRANSFORM if _DATASETS_TRANSFORM in config else "preprocessing"
+
+
+def without_writing(item: Any) -> None:
+    """Leave of a config's savers only what shapes the saved voxels, and nothing of our deciding transforms.
+
+    Those need folders and a calibration that may not exist yet.
+    """
+    target = str(item.get("_target_", "")) if isinstance(item, dict) else ""
+    if target.startswith("monai_conformal.") and "Decision" in target:
+        item.clear()
+        item.update(_target_="SaveImaged", keys="none")
+    elif is_saver(target) and (target.endswith(("d", "D", "Dict")) and "keys" in item):
+        kept = {key: item[key] for key in (_OF_SAVED_VOXELS if "SaveImage" in target else ["keys"]) if key in item}
+        item.clear()
+        item.update(kept, _target_="SaveImaged")
+    for child in item.values() if isinstance(item, dict) else item if isinstance(item, list) else ():
+        without_writing(child)
+
+
+def mask_settings(config: ConfigParser) -> dict[str, Any]:
+    """What makes a segmentation's own masks and its scores from the network's output."""
+
+    def shaping(item: Any) -> Any:
+        if isinstance(item, list):
+            return [kept for one in item if (kept := shaping(one)) is not None]
+        if isinstance(item, dict) and item.get("_target_") == "SaveImaged":
+            return None if item["keys"] == "none" else item
+        return {key: shaping(value) for key, value in item.items()} if isinstance(item, dict) else item
+
+    written = spelled_out(config.get(USED_POSTPROCESSING), config)
+    without_writing(written)
+    return {"masks": [MASK_TREATMENT, shaping(written)]}
 
 
 def _first(config: ConfigParser, *names: str) -> Any:
@@ -168,6 +213,11 @@ def _definitions(config: ConfigParser) -> dict[str, Any]:
     return {name: item for name, item in written.items() if item and not any(one in str(item) for one in plain)}
 
 
+def set_input(config: ConfigParser, wanted: Input) -> None:
+    """Tell the fingerprint what one case is, where the metadata does not say it outright."""
+    config.set(wanted.model_dump(exclude_defaults=True), "_meta_::conformal::input")
+
+
 def _loading(config: ConfigParser) -> Any:
     """Other views, or another order of them, make another model."""
     wanted = validated(config.get("_meta_::conformal::input", {}), Input, "conformal.input")
@@ -197,7 +247,7 @@ def _settings(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_settings(item) for item in value]
     if isinstance(value, torch.Tensor | np.ndarray):
-        return value.tolist()
+        return repr(value.tolist())  # Spacing holds NaN, which equals nothing
     return repr(value) if isinstance(value, str | int | float | None) else type(value)
 
 

@@ -1,8 +1,8 @@
-"""A bundle's classifier or regression, loaded once and run on files."""
+"""A bundle's classifier, regression or segmentation, loaded once and run on files."""
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from monai.bundle import ConfigParser
 from monai.inferers import SimpleInferer
+from monai.transforms import CenterSpatialCrop
 from monai.utils import convert_to_tensor
 
 from monai_conformal.dicom.pixels import EXPORT_TREATMENT
 from monai_conformal.errors import InputError
+from monai_conformal.inferers.dropout import MonteCarloDropoutInferer
 from monai_conformal.inferers.outliers import IN_BUNDLE, OutlierModel, recorded_features, stacked
 from monai_conformal.inferers.precision import full_float32
 from monai_conformal.models.bundle import (
@@ -25,25 +27,37 @@ from monai_conformal.models.bundle import (
     outputs_of,
     read_metadata,
     settings_of,
+    structures_of,
 )
 from monai_conformal.models.fingerprint import (
     USED_INFERER,
     USED_NETWORK,
+    USED_POSTPROCESSING,
     code_digests,
     fingerprint,
+    mask_settings,
     own_code,
     preprocessing_id,
     read_inference_config,
+    set_input,
+    without_writing,
 )
-from monai_conformal.models.outputs import LogitReader, ValueReader, extreme_outputs
-from monai_conformal.models.preprocessing import PICTURE_REMEDY, Preparation, as_input_error, prepare
+from monai_conformal.models.outputs import LogitReader, MapReader, ValueReader, extreme_outputs
+from monai_conformal.models.preprocessing import PICTURE_REMEDY, Preparation, as_input_error, innermost, prepared
 from monai_conformal.models.randomness import check_repeatable
-from monai_conformal.models.scoring import BatchOutput, Files, UnfitError, score_cases
+from monai_conformal.models.scoring import NO_OUTLIER_TEST, BatchOutput, Files, UnfitError, score_cases
 from monai_conformal.models.weights import Weights
 from monai_conformal.reports.report import ModelInfo
 from monai_conformal.tables.names import comparable
 from monai_conformal.tasks import as_policy
 from monai_conformal.tasks.policy import Policy
+from monai_conformal.tasks.segmentation_policy import SegmentationPolicy, without_background
+from monai_conformal.tasks.voxels import ScoreMaps
+from monai_conformal.transforms.own_masks import Postprocessing
+from monai_conformal.transforms.score_maps import score_maps
+from monai_conformal.transforms.tracking import Data
+
+_TRIAL_SIDE = 64
 
 
 class Model:
@@ -53,12 +67,13 @@ class Model:
         bundle: a bundle's folder, or the name of a shipped bundle.
         device: where to run, such as "cpu" or "cuda:1". By default a GPU when there is one.
         policy: its `model` settings overrule the bundle's, and its `classes` name outputs that the bundle does not.
-            A regression needs one, with `task: regression`.
+            A regression or a segmentation needs one, with its `task`.
         classes: such names in the network's order, in place of the policy's.
 
     Attributes:
         name: the bundle's name.
         classes: the names of the logits, in order. For a regression those of its outputs, which stand in their place.
+            For a segmentation its structures, without the background.
         fingerprint: what ties a calibration to these weights and this preprocessing.
         input: what one case is: an image, a set of views or a volume.
         selection: the rules for the images that it may see.
@@ -79,30 +94,39 @@ class Model:
         metadata = read_metadata(root)
         policy = as_policy(policy) if policy else None
         self.has_logits = not policy or policy.has_logits
-        check_kind(root, metadata, self.has_logits)
+        self.has_masks = bool(policy and policy.has_masks)
+        check_kind(root, metadata, self.has_logits, self.has_masks)
         self.settings = settings = settings_of(metadata, policy)
         self.name = metadata.name or root.name
         self.version = metadata.version
         named = policy.class_names if policy else ()
-        self.classes = (
-            classes_of(metadata, classes or named) if self.has_logits else outputs_of(metadata, named, classes)
-        )
+        if self.has_masks:
+            self.classes = structures_of(metadata, named or classes)
+        elif self.has_logits:
+            self.classes = classes_of(metadata, classes or named)
+        else:
+            self.classes = outputs_of(metadata, named, classes)
         self.selection, self.input, self.notice = settings.selection, settings.input, settings.notice
         self.calibration_file = root / settings.calibration if settings.calibration else None
         self.device = usable_device(device)
         remedy = "Check that it is whole, and that the libraries that it needs are installed"
         with loading(root, self.device, remedy) as (config, self._code):
             self._build(config)
-        self.preparation = Preparation(self.preprocessing, settings, metadata)
+        self.preparation = Preparation(self.preprocessing, settings, metadata, self.has_masks)
         self.changes = self._changes(metadata)
-        config.set(self.input.model_dump(exclude_defaults=True), "_meta_::conformal::input")
-        self.fingerprint = fingerprint(self.network, config, self.changes, self._code)
+        if isinstance(policy, SegmentationPolicy):
+            self._set_up_masks(policy, metadata)
+        set_input(config, self.input)
+        masks = mask_settings(config) if self.has_masks else {}
+        self.fingerprint = fingerprint(self.network, config, masks | self.changes, self._code)
         takes_one_score = len(self.classes) == 2 and not (policy and policy.has_independent_labels)
-        self._read_logits = (
-            LogitReader(settings.outputs, len(self.classes), self.name, takes_one_score)
-            if self.has_logits
-            else ValueReader(self.classes, self.name)
-        )
+        self._read_logits: LogitReader | ValueReader
+        if self.has_masks:
+            self._read_logits = MapReader(settings.outputs, self.name)
+        elif self.has_logits:
+            self._read_logits = LogitReader(settings.outputs, len(self.classes), self.name, takes_one_score)
+        else:
+            self._read_logits = ValueReader(self.classes, self.name)
         self.outliers = OutlierModel.load(root / IN_BUNDLE) if (root / IN_BUNDLE).exists() else None
         self._lock = threading.RLock()
         self._half = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(settings.precision or "")
@@ -115,19 +139,50 @@ class Model:
     def _build(self, config: ConfigParser) -> None:
         if config.get("evaluator::prepare_batch") and "PrepareBatchDefault" not in str(config["evaluator"]):
             raise InputError(f"The evaluator of {self.root} has a prepare_batch. Only the image can be the input.")
+        if self.has_masks:
+            without_writing(config.config)
         weights = Weights(config)
         self.preprocessing = required(config, preprocessing_id(config))
         network = config.get_parsed_content(USED_NETWORK)
         self.inferer = config.get_parsed_content(USED_INFERER) or SimpleInferer()
+        if self.has_masks and isinstance(self.inferer, MonteCarloDropoutInferer):
+            raise InputError(f"Dropout passes measure a classifier's uncertainty. Give {self.root} another inferer.")
         if network is None:
             raise ValueError("its inference config has no 'network'")
         weights.load(network)
         self.network: torch.nn.Module = network.to(self.device).eval()
+        self.postprocessing = Postprocessing(config.get_parsed_content(USED_POSTPROCESSING) if self.has_masks else None)
+
+    def _set_up_masks(self, policy: SegmentationPolicy, metadata: Metadata) -> None:
+        if policy.outlier_rate or (self.root / IN_BUNDLE).exists():
+            raise InputError(NO_OUTLIER_TEST)
+        if self.input.kind == "views":
+            raise InputError(
+                "A mask lies on one image or volume, not on several views. Set model.input to one of those."
+            )
+        ends_in = self.settings.outputs if self.settings.outputs != "logits" else None
+        activation, count = policy.activation or ends_in, len(self.classes)
+        self._is_softmax = None if activation is None else activation == "softmax"
+        # Only so can the channels be read otherwise than their number implies.
+        self._has_unused_background = activation == "sigmoid" and count + 1 in (
+            len(metadata.own_classes),
+            metadata.described("outputs", "num_channels"),
+        )
+        if self._has_unused_background:
+            self.changes["activation"] = activation
+        places = [(place,) for place in range(1, count + 1)]
+        self._values = [policy.entry(name).values or place for name, place in zip(self.classes, places, strict=True)]
+        if self.postprocessing.may_relabel and count > 1 and self._values != places:
+            self.changes["values"] = [sorted(values) for values in self._values]
 
     def _changes(self, metadata: Metadata) -> dict[str, Any]:
         """What the settings change in the logits, or in the class that each stands for."""
         loader, settings = self.preparation.loader, self.settings
-        if self.has_logits:
+        if self.has_masks:
+            is_renamed = [*map(comparable, self.classes)] != [
+                *map(comparable, without_background(metadata.own_classes))
+            ]
+        elif self.has_logits:
             is_renamed = self.classes != metadata.own_classes
         else:  # one output has no order, and the fingerprint has the names under channel_def already
             is_renamed = len(self.classes) > 1 and (not metadata.own_outputs or bool(metadata.conformal.classes))
@@ -158,7 +213,8 @@ class Model:
         Raises:
             InputError: a file can't be read, or does not suit the preprocessing.
         """
-        return prepare(self.preparation, files)
+        data = prepared(self.preparation, files)
+        return convert_to_tensor(data[self.preparation.key], track_meta=False) if data else None
 
     def run(
         self, batch: torch.Tensor, network: torch.nn.Module | None = None, *, features: bool = False
@@ -188,8 +244,56 @@ class Model:
         Returns:
             Per file: its logits on the CPU, all NaN for a blank image, or the error that kept it from being scored.
         """
+        if self.has_masks:
+            raise InputError(f"{self.name} gives a score per voxel. Call score_maps with the files of one case.")
         outputs = score_cases(self, ([file] for file in files))
         return [output if isinstance(output, InputError) else output.logits for output in outputs]
+
+    def score_maps(self, files: Files) -> ScoreMaps | None:
+        """Segment one case.
+
+        Returns:
+            Its scores and the model's own masks on the source's grid, or None if the case is blank.
+
+        Raises:
+            InputError: the model is no segmentation, or the case can't be scored.
+        """
+        if not self.has_masks:
+            raise InputError(f"{self.name} was not opened as a segmentation. Give a policy with `task: segmentation`.")
+        [output] = score_cases(self, [files])
+        if isinstance(output, InputError):
+            raise output
+        return output.maps
+
+    def segment(self, data: Data, output: torch.Tensor | None = None) -> ScoreMaps:
+        """The same for what `preparation` gave. `output` is the network's for that case, if it has been run."""
+        key = self.preparation.key
+        if output is None:
+            output = self.run(convert_to_tensor(data[key], track_meta=False)[None]).raw[0]
+        if self._is_softmax is False and len(output) > len(self.classes) and not self._has_unused_background:
+            raise InputError(
+                f"The network of {self.name} has {len(output)} sigmoid channels for {len(self.classes)} structures. "
+                "If the first is the background, name it so under channel_def in the bundle's metadata."
+            )
+        is_activated = self.settings.outputs in ("softmax", "sigmoid")
+        try:
+            with self.preparation.lock, torch.no_grad(), full_float32():  # Invertd runs the preprocessing's steps
+                return score_maps(
+                    output,
+                    data,
+                    self.preprocessing,
+                    len(self.classes),
+                    key=key,
+                    postprocessing=self.postprocessing if self.postprocessing.steps else None,
+                    logits=self._read_logits(output[None])[0] if is_activated else None,
+                    is_softmax=self._is_softmax,
+                    values=self._values,
+                )
+        except RuntimeError as error:
+            if isinstance(innermost(error), torch.OutOfMemoryError):
+                raise innermost(error) from None
+            what = f"The postprocessing of {self.name} failed"
+            raise UnfitError(str(as_input_error(error, what, "Check that the bundle's own run works"))) from error
 
     def _keeps_cases_apart(self, case: torch.Tensor) -> bool:
         """Whether the network takes two cases, and scores the first alike whatever the second is."""
@@ -240,13 +344,27 @@ class Model:
 
         for case in takewhile(lambda _: not self._is_checked, cases):
             one = convert_to_tensor(case, track_meta=False)[None].to(self.device)
-            outputs = infer(one)
+            outputs = None
+            if self.has_masks:  # a whole volume takes long, and the checks need several runs
+                with suppress(RuntimeError, ValueError, AssertionError):
+                    outputs, one = infer(window := self._window(one)), window
+            outputs = infer(one) if outputs is None else outputs
             self._read_logits.check_activation(outputs, extreme_outputs(infer, one))
             if not outputs.isnan().any():
                 check_repeatable(partial(infer, one), f"The network or inferer of {self.name}", bool(self._code))
                 self._is_checked = True
 
+    def _window(self, batch: torch.Tensor) -> torch.Tensor:
+        """The middle of a batch: one window of a sliding inferer, or a size that most networks take."""
+        sides = getattr(self.inferer, "roi_size", _TRIAL_SIDE)
+        sides = sides if isinstance(sides, Sequence) and len(sides) == batch.ndim - 2 else _TRIAL_SIDE
+        return CenterSpatialCrop(sides)(batch[0]).as_subclass(torch.Tensor)[None]
+
     def _infer(self, batch: torch.Tensor, network: torch.nn.Module) -> Any:
+        outputs = self._forward(batch, network)
+        return self.postprocessing.chosen(outputs) if self.has_masks else outputs
+
+    def _forward(self, batch: torch.Tensor, network: torch.nn.Module) -> Any:
         with full_float32(), torch.autocast(batch.device.type, self._half, enabled=bool(self._half)):
             try:
                 return self.inferer(batch, network)

@@ -1,4 +1,4 @@
-"""From what a network gives to one logit per class, or to a regression's values."""
+"""From what a network gives to one logit per class or voxel, or to a regression's values."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -14,6 +14,7 @@ from monai_conformal.tasks.logit_guard import LogitGuard
 _SMALLEST = torch.finfo(torch.float32).tiny  # a probability that was rounded to 0 must stay a finite logit
 _DECLARE = "Set model.outputs in the policy to what the network itself ends in"
 _FAR = 100.0
+_VOXELS_CHECKED = 10_000
 _LINEAR_OPERATIONS = {"linear", "matmul", "addmm", "mm", "bmm", "addmv", "mv", "convolution", "_convolution"}
 
 
@@ -56,6 +57,32 @@ class LogitReader:
                 f"The outputs of {self.name} are declared as {self.kind}, but no {self.kind} gives such values. "
                 f"{_DECLARE}: the bundle's postprocessing does not count."
             )
+
+
+class MapReader(LogitReader):
+    """The same for a segmentation, whose logits stay (cases, channels, *spatial)."""
+
+    def __init__(self, kind: str | None, name: str) -> None:
+        super().__init__(kind, 0, name, takes_one_score=False)
+
+    def __call__(self, outputs: object) -> torch.Tensor:
+        maps = self._maps(outputs).cpu().float()
+        if self.kind not in ("softmax", "sigmoid"):
+            return maps
+        rows = self._rows(maps)
+        self._check_declared(rows[~rows.isnan().any(dim=1)])
+        logits = maps.clamp(min=_SMALLEST).log_()
+        return logits.sub_((1 - maps).clamp_(min=_SMALLEST).log_()) if self.kind == "sigmoid" else logits
+
+    def _rows(self, outputs: object) -> torch.Tensor:
+        """A row for each of some voxels."""
+        voxels = self._maps(outputs)[0].flatten(1)
+        return voxels[:, :: voxels.shape[1] // _VOXELS_CHECKED + 1].T.cpu()
+
+    def _maps(self, outputs: object) -> torch.Tensor:
+        if not isinstance(outputs, torch.Tensor) or outputs.ndim < 4:
+            raise InputError(f"The network of {self.name} does not score each voxel. Give a segmentation's bundle.")
+        return outputs.as_subclass(torch.Tensor).detach()
 
 
 class ValueReader:

@@ -8,9 +8,10 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import nibabel
 import numpy as np
 import torch
-from monai.data import PILReader
+from monai.data import MetaTensor, PILReader
 from monai.transforms import LoadImaged, MapTransform, RepeatChanneld
 from monai.utils import CommonKeys, convert_to_tensor, ensure_tuple
 
@@ -25,6 +26,8 @@ from monai_conformal.models.randomness import RandomModelError, check_repeatable
 from monai_conformal.models.readers import AsNifti, AsPicture, is_dicom, named_reader, read_dicom_with, steps_of
 from monai_conformal.transforms.data import BLANK_KEY
 from monai_conformal.transforms.io import DicomReader, LoadDicomd, LoadDicomVolumed
+from monai_conformal.transforms.score_maps import tracked
+from monai_conformal.transforms.tracking import Data, MovedError
 
 _UNDECLARED = (
     "This bundle reads DICOM with MONAI's default reader, which gives stored values and leaves MONOCHROME1 inverted. "
@@ -50,10 +53,13 @@ class Preparation:
     `loader` is the setting in force, or None for a bundle without MONAI's `LoadImaged` or one that reads volumes.
     `evens_polarity` is whether one of our loaders reads DICOM, so that MONOCHROME1 arrives as MONOCHROME2 would.
     `may_vary` holds until a case has shown that the bundle's own steps are not random.
+    With `has_masks`, it follows the image's voxels, so that scores can be taken back to the source's grid.
     """
 
-    def __init__(self, preprocessing: Any, settings: ConformalSettings, metadata: Metadata) -> None:
-        self.preprocessing, self.settings = preprocessing, settings
+    def __init__(
+        self, preprocessing: Any, settings: ConformalSettings, metadata: Metadata, has_masks: bool = False
+    ) -> None:
+        self.preprocessing, self.settings, self.has_masks = preprocessing, settings, has_masks
         steps = list(steps_of(preprocessing))
         keyed = [step for step in steps if isinstance(step, MapTransform)]
         keys = [key for step in keyed for key in step.keys]
@@ -72,13 +78,13 @@ class Preparation:
         elif settings.loader not in (None, "own"):
             raise InputError("model.loader is for a bundle that reads 2D images with LoadImaged. Remove it.")
         elif loading:
-            read_dicom_with(AsNifti(), loading)
+            read_dicom_with(AsNifti(rounds_affine=has_masks), loading)
         if loading:
             self.evens_polarity = self.loader != "own" or isinstance(named_reader(loading), DicomReader)
         else:
             ours = (step for step in keyed if isinstance(step, LoadDicomd | LoadDicomVolumed))
             self.evens_polarity = any(self.key in step.keys for step in ours)
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
 
     def _swap_loader(self, loading: LoadImaged, steps: list[Any], metadata: Metadata) -> None:
         reader = named_reader(loading)
@@ -104,10 +110,10 @@ class Preparation:
 
     def __getstate__(self) -> dict[str, Any]:
         """For a data loader's workers."""
-        return vars(self) | {"_lock": None}
+        return vars(self) | {"lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state, lock=threading.Lock())
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         files = list(map(str, ensure_tuple(data[self.key])))
@@ -125,8 +131,8 @@ class Preparation:
             key: _beside(files[0], pattern) for key, pattern in (self.settings.other_files or {}).items()
         }
         case = {**others, **data, self.key: files[0] if len(files) == 1 else files}
-        with self._lock, full_float32():  # MONAI's transforms keep state between calls
-            result = self.preprocessing(dict(case))
+        with self.lock, full_float32():  # MONAI's transforms keep state between calls
+            result = tracked(self.preprocessing, case, self.key) if self.has_masks else self.preprocessing(dict(case))
             if not isinstance(result, Mapping):
                 raise InputError("The bundle's preprocessing cuts a case into several samples. Give one that does not.")
             # Only our own loader looks for blank images.
@@ -137,10 +143,21 @@ class Preparation:
         return {**result, BLANK_KEY: is_blank}
 
     def _is_blank(self, files: list[str], result: Mapping[Hashable, Any]) -> bool:
-        if is_picture(files[0]) or is_dicom(files[0]) or (is_nifti(files[0]) and self.settings.input.kind == "volume"):
-            return is_blank_case(files, self.settings.input.kind)
-        image = torch.as_tensor(result[self.key])
+        image, kind = result[self.key], self.settings.input.kind
+        if isinstance(image, MetaTensor) and BLANK_KEY in image.meta:
+            return bool(image.meta[BLANK_KEY])
+        if is_nifti(files[0]) and kind == "volume" and self.has_masks and _has_channels(files):
+            return any(not channel.min() < channel.max() for channel in image)
+        if is_picture(files[0]) or is_dicom(files[0]) or (is_nifti(files[0]) and kind == "volume"):
+            return is_blank_case(files, kind)
+        image = torch.as_tensor(image)
         return not bool(image.min() < image.max())
+
+
+def _has_channels(files: Sequence[str]) -> bool:
+    """Whether NIfTI files hold several volumes, such as the sequences of an MR study."""
+    image: Any = nibabel.loadsave.load(files[0])
+    return len(files) > 1 or any(size > 1 for size in image.shape[3:])
 
 
 def _beside(file: str, pattern: str) -> str:
@@ -168,6 +185,7 @@ class Loaded(NamedTuple):
     shape: tuple[int, int, int] | None = None
     error: InputError | None = None
     content: str = ""  # a digest of the files, which only `infer` takes
+    data: Data | None = None  # all that the preprocessing gave, for a segmentation's postprocessing
 
 
 class Loader:
@@ -189,24 +207,29 @@ class Loader:
         try:
             if self._reader and (shape := checked_shape(self._reader.size, self._reader.channels)):
                 return _shrunk(file, shape, self._reader.channels)
-            return Loaded(file, prepare(self.preparation, files))
-        except RandomModelError:
+            if (data := prepared(self.preparation, files)) is None:
+                return Loaded(file)
+            pixels = convert_to_tensor(data[self.preparation.key], track_meta=False)
+            return Loaded(file, pixels, data=data if self.preparation.has_masks else None)
+        except (RandomModelError, MovedError):
             raise
         except InputError as error:
             return Loaded(file, error=error)
 
 
-def prepare(preparation: Preparation, files: Sequence[str | Path]) -> torch.Tensor | None:
+def prepared(preparation: Preparation, files: Sequence[str | Path]) -> Data | None:
+    """What the preprocessing gives, with a tensor as the image. None if the case is blank."""
     try:
         data = preparation({preparation.key: files})
-        image: torch.Tensor = convert_to_tensor(data[preparation.key], track_meta=False)
+        if not isinstance(image := data[preparation.key], torch.Tensor):
+            data[preparation.key] = convert_to_tensor(image, track_meta=False)
     except Exception as error:
         may_need_loader = preparation.loader == "own" and is_dicom(files[0])
         remedy = PICTURE_REMEDY if may_need_loader else "Check that it suits this model"
         if isinstance(innermost(error), KeyError):
             remedy = "The preprocessing needs that key too. Name its file under model.other_files in the policy"
         raise as_input_error(error, f"{files[0]} could not be preprocessed", remedy) from error
-    return None if data[BLANK_KEY] else image
+    return None if data[BLANK_KEY] else data
 
 
 def _shrunk(file: str, shape: tuple[int, int], channels: int | None) -> Loaded:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from monai_conformal.dicom.header import peek_header, sop_class
 from monai_conformal.dicom.pixels import load_as_exported
+from monai_conformal.transforms.data import BLANK_KEY
 from monai_conformal.transforms.io import LoadDicomVolumed
 
 
@@ -32,16 +33,28 @@ class AsPicture(PILReader):
 
 
 class AsNifti(ImageReader):
-    """A series as MONAI's readers would give its NIfTI file."""
+    """A series as MONAI's readers would give its NIfTI file.
+
+    With `rounds_affine` that holds to the last digit, on which MONAI's choice of a grid for an oblique volume hangs.
+    """
+
+    def __init__(self, rounds_affine: bool = False) -> None:
+        self.rounds_affine = rounds_affine
 
     def verify_suffix(self, filename: Sequence[PathLike] | PathLike) -> bool:
         return True
 
     def read(self, data: Sequence[PathLike] | PathLike, **kwargs: Any) -> Any:
-        return LoadDicomVolumed("image")({"image": data})["image"]
+        loaded = LoadDicomVolumed("image")({"image": data})
+        loaded["image"].meta[BLANK_KEY] = loaded[BLANK_KEY]  # which saves reading the series again
+        return loaded["image"]
 
     def get_data(self, img: Any) -> tuple[Any, dict[str, Any]]:
-        return img.numpy()[0], img.meta | {MetaKeys.ORIGINAL_CHANNEL_DIM: float("nan")}
+        meta = img.meta | {MetaKeys.ORIGINAL_CHANNEL_DIM: float("nan")}
+        if self.rounds_affine:
+            affine = img.affine.float().double()
+            meta |= {MetaKeys.AFFINE: affine, MetaKeys.ORIGINAL_AFFINE: affine.numpy().copy()}
+        return img.numpy()[0], meta
 
 
 class _WithDicomReader:
@@ -51,7 +64,10 @@ class _WithDicomReader:
         self.loader, self.reader, self.image_only = loader, reader, loader.image_only
 
     def __call__(self, files: Sequence[PathLike] | PathLike, reader: ImageReader | None = None) -> Any:
-        return self.loader(files, self.reader if is_dicom(ensure_tuple(files)[0]) else reader)
+        return self.loader(files, self.reader_for(ensure_tuple(files)[0]) or reader)
+
+    def reader_for(self, file: PathLike) -> ImageReader | None:
+        return self.reader if is_dicom(file) else None
 
 
 def read_dicom_with(reader: ImageReader, transform: LoadImaged) -> None:

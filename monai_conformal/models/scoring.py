@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -13,8 +14,15 @@ from torch.nn.functional import interpolate
 from monai_conformal.dicom.pixels import CLIPPED_SHARE, GRID, LEAST_STRUCTURE, MOST_OF_ONE_SHADE, SHADE, in_whole_blocks
 from monai_conformal.errors import InputError
 from monai_conformal.models.preprocessing import Loaded, Loader, Preparation
+from monai_conformal.tasks.voxels import ScoreMaps
+from monai_conformal.transforms.tracking import Data
 
 Files = Sequence[str | Path]  # of one case
+
+NO_OUTLIER_TEST = (
+    "An outlier test needs a network's last linear layer, which a segmentation lacks. Go without one: leave out "
+    "outlier_rate in the policy, and models/outliers.safetensors in the bundle."
+)
 
 
 class UnfitError(InputError):
@@ -31,13 +39,17 @@ class BatchOutput(NamedTuple):
 
 
 class CaseOutput(NamedTuple):
-    """One case's part of a `BatchOutput`. A blank case has logits of NaN, and nothing else."""
+    """One case's part of a `BatchOutput`. A blank case has logits of NaN, and nothing else.
+
+    A segmentation has `maps`, and its logits are empty. Its case no longer holds pixels.
+    """
 
     case: Loaded
     logits: Tensor
     outlier_score: float | None = None
     features: Tensor | None = None
     is_blank: bool = False
+    maps: ScoreMaps | None = None
 
 
 class Runnable(Protocol):
@@ -48,6 +60,8 @@ class Runnable(Protocol):
     preparation: Preparation
 
     def run(self, batch: Tensor, *, features: bool = False) -> BatchOutput: ...
+
+    def segment(self, data: Data) -> ScoreMaps: ...
 
 
 def score_cases(
@@ -66,9 +80,23 @@ def score_cases(
         load: applies the loader to each case, for example in worker processes.
         features: give the features that an outlier test is fitted on, in place of outlier scores.
     """
+    if model.preparation.has_masks:  # one at a time, and none is held here while the next is read
+        if features:
+            raise InputError(NO_OUTLIER_TEST)
+        yield from map(partial(_segment, model), load(Loader(model.preparation), cases))
+        return
     loaded = load(Loader(model.preparation, leaves_sums=batch_size > 1), cases)
     while batch := list(islice(loaded, batch_size)):
         yield from _within_memory(model, batch, features)
+
+
+def _segment(model: Runnable, case: Loaded) -> CaseOutput | InputError:
+    if case.data is None:
+        return case.error or CaseOutput(case, torch.empty(0), is_blank=True)
+    try:
+        return CaseOutput(case._replace(pixels=None, data=None), torch.empty(0), maps=model.segment(case.data))
+    except UnfitError as error:
+        return InputError(f"{case.file}: {error}")
 
 
 def _within_memory(model: Runnable, cases: Sequence[Loaded], features: bool) -> list[CaseOutput | InputError]:

@@ -9,6 +9,7 @@ import torch
 from monai_conformal.calibration.calibration import Calibration, as_calibration
 from monai_conformal.calibration.cases import ScoredCases
 from monai_conformal.calibration.decision import Decision, decide
+from monai_conformal.calibration.masks import decide_maps
 from monai_conformal.dicom.attributes import is_header_attribute
 from monai_conformal.dicom.cases import Case
 from monai_conformal.dicom.history import without_first_study
@@ -30,7 +31,10 @@ from monai_conformal.tasks.records import Arrays
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a case was decided on. The logits are in the model's order, and NaN if it was kept from the model."""
+    """What a case was decided on. The logits are in the model's order, and NaN if it was kept from the model.
+
+    A segmentation has its row of evidence in their place.
+    """
 
     logits: torch.Tensor
     attributes: dict[str, str]
@@ -69,6 +73,11 @@ def open_model(
         raise InputError(
             f"The calibration is for the classes {listed(fitted.classes)}, but {bundle} gives "
             f"{listed(model.classes)}. Calibrate on this model's scores."
+        )
+    if model.has_masks and [*map(comparable, model.classes)] != [*map(comparable, fitted.classes)]:
+        raise InputError(
+            f"The calibration has the structures {listed(fitted.classes)}, but {bundle} gives {listed(model.classes)}. "
+            "List them in that order under classes in the policy, then score and calibrate again."
         )
     if foreign := [name for name in without_first_study(fitted.policy.attributes) if not is_header_attribute(name)]:
         raise InputError(
@@ -119,20 +128,26 @@ def report_study(
             return output
         if output.is_blank:
             return Note("blank")
-        scored[case.id] = Evidence(output.logits, attributes, output.outlier_score)
-        cases = ScoredCases(
-            calibration.task.array_evidence(Arrays(output.logits[None], None, model.classes)),
-            attributes=as_columns([attributes]),
-            ids=[case.id],
-            model=model.fingerprint,
-            outlier_scores=torch.tensor([output.outlier_score], dtype=torch.float64) if model.outliers else None,
-        )
-        [decision] = decide(calibration, cases)
+        columns, ids = as_columns([attributes]), [case.id]
+        if output.maps is not None:
+            decisions = decide_maps(calibration, [output.maps], attributes=columns, ids=ids, model=model.fingerprint)
+            scored[case.id] = Evidence(torch.from_numpy(output.maps.evidence), attributes)
+        else:
+            scored[case.id] = Evidence(output.logits, attributes, output.outlier_score)
+            cases = ScoredCases(
+                calibration.task.array_evidence(Arrays(output.logits[None], None, model.classes)),
+                attributes=columns,
+                ids=ids,
+                model=model.fingerprint,
+                outlier_scores=torch.tensor([output.outlier_score], dtype=torch.float64) if model.outliers else None,
+            )
+            decisions = decide(calibration, cases)
+        [decision] = decisions
         return revise(decision) if revise else decision
 
     info = model_info(model, calibration)
     rules = input_rules(model)
     study = assemble_study(files, rules, calibration, info, decision_of, replaces, incomplete, first_study)
-    nans = torch.full((len(model.classes),), torch.nan)
+    nans = torch.full((calibration.task.width if model.has_masks else len(model.classes),), torch.nan)
     evidence = (scored.get(case_id) or Evidence(nans, attributes) for case_id, attributes in study.attributes.items())
     return StudyOutcome(**vars(study), evidence=tuple(evidence))

@@ -45,6 +45,11 @@ class ScoreMaps(ABC):
     def structure(self, place: int) -> tuple[Scores, Mask]:
         """Each voxel's log-odds, from `LOWEST` up, and the model's own mask. Any NaN leaves the case unscored."""
 
+    @cached_property
+    def evidence(self) -> NDArray[np.float64]:
+        """The case's row of evidence. It costs no pass of its own once the case has been reduced."""
+        return reduced(self).evidence
+
 
 class LogitMaps(ScoreMaps):
     """From (channels, *spatial) logits. The last `count` channels are the structures, after any background."""
@@ -152,7 +157,8 @@ def reduced(
         if thresholds is not None:
             owns.append(PackedMask.of(own))
             possibles.append(None if (lowest := thresholds[place]) is None else PackedMask.of(own | (scores >= lowest)))
-    return Reduced(np.array(evidence, np.float64), None if truth is None else label, owns, possibles)
+    maps.evidence = np.array(evidence, np.float64)
+    return Reduced(maps.evidence, None if truth is None else label, owns, possibles)
 
 
 def _fill_label(
