@@ -246,7 +246,7 @@ class PackedDecision(NamedTuple):
         record |= {"set": tuple(record["set"]), "notes": tuple(map(Note.stored, record["coded_notes"]))}
         interval = tuple(record["interval"]) if record.get("interval") else None
         record["measurement"] = Measurement(record["estimate"], interval) if "estimate" in record else None
-        decision = Decision(**{field.name: record[field.name] for field in fields(Decision)})
+        decision = Decision(**{field.name: record[field.name] for field in fields(Decision) if field.name in record})
         return cls(
             decision, tuple(record["classes"]), record["task"], record["calibration"], record.get("has_label", True)
         )
@@ -262,7 +262,7 @@ def _packed(decision: Decision, decider: ConformalDecision) -> str:
     calibration = decider.calibration
     about = {"classes": decider.classes, "task": calibration.policy.task, "calibration": calibration.id}
     notes = [note.record() for note in decision.notes]
-    own = dict(vars(decision))
+    own = {name: value for name, value in vars(decision).items() if name not in ("structures", "masks", "possible")}
     if measurement := own.pop("measurement"):
         own |= measurement._asdict()
     return json.dumps(own | about | {"has_label": calibration.has_label, "coded_notes": notes})
