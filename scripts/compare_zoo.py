@@ -1,11 +1,14 @@
-"""Compare our logits with those of the model zoo's classification bundles' own evaluators.
+"""Compare our logits and masks with those of the model zoo's bundles' own evaluators.
 
     python scripts/compare_zoo.py path/to/model-zoo [BUNDLE ...]
 
-Each bundle is copied and given random weights; no other file of it changes, and nothing is downloaded. Per bundle it
-prints the largest difference for the files that it was written for, and for the same pixels as DICOM. Then it
-calibrates and decides with the overlays under `python -m monai.bundle run`, and compares those decisions with ours.
+Each bundle is copied and given random weights; no other file of it changes, and nothing is downloaded. Per
+classifier it prints the largest difference for the files that it was written for, and for the same pixels as
+DICOM. Then it calibrates and decides with the overlays under `python -m monai.bundle run`, and compares those
+decisions with ours.
 breast_density_classification needs torchvision, and pathology_nuclei_classification needs tensorboard.
+Per segmentation it prints how many voxels of our own masks differ from the mask that the bundle saves, for its own kind
+of file and for DICOM. Those that are not run by default need libraries: see docs/bundles.md.
 """
 
 import json
@@ -16,19 +19,27 @@ import sys
 from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
+import nibabel
 import numpy as np
 import torch
 from monai.bundle import ConfigWorkflow
 from monai.engines import IterationEvents
+from monai.transforms import NormalizeIntensityd
 from PIL import Image
 from pydicom import Dataset, FileMetaDataset, uid
+from scipy.ndimage import zoom
 
 from monai_conformal.calibration.api import predict
+from monai_conformal.dicom.volumes import load_volume, ras_affine
 from monai_conformal.models.bundle import shipped_folder
 from monai_conformal.models.fingerprint import read_inference_config
 from monai_conformal.models.model import Model
 from monai_conformal.tasks import as_policy
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.volumes import ct_series, saved
 
 COUNT = 12
 SETTINGS = {
@@ -36,6 +47,18 @@ SETTINGS = {
     "classification_template": {"loader": "grey"},
     "endoscopic_inbody_classification": {},
     "pathology_nuclei_classification": {"other_files": {"label": "{stem}.mask.png"}},
+}
+BRATS = {"Tumor core": [1, 4], "Whole tumor": [1, 2, 4], "Enhancing tumor": [4]}
+SEGMENTATIONS = {
+    "spleen_ct_segmentation": {},
+    "brats_mri_segmentation": {"classes": [{"name": name, "values": values} for name, values in BRATS.items()]},
+    "wholeBody_ct_segmentation": {},
+    "endoscopic_tool_segmentation": {},
+    "segmentation_template": {},
+}
+OTHER_POLICIES = {
+    "pediatric_abdominal_ct_segmentation": {"classes": ["liver", "spleen", "pancreas"]},
+    "ventricular_short_axis_3label": {"model": {"input": "volume"}},
 }
 
 
@@ -48,6 +71,8 @@ def give_random_weights(root: Path) -> None:
         cached.parent.mkdir(parents=True)
         torch.save(inception_v3(init_weights=False).state_dict(), cached)
     network = read_inference_config(root).get_parsed_content("network_def")
+    if "endoscopic_tool" in root.name:  # or its mask would be the same everywhere
+        torch.optim.swa_utils.update_bn([torch.rand(2, 3, 128, 128)], network)
     (root / "models").mkdir(exist_ok=True)
     torch.save(network.state_dict(), root / "models/model.pt")
 
@@ -123,14 +148,57 @@ def compare(root: Path, folder: Path) -> None:
     )
 
 
+def segmentation_case(root: Path, folder: Path) -> tuple[list[Path], list[Path]]:
+    """The bundle's own kind of files, and the same as DICOM. The volume is flipped, oblique and anisotropic."""
+    if "endoscopic" in root.name:
+        picture = make_cases(root, folder)[0]["image"]
+        return [Path(picture)], [as_dicom(picture)]
+    random, files = np.random.default_rng(0), []
+    for number in range(4 if "brats" in root.name else 1):
+        values = zoom(random.integers(-150, 250, (4, 6, 8)), (6, 8, 8), order=1)
+        series = saved(ct_series(values, orientation=(-0.8, 0.6, 0, -0.6, -0.8, 0)), folder / "series")
+        files.append(folder / f"{number}.nii.gz")
+        nibabel.save(nibabel.Nifti1Image(values.T.astype(np.float32), ras_affine(load_volume(series))), files[-1])
+    return files, series if len(files) == 1 else []
+
+
+def compare_masks(root: Path, folder: Path) -> None:
+    give_random_weights(root)
+    files, dicom = segmentation_case(root, folder)
+    policy = as_policy({"task": "segmentation", "alpha": 0.1} | (SEGMENTATIONS | OTHER_POLICIES).get(root.name, {}))
+    model = Model(root, "cpu", policy)
+    ours = [model.score_maps(case) for case in (files, dicom) if case]
+
+    data = [{"image": str(files[0]) if len(files) == 1 else list(map(str, files))}]
+    overrides = {"dataset::data": data, "dataloader::num_workers": 0}
+    overrides |= {"dataset_dir": str(folder), "output_dir": str(folder / "saved")}
+    config = str(next(root.glob("configs/inference.*")))
+    workflow = ConfigWorkflow(config, workflow_type="infer", bundle_root=str(root), **overrides)
+    workflow.initialize()
+    # As in the MONAI that the bundles were written for, whose Invertd did not undo a normalisation on their masks.
+    with patch.object(NormalizeIntensityd, "inverse", lambda _, data: data, create=True):
+        workflow.parser.get_parsed_content("evaluator").run()
+    [file] = (one for one in (folder / "saved").rglob("*") if one.is_file())
+    theirs = np.asarray(Image.open(file)).T // 255 if file.suffix == ".png" else nibabel.load(file).get_fdata().round()
+
+    values = [policy.entry(name).values or [place] for place, name in enumerate(model.classes, 1)]
+    wrong = [sum((maps.structure(k)[1] != np.isin(theirs, own)).sum() for k, own in enumerate(values)) for maps in ours]
+    print(
+        f"{root.name} {model.version}: {wrong[0]} voxels differ for its own files"
+        f"{f', {wrong[1]} for DICOM' if dicom else ''} ({len(values)} structures; the saved mask has "
+        f"{len(np.unique(theirs))} values, and {np.mean(theirs > 0):.0%} of it is no background)",
+        flush=True,
+    )
+
+
 def main(zoo: str, *names: str) -> None:
-    for name in names or SETTINGS:
+    for name in names or (*SETTINGS, *SEGMENTATIONS):
         with TemporaryDirectory() as scratch:
             root = Path(shutil.copytree(Path(zoo, "models", name), Path(scratch, name)))
             os.environ |= {"TORCH_HOME": scratch, "PYTHONPATH": str(root)}
             sys.path.insert(0, str(root))  # for its scripts
             with chdir(scratch):
-                compare(root, Path(scratch))
+                (compare if name in SETTINGS else compare_masks)(root, Path(scratch))
             sys.modules.pop("scripts", None)
 
 

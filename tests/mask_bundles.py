@@ -67,7 +67,7 @@ def make_mask_bundle(folder, before=CT, post=SPLEEN, names=("background", "body"
         (folder / part).mkdir(parents=True)
     (folder / "configs/inference.json").write_text(json.dumps(config))
     (folder / "configs/metadata.json").write_text(json.dumps({"name": "masks", "network_data_format": described}))
-    slopes, offsets = [0.0, 20, 40], [0.0, -5, -19]
+    slopes, offsets = [0.0, 20, 40, *[0] * len(names)], [0.0, -5, -19, *[-50] * len(names)]
     first = names[0] != "background"
     weight = torch.tensor(slopes[first:][: len(names)]).view(-1, 1, *[1] * rank).expand(-1, inputs, *[1] * rank)
     bias = torch.tensor([-5.0, -28] if first else offsets)[: len(names)]

@@ -1,7 +1,7 @@
 """A bundle's classifier, regression or segmentation, loaded once and run on files."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import takewhile
@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from monai.bundle import ConfigParser
-from monai.inferers import SimpleInferer
-from monai.transforms import CenterSpatialCrop
+from monai.inferers import SimpleInferer, SlidingWindowInferer
+from monai.transforms import ResizeWithPadOrCrop
 from monai.utils import convert_to_tensor
 
 from monai_conformal.dicom.pixels import EXPORT_TREATMENT
@@ -315,7 +315,7 @@ class Model:
         with self._lock, ExitStack() as stack:
             passes = stack.enter_context(recorded_features(network)) if features or self.outliers else []
             stack.enter_context(self._running(batch))
-            views = [self._infer(view, network) for view in (batch.unbind(1) if is_mean else [batch])]
+            views = [self._infer(view, network, self.inferer) for view in (batch.unbind(1) if is_mean else [batch])]
             each = list(map(self._read_logits, views))
             raw, logits = (torch.stack(rows).mean(dim=0) if is_mean else rows[0] for rows in (views, each))
             if len(logits) != len(batch):
@@ -338,43 +338,43 @@ class Model:
 
     def _check_network(self, cases: torch.Tensor) -> None:
         """Until a case has passed: refuse a network that is random, or ends in a function that is not declared."""
-
-        def infer(inputs: torch.Tensor) -> Any:
-            return self._infer(inputs.clone(), self.network)  # a network may change its input
-
         for case in takewhile(lambda _: not self._is_checked, cases):
-            one = convert_to_tensor(case, track_meta=False)[None].to(self.device)
-            outputs = None
-            if self.has_masks:  # a whole volume takes long, and the checks need several runs
-                with suppress(RuntimeError, ValueError, AssertionError):
-                    outputs, one = infer(window := self._window(one)), window
-            outputs = infer(one) if outputs is None else outputs
+            infer, one, outputs = self._trial(convert_to_tensor(case, track_meta=False).to(self.device))
             self._read_logits.check_activation(outputs, extreme_outputs(infer, one))
             if not outputs.isnan().any():
                 check_repeatable(partial(infer, one), f"The network or inferer of {self.name}", bool(self._code))
                 self._is_checked = True
 
-    def _window(self, batch: torch.Tensor) -> torch.Tensor:
-        """The middle of a batch: one window of a sliding inferer, or a size that most networks take."""
-        sides = getattr(self.inferer, "roi_size", _TRIAL_SIDE)
-        sides = sides if isinstance(sides, Sequence) and len(sides) == batch.ndim - 2 else _TRIAL_SIDE
-        return CenterSpatialCrop(sides)(batch[0]).as_subclass(torch.Tensor)[None]
+    def _trial(self, case: torch.Tensor) -> tuple[Callable[[torch.Tensor], Any], torch.Tensor, Any]:
+        """How to run the network for its checks, on what, and its outputs. A segmentation gets a small piece."""
 
-    def _infer(self, batch: torch.Tensor, network: torch.nn.Module) -> Any:
-        outputs = self._forward(batch, network)
+        def infer(inputs: torch.Tensor, inferer: Any = self.inferer) -> Any:
+            return self._infer(inputs.clone(), self.network, inferer)  # a network may change its input
+
+        cheaper: list[tuple[Any, Any]] = [(self.inferer, _TRIAL_SIDE)]
+        if type(self.inferer) is SlidingWindowInferer:
+            cheaper = [(SimpleInferer(), _TRIAL_SIDE), (self.inferer, self.inferer.roi_size)]
+        for inferer, sides in cheaper if self.has_masks else ():
+            with suppress(RuntimeError, ValueError, AssertionError):  # the network may not take that size
+                middle = ResizeWithPadOrCrop(sides)(case).as_subclass(torch.Tensor)[None]
+                return partial(infer, inferer=inferer), middle, infer(middle, inferer)
+        return infer, case[None], infer(case[None])
+
+    def _infer(self, batch: torch.Tensor, network: torch.nn.Module, inferer: Any) -> Any:
+        outputs = self._forward(batch, network, inferer)
         return self.postprocessing.chosen(outputs) if self.has_masks else outputs
 
-    def _forward(self, batch: torch.Tensor, network: torch.nn.Module) -> Any:
+    def _forward(self, batch: torch.Tensor, network: torch.nn.Module, inferer: Any) -> Any:
         with full_float32(), torch.autocast(batch.device.type, self._half, enabled=bool(self._half)):
             try:
-                return self.inferer(batch, network)
+                return inferer(batch, network)
             except RuntimeError as error:
                 if not (self._is_channels_last and "view size is not compatible" in str(error)):
                     raise
             self._is_channels_last = False  # the network flattens with `view`
             self.network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
             torch.clear_autocast_cache()  # which holds the weights in their old layout
-            return self.inferer(batch, network)
+            return inferer(batch, network)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """A model's own masks: what its postprocessing would save, on the source's grid."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from monai.transforms import (
     AsDiscreted,
     Compose,
     Invertd,
+    Lambdad,
     MapLabelValued,
     Resize,
     SaveImaged,
@@ -60,7 +61,8 @@ class Postprocessing:
         steps = list(_steps(transform))
         savers = [at for at, step in enumerate(steps) if isinstance(step, SaveImaged) and key in step.keys]
         self.saver = steps[savers[-1]].saver if savers else None
-        self.steps = [step for step in steps[: savers[-1] if savers else None] if not _is_left_out(step)]
+        kept = (step for step in steps[: savers[-1] if savers else None] if not _is_left_out(step))
+        self.steps = [_without_intensities(step) if isinstance(step, Invertd) else step for step in kept]
         own = [step for step in self.steps if key in getattr(step, "keys", [key])]
         self.may_relabel = any(isinstance(step, MapLabelValued) or not is_known(step) for step in own)
         self._activates = any(isinstance(step, Activationsd | AsDiscreted) or not is_known(step) for step in own)
@@ -186,6 +188,16 @@ def _steps(transform: Any) -> Iterator[Any]:
             yield from _steps(step)
     elif transform is not None:
         yield transform
+
+
+def _without_intensities(invert: Invertd) -> Invertd:
+    """MONAI 1.6.2 also undoes a NormalizeIntensityd, which turns labels and probabilities into Hounsfield units."""
+    steps = [step for step in _steps(invert.transform) if ".intensity." not in type(step).__module__]
+    invert = copy(invert)
+    invert.transform = Compose(
+        [Lambdad("none", func=str, allow_missing_keys=True), *steps]
+    )  # with nothing to undo, it warns
+    return invert
 
 
 def _is_left_out(step: Any) -> bool:

@@ -12,6 +12,7 @@ BENCHMARKS = [
     "radiograph",
     "workflow",
     "accelerator",
+    "volumes",
     "receiving",
     "node",
     "startup",

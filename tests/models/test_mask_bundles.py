@@ -120,6 +120,12 @@ def test_scores_come_back_as_monais_own_inverse_would_bring_them(tmp_path, affin
     assert np.array_equal(own, logits > 0)
 
 
+def test_a_normalisation_is_not_undone_on_the_labels(tmp_path):
+    normalise = step("NormalizeIntensityd", subtrahend=-1000, divisor=2000)
+    root = make_mask_bundle(tmp_path / "bundle", [*LOAD, RESAMPLE[0], normalise], POSTS["whole body"])
+    assert np.array_equal(labels_of(mask_model(root).score_maps(nifti(tmp_path / "ct.nii"))), TRUTH)
+
+
 def test_overlapping_regions_of_several_sequences_are_read_from_a_relabelled_map(tmp_path):
     merge = after("Lambdad", func="$lambda x: torch.where(x[[1]] > 0, 4, torch.where(x[[0]] > 0, 2, 0))")
     post = [SIGMOID, invert(), THRESHOLD, merge, saver()]
