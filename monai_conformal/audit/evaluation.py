@@ -3,15 +3,25 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from scipy.stats import spearmanr
 from torch import Tensor
 
+from monai_conformal.audit.cohort import cohort_records
 from monai_conformal.audit.methods import compare_methods
-from monai_conformal.audit.rates import QUANTILES, Record, Trial, group_records, number, split_trials, trial
-from monai_conformal.audit.splits import Cohort, as_grouping
+from monai_conformal.audit.paragraph import methods_text
+from monai_conformal.audit.rates import (
+    QUANTILES,
+    Outcomes,
+    Record,
+    by_true_size,
+    cross_validated,
+    group_records,
+    number,
+    outcomes,
+)
+from monai_conformal.audit.splits import Cohort, Partition, as_grouping
 from monai_conformal.audit.verdicts import judge, judge_per_image
 from monai_conformal.calibration.api import labelled_cases
 from monai_conformal.calibration.calibration import Calibration
@@ -22,7 +32,7 @@ from monai_conformal.calibration.scope import scope_columns
 from monai_conformal.errors import InputError
 from monai_conformal.progress import Progress, quietly
 from monai_conformal.tables.groups import needed_columns
-from monai_conformal.tables.table import header_key, naming, read_table
+from monai_conformal.tables.table import Table, header_key, naming
 from monai_conformal.tasks.policy import Policy
 
 
@@ -53,53 +63,60 @@ def size_against_uncertainty(cohort: Cohort, calibration: Calibration, columns: 
 _OWN_CASES = "These are the cases that the calibration was made from, so they prove nothing. Audit it on others."
 
 
-def evaluate(
-    path: Path,
+def measure(
+    table: Table,
     audited: Policy | Calibration,
     by: Sequence[str] = (),
     splits: int = 100,
     seed: int = 0,
     progress: Progress = quietly,
-) -> Record:
-    """What metrics.json holds."""
+) -> tuple[Record, Calibration]:
+    """What metrics.json holds, and the calibration that it speaks of."""
     fixed = audited if isinstance(audited, Calibration) else None
     policy = audited.policy if isinstance(audited, Calibration) else audited
-    groupings, table = [as_grouping(typed) for typed in by], read_table(path)
-    task, cases, truth = labelled_cases(table, policy, fixed.classes if fixed else None)
-    with naming(path):
-        grouped = needed_columns([*policy.groups, *groupings], cases.attributes)
-        cases = replace(cases, attributes={**grouped, **scope_columns(cases.attributes)})
+    groupings = [as_grouping(typed) for typed in by]
+    task, given, truth = labelled_cases(table, policy, fixed.classes if fixed else None)
+    with naming(table.path):
+        grouped = needed_columns([*policy.groups, *groupings], given.attributes)
+        cases = replace(given, attributes={**grouped, **scope_columns(given.attributes)})
         cohort = Cohort(task, cases, truth, groupings)
-        calibration = fixed or fit(task, cases, truth)
+        calibration, folds = fixed or fit(task, cases, truth), min(splits, cohort.patients)
         if fixed:
             _refuse_own_cases(cohort, fixed)
-            trials = [trial(cohort, fixed, torch.arange(len(cases)))]
+            found = outcomes(cohort, fixed, torch.arange(len(cases)))
         else:
-            trials = list(progress(split_trials(cohort, calibration, splits, seed), "Splitting", splits))
+            found = Outcomes.joined([*progress(cross_validated(cohort, calibration, folds, seed), "Testing", folds)])
         measures = {
             header_key(name).removeprefix("uncertainty_"): torch.from_numpy(table.numbers(name))
             for name in table.columns
             if header_key(name).startswith("uncertainty_")
         }
         compared = next((view for view in cohort.views if view.attributes), cohort.views[0])
-        return {
+        task, counted = calibration.task, cohort.chosen | (calibration.unit == "images")
+        metrics = {
             "format": "audit",
-            "format_version": 1,
-            "policy": policy.model_dump(mode="json"),
+            "format_version": 2,
+            "policy": calibration.policy.model_dump(mode="json"),
             "calibration": fixed.id if fixed else None,
             "model": cases.model,
             "classes": calibration.classes,
-            "findings": {name: calibration.task.finding_title(name) for name in calibration.findings},
+            "findings": {name: task.finding_title(name) for name in calibration.findings},
+            "structures": {name: task.class_title(name) for name in task.structures if task.has_label},
+            "measured_in": task.unit_words,
             "rows": len(cases),
             "patients": cohort.patients,
+            "folds": None if fixed else folds,
             "splits": splits,
             "seed": seed,
             "unit": calibration.unit,
             "knows_first_studies": calibration.knows_first_studies,
-            "views": [_view(cohort, calibration, trials, n, bool(fixed)) for n in range(len(cohort.views))],
+            "cohort": cohort_records(cohort, task, given.attributes, counted),
+            "views": [_view(cohort, calibration, found, view, bool(fixed)) for view in cohort.views],
+            "by_size": by_true_size(task.structures, found, counted),
             "comparison": compare_methods(cohort, calibration, compared, splits, seed, progress),
             "uncertainty": size_against_uncertainty(cohort, calibration, measures),
         }
+    return metrics | {"methods_text": methods_text(calibration, metrics)}, calibration
 
 
 def _refuse_own_cases(cohort: Cohort, calibration: Calibration) -> None:
@@ -110,28 +127,20 @@ def _refuse_own_cases(cohort: Cohort, calibration: Calibration) -> None:
         rows = torch.tensor(one_row_each(cohort.cases.ids or (), list(map(str, cohort.patient.tolist()))))
     with warnings.catch_warnings(action="ignore"):
         again = fit(cohort.task, cohort.cases.only(rows), cohort.truth[rows])
-    newer = {
-        "groups": {"__all__": {"drift_reference", "finding_reference", "unseen"}}
-    }  # which an earlier release made otherwise
+    # An earlier release made these otherwise.
+    newer = {"groups": {"__all__": {"drift_reference", "finding_reference", "unseen"}}}
     if again.model_dump(exclude=newer)["groups"] == calibration.model_dump(exclude=newer)["groups"]:
         raise InputError(_OWN_CASES)
 
 
-def _view(cohort: Cohort, calibration: Calibration, trials: Sequence[Trial], position: int, fixed: bool) -> Record:
-    view = cohort.views[position]
-    records = {
-        each: group_records(calibration, view, [one.counts[each][position] for one in trials])
-        for each in ("patients", "images")
-    }
+def _view(cohort: Cohort, calibration: Calibration, found: Outcomes, view: Partition, fixed: bool) -> Record:
+    rows = {"patients": cohort.chosen, "images": torch.ones_like(cohort.chosen)}
+    records = {each: group_records(calibration, view, found, kept) for each, kept in rows.items()}
     promised = records[calibration.unit]
     for row, group in enumerate(view.groups):
         per_image = records["images"][row]
         if view.calibrated and calibration.policy.first_study_of(group) not in (None, "yes"):  # these may be repeats
             promised[row] = per_image
-        if view.calibrated:
-            shares = torch.stack([one.can_rule_out[position][row] for one in trials]).double().mean(dim=0)
-            for rates, share in zip(promised[row]["findings"].values(), shares, strict=True):
-                rates["splits_with_rule_out"] = number(share)
         judge(calibration, promised[row], view.calibrated, fixed)
         if calibration.covers_repeats and not calibration.policy.first_study and promised[row] is not per_image:
             judge_per_image(calibration, promised[row], per_image)

@@ -10,12 +10,15 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
+from monai_conformal.audit.paper import size_span
 from monai_conformal.audit.rates import Record
+from monai_conformal.tasks.records import MISSED_VOXELS
 
-METHODS = {"naive": "Naive", "aps": "APS", "raps": "RAPS", "gaps": "GAPS"}
+METHODS = {"naive": "Naive", "aps": "APS", "raps": "RAPS", "gaps": "GAPS", "own": "Yours"}
 MOST_GROUPS = 8
 _MOST_ROWS = 80
 _MOST_SIZES = 20
+_MOST_STRUCTURES = 6
 _ACCURACIES = {"rule_in_accuracy": "Rule-in accuracy", "rule_out_accuracy": "Rule-out accuracy"}
 
 
@@ -33,6 +36,61 @@ def audit_figures(metrics: Record) -> Iterator[tuple[str, Figure]]:
     for number, view in enumerate(metrics["views"], start=1):
         if metrics["findings"]:
             yield f"errors-{number}", _errors(metrics["findings"], view[metrics["unit"]]["groups"])
+        if metrics["structures"]:
+            groups = view[metrics["unit"]]["groups"]
+            rows = {
+                f"{title[:30]}: {one['name'][:40]}": one["structures"][name]
+                for name, title in metrics["structures"].items()
+                for one in groups
+            }
+            yield f"missed-{number}", _missed(rows, metrics["policy"]["alpha"])
+    if by_size := list(metrics["by_size"].items())[:_MOST_STRUCTURES]:
+        rows = {
+            f"{metrics['structures'][name][:30]}: {size_span(one)} {metrics['measured_in']}": one
+            for name, quarters in by_size
+            for one in quarters
+        }
+        yield "missed-by-size", _missed(rows, metrics["policy"]["alpha"])
+
+
+def method_names(comparison: Record) -> dict[str, str]:
+    """With the user's own marked."""
+    own, is_exact = comparison["own_method"], comparison["is_exactly_own"]
+    marked = {"own": "Yours" if is_exact else "Closest to yours"}.get(
+        own, f"{METHODS[own]} ({'yours' if is_exact else 'closest to yours'})"
+    )
+    return METHODS | {own: marked}
+
+
+def _missed(rows: dict[str, Record], target: float) -> Figure:
+    names = list(rows)[:_MOST_ROWS]
+    figure, places = Figure((9, 1.2 + 0.28 * len(names))), np.arange(len(names))
+    axes = figure.subplots()
+    for key, label, shift, colour in zip(
+        (MISSED_VOXELS, "missed_by_own_mask"),
+        ("possible mask", "the model's own mask"),
+        (-0.14, 0.14),
+        _colours(),
+        strict=False,
+    ):
+        rates = [rows[name][key] for name in names]
+        axes.hlines(places + shift, *_values([rate["interval"] for rate in rates]).T, color=colour, alpha=0.5)
+        axes.plot(
+            _values([rate["mean"] for rate in rates]),
+            places + shift,
+            linestyle="",
+            color=colour,
+            marker="o" if shift < 0 else "s",
+            label=label,
+        )
+    axes.axvline(target, color="black", linewidth=0.8, label="target")
+    axes.set(
+        xlabel="Share of the true voxels missed, with its 95% interval", xlim=(0, None), ylim=(len(names) - 0.5, -0.5)
+    )
+    axes.set_yticks(places, names)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside lower center", ncols=3)
+    return figure
 
 
 def _values(numbers: Sequence[float | None]) -> Any:
@@ -55,7 +113,7 @@ def _coverage(comparison: Record) -> Figure:
         for name in _shown(comparison):
             axes.plot(alphas, 100 * (_values(own["coverage"][name]["mean"]) - (1 - alphas)))
         axes.axhline(0, color="black", linewidth=0.8)
-        axes.set(title=METHODS[method], xlabel="α")
+        axes.set(title=method_names(comparison)[method], xlabel="α")
     panels[0].set_ylabel("Coverage above 1 − α, in points")
     figure.legend(panels[0].lines[:-1], _shown(comparison), loc="outside lower center", ncols=4)
     return figure
@@ -77,7 +135,10 @@ def _against_alpha(comparison: Record, title: str, curves: Record) -> Figure:
     if "accuracy" in title:
         for axes in (lines, boxes):
             axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    figure.legend(handles=[Patch(color=colours[key], label=METHODS[key]) for key in curves], loc="outside right upper")
+    figure.legend(
+        handles=[Patch(color=colours[key], label=method_names(comparison)[key]) for key in curves],
+        loc="outside right upper",
+    )
     return figure
 
 

@@ -160,7 +160,7 @@ def evaluate_gate(table: Path, policy_file: Path, out: Path, splits: int, seed: 
     with house_style():
         figures = {kind: _figure(curves, metrics["baselines"]) for kind, curves in metrics["by"].items()}
         words = {"headings": _HEADINGS, "baselines": _BASELINES, "advice": advice}
-        write_audit(out, "gate.html", metrics, figures, most=_MOST_CURVES, **words)
+        write_audit(out, "gate.html", metrics, figures, (), most=_MOST_CURVES, **words)
     return "\n".join([_summary(metrics), *advice])
 
 

@@ -14,6 +14,7 @@ from monai_conformal.stats.ranks import tail_rank
 from monai_conformal.stats.sets import SetRule, class_scores, log_probabilities
 from monai_conformal.stats.tuning import fit_temperature
 from monai_conformal.tables.groups import group_name
+from monai_conformal.tasks.class_policy import ClassPolicy
 from monai_conformal.tasks.classification import Multiclass
 
 DISPARITY_ALPHAS = (0.05, 0.15, 0.25)
@@ -66,6 +67,8 @@ class Comparison:
         tuned = "auto" in (policy.raps_lambda, policy.raps_k_reg)
         self.raps_rule = SetRule("aps", *((0.01, 1) if tuned else (policy.raps_lambda, policy.raps_k_reg)))  # type: ignore[arg-type]
         self.raps = None if has_grades else self._scores(self.raps_rule)
+        self.own = _method_of(policy, has_grades)
+        self.lac = self._scores(SetRule("lac")) if self.own == "own" and policy.method != "raps" else None
 
     def _scores(self, rule: SetRule, temperature: float = 1.0) -> _Scores:
         return _Scores.of(rule, log_probabilities(self.logits, temperature), self.u, self.labels, self.members)
@@ -84,8 +87,19 @@ class Comparison:
         if self.raps:
             yield "raps", self._figures(self.raps, new, self._thresholds(self.raps.own[old]))
         if self.view.attributes:
-            each = [self._thresholds(self.aps.own[old & (self.index == n)]) for n in range(len(self.view.groups))]
-            yield "gaps", self._figures(self.aps, new, torch.stack(each)[self.index[new]])
+            yield "gaps", self._by_group(self.aps, old, new)
+        if self.own == "own" and (scores := self.lac or self.raps):
+            pooled = not self.policy.groups
+            yield (
+                "own",
+                self._figures(scores, new, self._thresholds(scores.own[old]))
+                if pooled
+                else self._by_group(scores, old, new),
+            )
+
+    def _by_group(self, scores: _Scores, old: Tensor, new: Tensor) -> dict[str, Tensor]:
+        each = [self._thresholds(scores.own[old & (self.index == n)]) for n in range(len(self.view.groups))]
+        return self._figures(scores, new, torch.stack(each)[self.index[new]])
 
     def _thresholds(self, own: Tensor) -> Tensor:
         ordered = torch.cat([own.sort().values, own.new_tensor([torch.inf])])
@@ -109,6 +123,15 @@ class Comparison:
         return figures
 
 
+def _method_of(policy: ClassPolicy, has_grades: bool) -> str:
+    """Which of the compared methods is the policy's. If none is, it gets a column of its own."""
+    if has_grades or policy.method in ("aps", "gaps"):
+        return "gaps" if policy.groups else "aps"
+    if policy.groups or (policy.method != "raps" and policy.temperature != "auto"):
+        return "own"
+    return "raps" if policy.method == "raps" else "naive"
+
+
 def compare_methods(
     cohort: Cohort, calibration: Calibration, view: Partition, splits: int, seed: int, progress: Progress
 ) -> Record | None:
@@ -118,7 +141,8 @@ def compare_methods(
     comparison = Comparison(cohort, task, view, calibration.unit == "images")
     results = [dict(comparison.split(place)) for place in progress(cohort.places(splits, seed), "Comparing", splits)]
     names = [*(group_name(view.groups[n]) for n in comparison.shown), group_name({})]
-    own = comparison.alphas.index(calibration.policy.alpha)
+    policy = task.policy
+    own = comparison.alphas.index(policy.alpha)
 
     def curves(per_split: Tensor) -> Record:
         """Per group: the mean at each α, and the 5, 25, 50, 75 and 95% points of the splits at the policy's α."""
@@ -146,6 +170,10 @@ def compare_methods(
 
     return {
         "attributes": view.attributes,
+        "own_method": comparison.own,
+        # The comparison has no threshold per class, takes one attribute of several, and tunes only the naive method.
+        "is_exactly_own": not (policy.per_class or len(policy.cells(dict.fromkeys(policy.attributes, ""))) > 1)
+        and (comparison.own == "naive" or (policy.temperature == 1 and not policy.needs_tuning)),
         "alphas": comparison.alphas,
         "groups": names,
         "small_groups": len(view.groups) - len(comparison.shown) if view.attributes else 0,

@@ -1,4 +1,4 @@
-"""An audit as a folder: metrics.json, one self-contained index.html, and its figures for a paper."""
+"""An audit as a folder: metrics.json, one self-contained index.html, and its figures and tables for a paper."""
 
 import json
 import warnings
@@ -15,15 +15,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from monai_conformal import __version__
-from monai_conformal.audit.evaluation import evaluate
-from monai_conformal.audit.figures import METHODS, MOST_GROUPS, audit_figures
-from monai_conformal.audit.methods import FEWEST_PATIENTS
-from monai_conformal.audit.rates import Record
-from monai_conformal.calibration.calibration import Calibration
+from monai_conformal.audit.paper import PaperTable
 from monai_conformal.errors import InputError
 from monai_conformal.files import replacing, write_text
-from monai_conformal.progress import Progress
-from monai_conformal.tasks.policy import Policy
+from monai_conformal.tables.table import write_table
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The markers carry the difference into print.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#777777"]
@@ -55,12 +50,18 @@ def check_folder(out: Path) -> None:
         raise InputError(f"{out} is a file. Give a folder for the audit.")
     page = out / "index.html"
     is_ours = page.is_file() and b"Made by monai-conformal" in page.read_bytes()
-    if not is_ours and (other := next((file for file in (page, out / "metrics.json") if file.exists()), None)):
+    ours = (out / name for name in ("index.html", "metrics.json", "rates.csv", "methods.txt"))
+    if not is_ours and (other := next(filter(Path.exists, ours), None)):
         raise InputError(f"{other} is not from an audit, and would be overwritten. Move it, or give another folder.")
 
 
 def write_audit(
-    out: Path, template: str, metrics: Mapping[str, Any], figures: Mapping[str, Figure], **more: Any
+    out: Path,
+    template: str,
+    metrics: Mapping[str, Any],
+    figures: Mapping[str, Figure],
+    tables: Sequence[PaperTable] = (),
+    **more: Any,
 ) -> None:
     """Call it inside `house_style`. Everything is made before anything is written."""
     pages = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
@@ -71,11 +72,14 @@ def write_audit(
     page = pages.get_template(template).render(metrics=metrics, images=images, version=__version__, **more)
     text = json.dumps(metrics, indent=2, allow_nan=False)
     papers = {out / "figures" / f"audit-{name}.pdf": _drawn(figure, "pdf") for name, figure in figures.items()}
-    for stale in set(out.glob("figures/audit-*.pdf")) - papers.keys():
+    papers |= {out / "tables" / f"audit-{table.name}.tex": table.latex().encode() for table in tables}
+    for stale in {*out.glob("figures/audit-*.pdf"), *out.glob("tables/audit-*.tex"), *out.glob("tables/audit-*.csv")}:
         stale.unlink()
     for path, content in papers.items():
         with replacing(path) as scratch:
             scratch.write_bytes(content)
+    for table in tables:
+        write_table(out / "tables" / f"audit-{table.name}.csv", table.header, ([*map(str, row)] for row in table.rows))
     write_text(out / "metrics.json", text + "\n")
     write_text(out / "index.html", page)
 
@@ -83,38 +87,3 @@ def write_audit(
 def _drawn(figure: Figure, kind: str) -> bytes:
     figure.savefig(content := BytesIO(), format=kind, metadata={"Date" if kind == "svg" else "CreationDate": None})
     return content.getvalue()
-
-
-_STATUS = {
-    "kept": "Within targets",
-    "unchecked": "Too few to check",
-    "not_promised": "Needs more cases",
-    "above": "Above a target",
-    "exceeded": "Target exceeded",
-}
-
-
-def audit_table(
-    table: Path, audited: Policy | Calibration, out: Path, by: Sequence[str], splits: int, seed: int, progress: Progress
-) -> str:
-    """Audit a policy or a calibration on a score table, write the folder, and return the verdicts as text."""
-    check_folder(out)
-    metrics = evaluate(table, audited, by, splits, seed, progress)
-    write_page(metrics, out)
-    return summary(metrics)
-
-
-def write_page(metrics: Record, out: Path) -> None:
-    with house_style():
-        figures = dict(audit_figures(metrics))
-        limits = {"most_groups": MOST_GROUPS, "fewest_patients": FEWEST_PATIENTS}
-        write_audit(out, "classifier.html", metrics, figures, statuses=_STATUS, method_names=METHODS, **limits)
-
-
-def summary(metrics: Record) -> str:
-    lines = []
-    for view in metrics["views"]:
-        for group in view[metrics["unit"]]["groups"]:
-            name = group["name"] + ("" if view["calibrated"] else " (not calibrated on)")
-            lines += [f"{name}: {_STATUS[group['status']].lower()}", *(f"  {line}" for line in group["verdict"])]
-    return "\n".join(lines)

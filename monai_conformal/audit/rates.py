@@ -1,9 +1,9 @@
-"""Calibrate and decide as the product does, and sum the cases' losses into each group's figures."""
+"""Decide each case once, as the product does, and sum the cases' losses into each group's figures."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import isnan
+from math import isnan, sqrt
 from typing import Any, NamedTuple
 
 import torch
@@ -12,18 +12,18 @@ from torch import Tensor
 from monai_conformal.audit.splits import Cohort, Partition
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.calibration.decision import decide
-from monai_conformal.calibration.fallback import of_audited
 from monai_conformal.calibration.fitting import fit
-from monai_conformal.stats.metrics import binomial_interval, disparity
+from monai_conformal.stats.metrics import disparity, mean_interval
 from monai_conformal.tables.groups import group_name
-from monai_conformal.tasks.records import NPV, PPV, QUOTED_AS_GAIN
+from monai_conformal.tasks.records import QUOTED_AS_GAIN
 
-SIZE, TESTED = "set_size", "tested"
-OF_CLASS = "class "
+SIZE, NARROWED = "set_size", "narrowed"
 Record = dict[str, Any]
 
 QUANTILES = torch.tensor([0.05, 0.25, 0.5, 0.75, 0.95], dtype=torch.float64)  # of a box and its whiskers
 _PER: tuple[Any, ...] = ("groups", "pairs")
+_FACTORS = ("growth", "size_factor")  # a few huge ones would swamp a plain mean
+_UNBOUNDED = (SIZE, "true_size", *_FACTORS)
 
 
 def number(value: Tensor | float) -> float | None:
@@ -43,10 +43,14 @@ def disparities(per_split: Tensor) -> Record:
 
 
 class Share(NamedTuple):
-    """A figure's sum and the number of cases that count, per group and perhaps finding. The last group is everyone."""
+    """A figure's sum, that of its squares and the number of cases that count, per group and perhaps column.
+
+    The last group is everyone.
+    """
 
     total: Tensor
     of: Tensor
+    squares: Tensor
 
 
 def shares(figures: Mapping[str, Tensor], rows: Tensor, index: Tensor, groups: int) -> dict[str, Share]:
@@ -56,88 +60,114 @@ def shares(figures: Mapping[str, Tensor], rows: Tensor, index: Tensor, groups: i
         sums = torch.zeros((groups, *values.shape[1:]), dtype=torch.float64).index_add_(0, index[rows], values.double())
         return torch.cat([sums, sums.sum(dim=0, keepdim=True)])
 
-    quoted = {
-        name: 1 - each[rows] if name in QUOTED_AS_GAIN or name.startswith(OF_CLASS) else each[rows]
-        for name, each in figures.items()
-    }
-    return {name: Share(summed(values.nan_to_num()), summed(~values.isnan())) for name, values in quoted.items()}
+    def share(name: str, values: Tensor) -> Share:
+        values = 1 - values if name in QUOTED_AS_GAIN else values.log() if name in _FACTORS else values
+        return Share(summed(values.nan_to_num()), summed(~values.isnan()), summed(values.nan_to_num().square()))
+
+    return {name: share(name, values[rows].double()) for name, values in figures.items()}
 
 
-class _Rate:
-    """A mean over the splits. Splits share their cases, so the counts and the interval are from the first alone."""
-
-    def __init__(self, name: str, each: Sequence[Share]) -> None:
-        self.mean, self.error = mean_and_error(torch.stack([share.total / share.of for share in each]))
-        self.first, self.name = each[0], name
-        # A predictive value is promised on average over calibrations, one that decides nothing counting as right.
-        self.as_promised = mean_and_error(torch.stack([(share.total / share.of).nan_to_num(1) for share in each]))
-
-    def at(self, *where: int) -> Record:
-        record: Record = {"mean": number(self.mean[where]), "error": number(self.error[where])}
-        if self.name == SIZE:
-            return record
-        if self.name in (PPV, NPV):
-            record["as_promised"] = {
-                "mean": number(self.as_promised[0][where]),
-                "error": number(self.as_promised[1][where]),
-            }
-        total, of = float(self.first.total[where]), int(self.first.of[where])
-        count = int(total) if total.is_integer() else round(total, 6)
-        return record | {"count": count, "of": of, "interval": [*map(number, binomial_interval(count, of))]}
-
-
-def group_records(calibration: Calibration, view: Partition, splits: Sequence[Mapping[str, Share]]) -> list[Record]:
-    """One for each group of the view, and a last one for everyone."""
-    rates = {name: _Rate(name, [each[name] for each in splits]) for name in splits[0] if name != TESTED}
-    classes = {name.removeprefix(OF_CLASS): rates.pop(name) for name in list(rates) if name.startswith(OF_CLASS)}
-    return [
-        {
-            "group": group,
-            "name": group_name(group),
-            "tested": int(splits[0][TESTED].of[row]),
-            **{name: rate.at(row) for name, rate in rates.items() if rate.mean.ndim == 1},
-            **({"class_coverage": {name: rate.at(row) for name, rate in classes.items()}} if classes else {}),
-            "findings": {
-                finding: {name: rate.at(row, column) for name, rate in rates.items() if rate.mean.ndim == 2}
-                for column, finding in enumerate(calibration.findings)
-            },
-        }
-        for row, group in enumerate([*view.groups, {}])
-    ]
+def rate_record(name: str, share: Share, *where: int) -> Record:
+    """The mean, its count and its interval, all of the same cases."""
+    total, of, squares = float(share.total[where]), int(share.of[where]), float(share.squares[where])
+    mean = total / of if of else torch.nan
+    error = sqrt(max(0, squares / of - mean**2) / (of - 1)) if of > 1 else torch.nan
+    if name in _FACTORS:
+        return {"mean": number(torch.tensor(mean).exp()), "of": of}
+    record = {"mean": number(mean), "error": number(error), "of": of}
+    if name in _UNBOUNDED:
+        return record
+    count = int(total) if total.is_integer() else round(total, 6)
+    return record | {"count": count, "interval": [*map(number, mean_interval(total, of, squares))]}
 
 
 @dataclass(frozen=True)
-class Trial:
-    """`counts` has, per unit, one for each view. `can_rule_out` has (groups, findings) for each of the policy's."""
+class Outcomes:
+    """By name, each case's loss or other figure, and NaN where it does not count.
 
-    counts: dict[str, list[dict[str, Share]]]
-    can_rule_out: list[Tensor]
+    In `general` it is one number a case. In the others it has a column for each finding, structure or class.
+    """
 
+    general: dict[str, Tensor]
+    findings: dict[str, Tensor]
+    structures: dict[str, Tensor]
+    classes: dict[str, Tensor]
 
-def trial(cohort: Cohort, calibration: Calibration, rows: Tensor) -> Trial:
-    task, results = calibration.task, decide(calibration, cohort.cases.only(rows)).results
-    promised = {promise.loss.name for promise in task.promises(None)}
-    losses = task.losses(results, cohort.truth[rows])
-    figures = {SIZE: task.sizes(results), TESTED: torch.zeros(len(rows))} | {
-        name: one for name, one in losses.items() if one.ndim == 2 or name in promised
-    }
-    figures |= {f"{OF_CLASS}{name}": one for name, one in task.class_losses(results, cohort.truth[rows]).items()}
-    units = {"patients": cohort.chosen[rows], "images": torch.ones_like(rows, dtype=torch.bool)}
-    counts = {
-        unit: [shares(figures, kept, view.index[rows], len(view.groups)) for view in cohort.views]
-        for unit, kept in units.items()
-    }
-    can_rule_out = []
-    for view in (view for view in cohort.views if view.calibrated):
-        used = [of_audited(calibration, group).thresholds for group in view.groups]
-        can = [[bool(own and own.findings[name].rule_out_below is not None) for name in task.findings] for own in used]
-        can_rule_out.append(torch.tensor(can, dtype=torch.bool))
-    return Trial(counts, can_rule_out)
+    @classmethod
+    def joined(cls, parts: Sequence[tuple[Tensor, "Outcomes"]]) -> "Outcomes":
+        """From those of each fold, with its rows."""
+        order = torch.cat([rows for rows, _ in parts]).argsort()
+        return cls(
+            **{
+                kind: {name: torch.cat([vars(own)[kind][name] for _, own in parts])[order] for name in names}
+                for kind, names in vars(parts[0][1]).items()
+            }
+        )
 
 
-def split_trials(cohort: Cohort, whole: Calibration, splits: int, seed: int) -> Iterator[Trial]:
-    for place in cohort.places(splits, seed):
-        old, new = (half.nonzero()[:, 0] for half in (place < 0.5, place >= 0.5))
+def outcomes(cohort: Cohort, calibration: Calibration, rows: Tensor) -> Outcomes:
+    task, truth, results = calibration.task, cohort.truth[rows], decide(calibration, cohort.cases.only(rows)).results
+    promised, losses = {promise.loss.name for promise in task.promises(None)}, task.losses(results, truth)
+    sizes, by_class = task.sizes(results), task.class_losses(results, truth)
+    narrowed = ~sizes.isnan() if sizes.is_floating_point() else sizes < len(task.classes)
+    if task.findings:
+        narrowed = (results.ruled_in | results.ruled_out).any(dim=1)
+    return Outcomes(
+        {SIZE: sizes, NARROWED: narrowed}
+        | {name: one for name, one in losses.items() if one.ndim == 1 and name in promised},
+        {name: one for name, one in losses.items() if one.ndim == 2},
+        task.structure_losses(results, truth) | task.structure_figures(results, truth) if task.has_label else {},
+        {"coverage": torch.stack([*by_class.values()], dim=1)} if by_class else {},
+    )
+
+
+def cross_validated(cohort: Cohort, whole: Calibration, folds: int, seed: int) -> Iterator[tuple[Tensor, Outcomes]]:
+    """Each fold's rows, decided by a calibration on all others: nearly the one that will be deployed."""
+    fold = cohort.folds(folds, seed)
+    for tested in (fold == each for each in range(folds)):
+        old, new = (~tested).nonzero()[:, 0], tested.nonzero()[:, 0]
         with warnings.catch_warnings(action="ignore"):  # those that concern the whole table have been given
             calibration = fit(whole.task, cohort.cases.only(old), cohort.truth[old], same_labels=True)
-        yield trial(cohort, calibration, new)
+        yield new, outcomes(cohort, calibration, new)
+
+
+def group_records(calibration: Calibration, view: Partition, found: Outcomes, rows: Tensor) -> list[Record]:
+    """One for each group of the view, and a last one for everyone."""
+    sums = {kind: shares(figures, rows, view.index, len(view.groups)) for kind, figures in vars(found).items()}
+
+    def columns(kind: str, names: Sequence[str], row: int) -> Record:
+        return {
+            name: {key: rate_record(key, share, row, column) for key, share in sums[kind].items()}
+            for column, name in enumerate(names if sums[kind] else ())
+        }
+
+    def record(row: int) -> Record:
+        by_class = {name: own["coverage"] for name, own in columns("classes", calibration.classes, row).items()}
+        return {
+            "tested": int(sums["general"][NARROWED].of[row]),
+            **{name: rate_record(name, share, row) for name, share in sums["general"].items()},
+            **({"class_coverage": by_class} if by_class else {}),
+            "findings": columns("findings", list(calibration.findings), row),
+            "structures": columns("structures", calibration.task.structures, row),
+        }
+
+    return [{"group": group, "name": group_name(group), **record(row)} for row, group in enumerate([*view.groups, {}])]
+
+
+def by_true_size(structures: Sequence[str], found: Outcomes, rows: Tensor) -> Record:
+    """By structure, its figures in each quarter of the true sizes. No promise is made for a quarter."""
+    records = {}
+    for column, name in enumerate(structures if found.structures else ()):
+        figures = {key: values[:, column] for key, values in found.structures.items()}
+        sizes = figures["true_size"]
+        if not (known := rows & ~sizes.isnan()).any():
+            continue
+        edges = sizes[known].quantile(sizes.new_tensor([0.25, 0.5, 0.75]), interpolation="lower")
+        index = torch.bucketize(sizes.nan_to_num().contiguous(), edges)
+        sums = shares(figures, known, index, len(edges) + 1)
+        records[name] = [
+            {"sizes": [number(own.min()), number(own.max())]} | {key: rate_record(key, sums[key], n) for key in sums}
+            for n in range(len(edges) + 1)
+            if len(own := sizes[known & (index == n)])
+        ]
+    return records

@@ -1,4 +1,4 @@
-"""The labelled cases of an audit: their patients, their groups, and random halves of them."""
+"""The labelled cases of an audit: their patients, their groups, and random folds and halves of them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -67,6 +67,10 @@ class Cohort:
         index, groups = assign_groups([grouping], self.cases.attributes, len(self.cases), self.cases.where)
         check_group_count(groups)
         return Partition((grouping.attribute,), False, index, groups)
+
+    def folds(self, count: int, seed: int) -> Tensor:
+        """Each row's fold, which is its patient's."""
+        return torch.randperm(self.patients, generator=torch.Generator().manual_seed(seed))[self.patient] % count
 
     def places(self, splits: int, seed: int) -> Iterator[Tensor]:
         """Per split and row, its patient's place in a random order, from 0 to 1. The first half calibrates."""

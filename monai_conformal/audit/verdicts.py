@@ -2,23 +2,33 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import floor
+from math import floor, sqrt
 from typing import Literal
 
-from scipy.stats import betabinom, binom
+from scipy.stats import beta, betabinom, binom
 
-from monai_conformal.audit.rates import Record
+from monai_conformal.audit.rates import NARROWED, Record
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.calibration.fallback import SIDES, of_audited
 from monai_conformal.errors import listed
 from monai_conformal.notes import percent
+from monai_conformal.stats.metrics import beta_shapes
 from monai_conformal.stats.ranks import cases_needed, tail_rank
 from monai_conformal.tables.groups import group_key
-from monai_conformal.tasks.records import NPV, PPV, QUOTED_AS_GAIN
+from monai_conformal.tasks.records import (
+    GOOD_ACCEPTED,
+    MISSED_VOXELS,
+    NPV,
+    ON_AVERAGE,
+    PPV,
+    QUOTED_AS_GAIN,
+    SIZE_COVERAGE,
+    WRONGLY_ACCEPTED,
+)
 
-Status = Literal["exceeded", "above", "not_promised", "unchecked", "kept"]
+Status = Literal["exceeded", "above", "not_promised", "undecided", "unchecked", "kept"]
 
-WORST_FIRST: tuple[Status, ...] = ("exceeded", "above", "not_promised", "unchecked", "kept")
+WORST_FIRST: tuple[Status, ...] = ("exceeded", "above", "not_promised", "undecided", "unchecked", "kept")
 _LEVEL = 0.05
 _MOST_SPELLED_OUT = 3
 _PER_IMAGE_SLACK = 0.015  # rates per image are approximate
@@ -31,6 +41,9 @@ _SUBJECTS = {
     "false_alarm_rate": "{} wrongly ruled in",
     NPV: "rule-outs of {} that were wrong",
     PPV: "rule-ins of {} that were wrong",
+    MISSED_VOXELS: "share of {} that the possible mask missed",
+    SIZE_COVERAGE: "true size of {} outside the interval",
+    WRONGLY_ACCEPTED: "accepted masks of {} that were bad",
 }
 
 
@@ -46,12 +59,7 @@ class _Promise:
     is_made: bool = True
     of_class: str | None = None
     wording: str = ""
-
-    @property
-    def measured(self) -> Record:
-        """The mean and its error, as the promise means them."""
-        own: Record = self.record.get("as_promised", self.record)
-        return own
+    structure: str | None = None
 
     def quoted(self, value: float, whole: float = 1) -> float:
         """From a loss to the figure that people quote, or back."""
@@ -59,12 +67,16 @@ class _Promise:
 
     @property
     def errors(self) -> int:
-        """A loss between 0 and 1 varies no more than one that is 0 or 1, so its sum is tested as a count."""
         return floor(self.quoted(self.record["count"], self.record["of"]))
 
     @property
     def error_rate(self) -> float:
-        return self.quoted(self.measured["mean"])
+        return self.quoted(self.record["mean"])
+
+    @property
+    def noise(self) -> float:
+        """How far cross-validation strays from a target that its calibrations keep, about."""
+        return max(sqrt(self.rate * (1 - self.rate) / self.record["of"]), 1 / float(self.record["of"]))
 
 
 def judge(calibration: Calibration, record: Record, calibrated: bool, fixed: bool) -> None:
@@ -76,18 +88,33 @@ def judge(calibration: Calibration, record: Record, calibrated: bool, fixed: boo
         needed = cases_needed(promise.rate, calibration.policy.confidence)
         lacking = (
             None
-            if promise.calibrated_on is None or promise.loss in (NPV, PPV)
+            if promise.calibrated_on is None or promise.loss in ON_AVERAGE
             else max(0, needed - promise.calibrated_on)
         )
         status = _status(calibration, promise, _LEVEL / len(promises), fixed and not too_small)
         if (lacking or too_small or not promise.is_made) and status != "exceeded":
             status = "not_promised"
         promise.record.update(target=round(promise.quoted(promise.rate), 12), status=status, cases_needed=lacking)
-    record["status"] = min((promise.record["status"] for promise in promises), key=WORST_FIRST.index)
+    statuses: list[Status] = [promise.record["status"] for promise in promises]
+    decides_nothing = record["tested"] and not record[NARROWED]["count"]
+    record["status"] = min([*statuses, "undecided"] if decides_nothing else statuses, key=WORST_FIRST.index)
+    said = [*_sentences(calibration, record, promises)]
     if applied and too_small:
-        record["verdict"] = [applied.notes[0], *_problems(calibration, promises, ("exceeded",))]
-    else:
-        record["verdict"] = [*_sentences(calibration, record, promises)]
+        said = [applied.notes[0], *_problems(calibration, promises, ("exceeded",))]
+    elif decides_nothing:
+        said.insert(
+            0, "No finding was decided for any of them." if calibration.findings else "Nothing was narrowed down."
+        )
+    record["verdict"] = [_size(calibration, record), *said]
+
+
+def _size(calibration: Calibration, record: Record) -> str:
+    sick = [
+        f"{own['miss_rate']['of']:,} with {calibration.task.finding_title(name)}"
+        for name, own in record["findings"].items()
+    ]
+    among = f", {listed(sick)}" if 0 < len(sick) <= _MOST_SPELLED_OUT else ""
+    return f"{calibration.unit_of(record['group']).capitalize()} tested: {record['tested']:,}{among}."
 
 
 def judge_per_image(calibration: Calibration, record: Record, per_image: Record) -> None:
@@ -97,7 +124,7 @@ def judge_per_image(calibration: Calibration, record: Record, per_image: Record)
         for each in _promises(calibration, per_image, calibrated=False)
         if each.record["mean"] is not None
         and each.record["of"] >= cases_needed(each.rate)
-        and each.error_rate > each.rate + _PER_IMAGE_SLACK + 3 * (each.measured["error"] or 0)
+        and each.error_rate > each.rate + _PER_IMAGE_SLACK + each.noise
     ]
     if above:
         record["status"] = min(record["status"], "above", key=WORST_FIRST.index)
@@ -111,8 +138,8 @@ def _promises(calibration: Calibration, record: Record, calibrated: bool) -> Ite
     if calibrated and (applied := of_audited(calibration, record["group"])).basis == "group":
         own = applied.thresholds
     for promise in calibration.task.promises(own):
-        name, finding, _ = promise.loss
-        measured = record["findings"][finding][name] if finding else record[name]
+        name, finding, structure = promise.loss
+        measured = (record["findings"][finding] if finding else record["structures"].get(structure, record))[name]
         yield _Promise(
             measured,
             name,
@@ -121,6 +148,7 @@ def _promises(calibration: Calibration, record: Record, calibrated: bool) -> Ite
             promise.cases if calibrated else None,
             promise.is_made or not calibrated,
             wording=promise.wording,
+            structure=structure,
         )
         for of_class, of_it in record.get("class_coverage", {}).items() if not finding else ():
             yield _Promise(of_it, name, None, promise.rate, promise.cases if calibrated else None, of_class=of_class)
@@ -130,23 +158,21 @@ def _status(calibration: Calibration, promise: _Promise, level: float, fixed: bo
     record, cases = promise.record, promise.calibrated_on
     if record["mean"] is None:
         return "unchecked"
-    # Where the rate is promised it sits right on its target, and the mean of a few splits lands on either side.
-    noise = 0 if cases is None else 3 * (promise.measured["error"] or 0)
-    if promise.error_rate <= promise.rate + noise + 1e-6:
-        by_construction = cases is not None and record["error"] is not None
-        return "kept" if by_construction or record["of"] >= cases_needed(promise.rate) else "unchecked"
-    if fixed and promise.loss in (
-        NPV,
-        PPV,
-    ):  # one calibration's own value may fall short, by an amount that is not known
+    # Where the rate is promised it sits right on its target, and cross-validation lands on either side.
+    by_construction = cases is not None and not fixed
+    if promise.error_rate <= promise.rate + by_construction * promise.noise + 1e-6:
+        return "kept" if record["of"] >= cases_needed(promise.rate) else "unchecked"
+    if cases is not None and promise.loss in ON_AVERAGE:  # one calibration may fall short, by an unknown amount
         return "above"
-    if (
-        fixed
-        and cases
-        and not promise.of_class
-        and (j := tail_rank(cases, promise.rate, calibration.policy.confidence))
-    ):
-        # One calibration's own error rate is a draw from a beta distribution, and may lie above the target by chance.
+    # One calibration's own error rate may lie above the target by chance, the more so the fewer cases it had.
+    j = tail_rank(cases, promise.rate, calibration.policy.confidence) if fixed and cases and not promise.of_class else 0
+    if promise.loss == MISSED_VOXELS:
+        squares = record["of"] * (record["mean"] ** 2 + (record["error"] or 0) ** 2 * (record["of"] - 1))
+        weight = cases / (cases + record["of"]) if j and cases else 1
+        chance = beta.cdf(
+            promise.rate, *(weight * one for one in beta_shapes(record["count"], record["of"], squares, 0))
+        )
+    elif j and cases:
         chance = betabinom.sf(promise.errors - 1, record["of"], j, cases + 1 - j)
     else:
         chance = binom.sf(promise.errors - 1, record["of"], promise.rate)
@@ -158,22 +184,24 @@ def _sentences(calibration: Calibration, record: Record, promises: list[_Promise
     kept = [promise for promise in promises if promise.record["status"] == "kept"]
     people = calibration.unit_of(record["group"])
     yield from _of_coverage(calibration, record, kept)
-    if len(calibration.findings) > _MOST_SPELLED_OUT:
-        within = sum(bool(promise.finding) for promise in kept)
-        total = sum(bool(promise.finding) for promise in promises)
-        yield f"{within} of the {total} rates of the findings were within their targets."
-    else:
-        yield from (_of_finding(calibration, record, promise) for promise in kept if promise.finding)
+    of_findings, of_structures = [one for one in promises if one.finding], [one for one in promises if one.structure]
+    for own, count, sentence in (
+        (of_structures, len(record["structures"]), _of_structure),
+        (of_findings, len(calibration.findings), _of_finding),
+    ):
+        if count > _MOST_SPELLED_OUT:
+            yield _tally(own, record)
+        else:
+            yield from (sentence(calibration, record, one) for one in own if one.record["status"] == "kept")
     if past := [_subject(calibration, each) for each in kept if each.error_rate > each.rate + 0.005]:
-        yield f"Past the target by no more than the noise of the splits; more splits lessen it: {listed(past, 8)}."
+        yield f"Past the target by no more than the luck of the folds: {listed(past, 8)}."
     if thin := [
-        calibration.task.finding_title(each.finding)
+        _subject(calibration, each)
         for each in kept
-        if each.finding
-        and each.loss == "miss_rate"
-        and record["findings"][each.finding].get("splits_with_rule_out", 1) < 0.9
+        if each.calibrated_on == cases_needed(each.rate, calibration.policy.confidence)
     ]:
-        yield f"Half of this table was often too little to rule out, though the whole is enough: {listed(thin, 8)}."
+        yield f"With just enough cases, so the deployed calibration decides more than a fold's: {listed(thin, 8)}."
+    yield from _unmade_of_structures(calibration, of_structures, people)
     unmade = [(each, each.finding) for each in promises if each.finding and each.record["status"] == "not_promised"]
     for loss, (way, side) in SIDES.items():
         titles = [
@@ -189,18 +217,64 @@ def _sentences(calibration: Calibration, record: Record, promises: list[_Promise
         yield f"Too few {people} to check: {listed(unchecked, 8)}."
 
 
+def _tally(promises: list[_Promise], record: Record) -> str:
+    """For many findings or structures."""
+    within = sum(promise.record["status"] == "kept" for promise in promises)
+    targets = listed(map(percent, sorted({promise.rate for promise in promises})))
+    said = f"{within} of the {len(promises)} error rates were within their targets (at most {targets})."
+    if promises[0].structure or not (known := sum(own["decided"]["of"] for own in record["findings"].values())):
+        return said
+    decided = sum(own["decided"]["count"] for own in record["findings"].values())
+    return f"{said} A finding was ruled in or out {decided / known:.0%} of the time."
+
+
+def _of_structure(calibration: Calibration, record: Record, promise: _Promise) -> str:
+    rates, people = record["structures"][promise.structure], calibration.unit_of(record["group"])
+    title, target = calibration.task.class_title(promise.structure or ""), percent(promise.rate)
+    if promise.loss == MISSED_VOXELS:
+        growth = rates["growth"]["mean"]
+        return (
+            f"{title}: the possible mask missed {promise.error_rate:.1%} of it on average (target: at most {target}), "
+            f"and the model's own mask {rates['missed_by_own_mask']['mean']:.1%}."
+        ) + (f" The possible mask was {growth:.2f} times as large." if growth else "")
+    if promise.loss == SIZE_COVERAGE:
+        factor = rates["size_factor"]["mean"]
+        return (
+            f"{title}: the interval held the true size for {promise.record['mean']:.0%} of {people} (target: at least "
+            f"{percent(promise.rate, complement=True)}){f', within a factor of {factor:.2f}' if factor else ''}."
+        )
+    good = rates[GOOD_ACCEPTED]["mean"] or 0
+    return (
+        f"{title}: {rates['accepted']['mean']:.0%} of the masks were accepted, and {good:.0%} of the good ones. "
+        f"Of those accepted, {promise.error_rate:.1%} were bad (target: at most {target})."
+    )
+
+
+def _unmade_of_structures(calibration: Calibration, promises: list[_Promise], people: str) -> Iterator[str]:
+    unmade = [one for one in promises if one.record["status"] == "not_promised"]
+    for loss, words in (
+        (MISSED_VOXELS, f"No possible mask until more {people} with it calibrate"),
+        (WRONGLY_ACCEPTED, "No mask is accepted, since too few could be shown to be good"),
+    ):
+        if titles := [calibration.task.class_title(one.structure or "") for one in unmade if one.loss == loss]:
+            yield f"{words}: {listed(titles, 8)}."
+
+
 def _of_coverage(calibration: Calibration, record: Record, kept: list[_Promise]) -> Iterator[str]:
-    people = calibration.unit_of(record["group"])
-    if kept and kept[0].wording == "interval_coverage":
-        width = record["set_size"]["mean"]
-        yield f"The interval held the true value for {record['coverage']['mean']:.0%} of {people}" + (
-            "." if width is None else f", and was {width:.3g} wide on average."
+    if kept and kept[0].loss == "coverage" and not kept[0].of_class:
+        size, target = record["set_size"]["mean"], percent(kept[0].rate, complement=True)
+        held = (
+            f"for {record['coverage']['mean']:.0%} of {calibration.unit_of(record['group'])} (target: at least "
+            f"{target})"
         )
-    elif kept and kept[0].loss == "coverage" and not kept[0].of_class:
-        yield (
-            f"The differential held the true class for {record['coverage']['mean']:.0%} of {people}, "
-            f"with {record['set_size']['mean']:.1f} of {len(calibration.classes)} classes on average."
-        )
+        if (unit := calibration.task.unit_words) is None:
+            yield (
+                f"The differential held the true class {held}, with {size:.1f} of {len(calibration.classes)} classes "
+                "on average."
+            )
+        else:
+            width = "" if size is None else f", and was {f'{size:.3g} {unit}'.strip()} wide on average"
+            yield f"The interval held the true value {held}{width}."
     if by_class := [each for each in kept if each.of_class]:
         worst = max(by_class, key=lambda each: each.error_rate)
         title = calibration.task.class_title(worst.of_class or "")
@@ -214,7 +288,7 @@ def _problems(calibration: Calibration, promises: list[_Promise], statuses: tupl
                 subject = _subject(calibration, promise)
                 yield (
                     f"{subject[0].upper()}{subject[1:]}: {promise.error_rate:.1%} against a target of "
-                    f"{percent(promise.rate)}. "
+                    f"at most {percent(promise.rate)}. "
                     + ("That is more than chance explains." if status == "exceeded" else "That could be chance.")
                 )
 
@@ -222,9 +296,10 @@ def _problems(calibration: Calibration, promises: list[_Promise], statuses: tupl
 def _subject(calibration: Calibration, promise: _Promise) -> str:
     if promise.of_class:
         return f"{calibration.task.class_title(promise.of_class)} missing from the differential where it is true"
-    return _SUBJECTS.get(promise.wording, _SUBJECTS[promise.loss]).format(
-        promise.finding and calibration.task.finding_title(promise.finding)
-    )
+    task, words = calibration.task, _SUBJECTS.get(promise.wording, _SUBJECTS[promise.loss])
+    if promise.structure:
+        return words.format(task.class_title(promise.structure))
+    return words.format(promise.finding and task.finding_title(promise.finding))
 
 
 def _of_finding(calibration: Calibration, record: Record, promise: _Promise) -> str:

@@ -42,18 +42,22 @@ def predict(
 
 def evaluate(
     table: _Table,
-    out: Annotated[Path, Option(help="The folder for metrics.json, index.html and the figures.")],
-    policy: Annotated[Path | None, Option(help="The policy to audit, over random splits by patient.")] = None,
+    out: Annotated[Path, Option(help="The folder for index.html, metrics.json, the figures and the tables.")],
+    policy: Annotated[Path | None, Option(help="The policy to audit, by cross-validation over patients.")] = None,
     calibration: Annotated[Path | None, Option(help="Or a calibration to audit, on cases it has not seen.")] = None,
     by: Annotated[
         list[str] | None, Option(help="Also audit by this attribute, such as site or age=40,65. Can be repeated.")
     ] = None,
-    splits: Annotated[int, Option(min=2, max=10_000, help="How many random splits.")] = 100,
+    splits: Annotated[
+        int, Option(min=2, max=10_000, help="How many folds, and random halves to compare methods on.")
+    ] = 100,
     seed: Annotated[int, Option(min=0, max=2**32, help="Another seed gives other splits.")] = 0,
 ) -> None:
-    """Audit coverage, misses and false alarms by group, and compare the methods."""
-    from monai_conformal.audit.page import audit_table
+    """Audit what is promised and what is decided in each group, with tables and figures for a paper."""
+    from monai_conformal.audit.api import evaluation_of
+    from monai_conformal.audit.page import check_folder
     from monai_conformal.calibration.calibration import Calibration
+    from monai_conformal.tables.table import read_table
     from monai_conformal.tasks import as_policy
 
     rules, fixed = as_policy(policy) if policy else None, Calibration.load(calibration) if calibration else None
@@ -61,5 +65,8 @@ def evaluate(
         raise InputError("Give --policy or --calibration.")
     if fixed and rules and not fixed.policy.comes_from(rules):
         raise InputError(f"{calibration} was made with another policy than {policy}. Give only one of the two.")
-    print(audit_table(table, audited, out, by or (), splits, seed, progress))
+    check_folder(out)
+    evaluation = evaluation_of(read_table(table), audited, by or (), splits, seed, progress)
+    evaluation.save(out)
+    print(evaluation)
     say(f"Wrote {out / 'index.html'}.")

@@ -42,6 +42,23 @@ def beta_shapes(total: float, count: int, squares: float | None, unseen: int) ->
     return mean * weight, (1 - mean) * weight
 
 
+def auc_interval(with_it: Tensor, without_it: Tensor) -> tuple[float, float, float]:
+    """The area under the ROC curve, and a 95% interval from DeLong's variance on the logit scale. NaN where unknown."""
+
+    def placed(scores: Tensor, among: Tensor) -> Tensor:
+        below, up_to = (
+            torch.searchsorted(among.sort().values, scores.contiguous(), right=side) for side in (False, True)
+        )
+        return (below + up_to).double() / (2 * len(among))
+
+    sides = placed(with_it, without_it), placed(without_it, with_it)
+    auc = sides[0].mean()
+    if min(map(len, sides)) < 2:
+        return float(auc), torch.nan, torch.nan
+    reach = 1.959964 * (sides[0].var() / len(with_it) + sides[1].var() / len(without_it)).sqrt() / (auc * (1 - auc))
+    return float(auc), float((auc.logit() - reach).sigmoid()), float((auc.logit() + reach).sigmoid())
+
+
 def disparity(per_group: Tensor, per: Literal["groups", "pairs"] = "groups") -> Tensor:
     """The summed absolute differences over all pairs of groups, NaN left out (Lu et al., 2022).
 

@@ -137,6 +137,11 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
         """What it gives masks of."""
         return ()
 
+    @property
+    def unit_words(self) -> str | None:
+        """The unit of its estimates or sizes as readers write it, or None if it measures nothing."""
+        return self.measurand.unit_words if self.measurand else None
+
     def possible_from(self, thresholds: _Thresholds | None) -> list[float | None]:
         """For each structure, the lowest score of its possible mask, or None if it has none."""
         return []
@@ -258,6 +263,10 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
     @abstractmethod
     def finding_scores(self, evidence: Tensor) -> Tensor:
         """(cases, findings): scores that rise with each finding's chance."""
+
+    def own_calls(self, evidence: Tensor) -> Tensor:
+        """(cases, findings): which of them the model alone would say are there."""
+        return self.finding_scores(evidence) > 0
 
     @abstractmethod
     def has_findings(self, label: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from monai_conformal.stats.findings import (
     finding_scores,
     has_findings,
     labels_not_ruled_out,
+    touches,
 )
 from monai_conformal.stats.hashing import stable_uniform
 from monai_conformal.stats.kernels import copied
@@ -524,6 +525,9 @@ class Multilabel(Multiclass):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
+
+    def own_calls(self, evidence: Tensor) -> Tensor:
+        return touches(evidence > 0, self.members.to(evidence.device))
 
     def _scores_of(self, logits: Tensor) -> Tensor:
         return finding_scores(logits, self.members.to(logits.device), multilabel=True)

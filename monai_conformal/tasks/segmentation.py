@@ -61,7 +61,6 @@ from monai_conformal.tasks.voxels import (
 
 _UNITS: tuple[SizeUnit, ...] = get_args(SizeUnit)  # in the order of a label's true sizes
 _UCUM = {"pixels": "{pixels}", "mm2": "mm2", "mL": "mL"}
-_UNIT_WORDS = {"pixels": "pixels", "mm2": "mm²", "mL": "mL"}
 _ROUNDING = 1e-12
 
 
@@ -170,6 +169,10 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
     @property
     def unit(self) -> SizeUnit:
         return self.policy.unit or "pixels"
+
+    @property
+    def unit_words(self) -> str:
+        return self.unit.replace("2", "²")
 
     def fitter(self, evidence: Tensor, truth: Truth, ids: Sequence[str] | None) -> Callable[[Tensor], MaskThresholds]:
         policy, scores, answers = self.policy, self.finding_scores(evidence), self.answers(truth)
@@ -315,14 +318,14 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         }
         notes = [Note(code, structures=self._titles(names), needed=needed) for code, names in lacking.items() if names]
         is_unmeasured = any(one["size"] is None for one in result.structures.values())
-        return [*notes, *[Note("no_spacing", unit=_UNIT_WORDS[self.unit])] * is_unmeasured]
+        return [*notes, *[Note("no_spacing", unit=self.unit_words)] * is_unmeasured]
 
     def observations(self, result: Result) -> Observations:
         """Readers are not shown a size without its interval, nor a finding that contains a ruled-in one."""
         findings = self._observed_findings(result)
         if not (self.has_label and result.structures):
             return Observations(findings, (), "", (), ())
-        lines, measurements, words = [], [], _UNIT_WORDS[self.unit]
+        lines, measurements, words = [], [], self.unit_words
         for name, one in result.structures.items():
             title = self.class_title(name)
             if one["size"] is None or one["interval"] is None:
@@ -373,9 +376,7 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
     def remarks(self, thresholds: MaskThresholds) -> list[str]:
         margins = {name: own.margin for name, own in thresholds.structures.items() if own.margin is not None}
         factors = (f"{exp(margin):.3g} for {name}" for name, margin in margins.items())
-        return [f"Sizes are in {_UNIT_WORDS[self.unit]}, and hold within a factor of {listed(factors)}."] * bool(
-            margins
-        )
+        return [f"Sizes are in {self.unit_words}, and hold within a factor of {listed(factors)}."] * bool(margins)
 
     def structure_losses(self, batch: Results, truth: Truth) -> dict[str, Tensor]:
         """The share of missed voxels is an upper bound, from the ranked scores and from what the own mask misses."""

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import monai_conformal as mc
-from monai_conformal.audit.evaluation import evaluate
 from monai_conformal.calibration.promises import promises, summary
 from monai_conformal.tasks import as_policy
 from scripts.measure_decisions import POLICIES, measure
+from tests.audits import audited
 from tests.needs import shared
 
 SICK = {"sick": {"classes": ["sick"], "miss_rate": 0.1, "false_alarm_rate": 0.1}}
@@ -178,5 +178,5 @@ def test_the_audit_holds_cases_without_first_study_to_the_promises(tmp_path, com
     frame.loc[frame.patient_id < 300, "first_study"] = ""
     frame.to_csv(tmp_path / "t.csv", index=False)
     policy = as_policy(POLICY | {"groups": ["sex", "site", "first_study"], "combine_groups": combined})
-    groups = evaluate(tmp_path / "t.csv", policy, splits=5)["views"][0]["patients"]["groups"]
+    groups = audited(tmp_path / "t.csv", policy, splits=5)["views"][0]["patients"]["groups"]
     assert {one["status"] for one in groups if one["group"]["first_study"] == "unknown"} == {"kept"}

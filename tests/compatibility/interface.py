@@ -16,6 +16,8 @@ from monai_conformal.node.config import NodeConfig
 from monai_conformal.node.store.database import paired_ledger
 from monai_conformal.node.store.spool import Spool
 from monai_conformal.tasks.class_policy import ClassPolicy as Policy
+from monai_conformal.tasks.regression_policy import RegressionPolicy
+from monai_conformal.tasks.segmentation_policy import SegmentationPolicy
 from monai_conformal.web.health import Collector
 from monai_conformal.web.server import application
 from monai_conformal.web.site import Site
@@ -23,7 +25,15 @@ from monai_conformal.web.users import User
 
 SNAPSHOT = Path(__file__).with_name("interface.txt")
 PACKAGES = ["", ".transforms", ".handlers", ".metrics", ".inferers", ".networks", ".pipeline"]
-FILES = {"policy": Policy, "gate": GatePolicy, "node": NodeConfig, "user": User, "metadata": ConformalSettings}
+FILES = {
+    "policy": Policy,
+    "regression": RegressionPolicy,
+    "segmentation": SegmentationPolicy,
+    "gate": GatePolicy,
+    "node": NodeConfig,
+    "user": User,
+    "metadata": ConformalSettings,
+}
 
 # Users get these from us and don't construct them.
 RESULTS = {"Calibration", "Decision", "Decisions", "Gate", "InputError", "Release"}
@@ -31,7 +41,7 @@ RESULTS = {"Calibration", "Decision", "Decisions", "Gate", "InputError", "Releas
 MEMBERS = {
     "Calibration": "load save id classes findings model policy",
     "Gate": "load save id policy advice",
-    "Decision": "id group set findings confidence notes probabilities basis record",
+    "Decision": "id group set findings confidence notes probabilities basis record estimate interval structures masks possible",
     "Decisions": "sets ruled_in ruled_out",
     "Release": "id released p_value notes record",
     "Model": "classes device fingerprint inferer network preprocessing selection",
@@ -66,7 +76,11 @@ def _python():
 
 
 def _has_attribute(kind, name):
-    return name in kind.__annotations__ or name in dir(kind) or f"self.{name}" in inspect.getsource(kind)
+    return (
+        name in kind.__annotations__
+        or name in [*dir(kind), *getattr(kind, "__dataclass_fields__", ())]
+        or f"self.{name}" in inspect.getsource(kind)
+    )
 
 
 def _commands(command, words="monai-conformal"):

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import monai_conformal as mc
-from monai_conformal.audit.evaluation import evaluate
-from monai_conformal.audit.page import write_page
+from monai_conformal.audit.api import evaluation_of
 from monai_conformal.calibration.api import calibrate_table, predict_table
 from monai_conformal.calibration.decision import combine, suspended
+from monai_conformal.tables.table import read_table
 from monai_conformal.tasks import as_policy
 from tests import reference
 from tests.needs import shared
@@ -134,12 +134,12 @@ def test_bad_input_is_refused(keys, change, message):
 def test_real_bone_ages_are_covered_for_each_sex(tmp_path):
     frame = pd.read_csv(shared("data/bone_age/cases.csv")).rename(columns={"pred_densenet": "pred"})
     frame.to_csv(table := tmp_path / "t.csv", index=False)
-    metrics = evaluate(table, as_policy(POLICY | {"groups": "sex", "findings": OLD}), splits=200)
-    for group in metrics["views"][0]["patients"]["groups"]:
-        assert group["status"] == "kept"
-        assert 0.9 - 3 * group["coverage"]["error"] <= group["coverage"]["mean"] < 0.91
-    write_page(metrics, tmp_path / "audit")
-    assert "Width (mo)" in (tmp_path / "audit/index.html").read_text()
+    evaluation = evaluation_of(read_table(table), as_policy(POLICY | {"groups": "sex", "findings": OLD}))
+    for group in evaluation.metrics["views"][0]["patients"]["groups"]:
+        assert (group["status"], group["coverage"]["mean"]) == ("kept", pytest.approx(0.9, abs=0.005))
+    evaluation.save(tmp_path / "audit")
+    assert "Width (months)" in (tmp_path / "audit/index.html").read_text()
+    assert "months wide on average" in str(evaluation)
 
 
 def test_a_misspelt_task_is_told_of_regression():

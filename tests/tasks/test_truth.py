@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import monai_conformal as mc
-from monai_conformal.audit.evaluation import evaluate
 from monai_conformal.calibration.api import calibrate_table
 from monai_conformal.calibration.promises import promises, summary
 from monai_conformal.tasks import as_policy
+from tests.audits import audited
 from tests.scores import CLASSES, simulated
 
 RATES = {"miss_rate": 0.1, "false_alarm_rate": 0.1}
@@ -94,7 +94,7 @@ def test_answers_for_a_finding_that_the_policy_lacks_are_warned_of(tmp_path):
 
 
 def test_the_audit_measures_what_has_answers(tmp_path):
-    metrics = evaluate(saved(tmp_path / "t.csv", label_malignant=MALIGNANT), as_policy(POLICY), splits=30)
+    metrics = audited(saved(tmp_path / "t.csv", label_malignant=MALIGNANT), as_policy(POLICY), splits=30)
     [group] = metrics["views"][0]["patients"]["groups"]
     assert (list(group["findings"]), metrics["comparison"], group["status"]) == (["malignant"], None, "kept")
     assert 0.05 < group["findings"]["malignant"]["miss_rate"]["mean"] < 0.12
