@@ -9,6 +9,7 @@ from string import Template
 from monai_conformal.errors import InputError, listed
 from monai_conformal.models.bundle import (
     REGRESSION,
+    SEGMENTATION,
     Metadata,
     check_kind,
     find_bundle,
@@ -17,9 +18,13 @@ from monai_conformal.models.bundle import (
     shipped_folder,
 )
 from monai_conformal.models.fingerprint import read_inference_config
+from monai_conformal.tables.names import comparable
+from monai_conformal.tasks.segmentation_policy import without_background
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _OUR_POLICIES = {"Breast density classification": "breast_density"}  # by the name in the model zoo's metadata
+_BRATS = {"tumorcore": [1, 4], "wholetumor": [1, 2, 4], "enhancingtumor": [4]}
+_MODALITIES = {"ct": "CT", "mr": "MR", "mri": "MR", "pet": "PT", "us": "US"}
 
 
 def write_starting_files(bundle: str, out: Path) -> str:
@@ -36,17 +41,19 @@ def write_starting_files(bundle: str, out: Path) -> str:
     calibration = "calibration: calibration.json"
     if own and (root / own).is_file():
         calibration = f"# {calibration}  # once you have made yours; until then the bundle's own is used"
+    kind = found.name if (found := kind_of(root, metadata)) else ""
     texts = {
-        policy: _policy(root, metadata),
-        node: _filled("node.yaml", bundle=_quoted(named), calibration=calibration),
+        policy: _policy(root, metadata, kind),
+        node: _filled("node.yaml", bundle=_quoted(named), calibration=calibration, modality=_modality(metadata)),
     }
     out.mkdir(parents=True, exist_ok=True)
     for file, text in texts.items():
         with file.open("x", encoding="utf-8") as opened:
             opened.write(text)
     at = {name: shlex.quote(str(out / name)) for name in ("policy.yaml", "node.yaml", "calibration.json")}
+    masks = " In labels.csv, name each image's true mask in a column `mask`." * (kind == SEGMENTATION)
     return (
-        f"Wrote {policy} and {node}. Read both, then:\n"
+        f"Wrote {policy} and {node}.{masks} Read both, then:\n"
         f"  monai-conformal infer DICOM_DIR --bundle {shlex.quote(bundle)} --policy {at['policy.yaml']} "
         "--labels labels.csv --out scores.csv\n"
         f"  monai-conformal calibrate scores.csv --policy {at['policy.yaml']} --out {at['calibration.json']}\n"
@@ -54,19 +61,21 @@ def write_starting_files(bundle: str, out: Path) -> str:
     )
 
 
-def _policy(root: Path, metadata: Metadata) -> str:
-    is_regression = (kind := kind_of(root, metadata)) is not None and kind.name == REGRESSION
-    check_kind(root, metadata, has_logits=not is_regression)
+def _policy(root: Path, metadata: Metadata, kind: str) -> str:
+    if kind != SEGMENTATION:
+        check_kind(root, metadata, has_logits=kind != REGRESSION)
     ours = shipped_folder("bundles") / _OUR_POLICIES.get(metadata.name, "") / "policy.yaml"
     if ready := next((file for file in (root / "policy.yaml", ours) if file.is_file()), None):
         return _filled("ready_policy.yaml", policy=ready.read_text(encoding="utf-8-sig"))
-    if is_regression:
+    if kind == REGRESSION:
         return _filled("regression_policy.yaml", outputs=_outputs(metadata))
     classes = metadata.own_classes
     try:
         postprocessing = json.dumps(read_inference_config(root).get("postprocessing"), default=str)
     except (KeyError, ValueError) as error:
         raise InputError(f"The inference config of {root} could not be read: {error}") from None
+    if kind == SEGMENTATION:
+        return _segmentation_policy(metadata, postprocessing)
     is_multilabel = '"sigmoid": true' in postprocessing and len(classes) > 1
     names = f"[{', '.join(map(_quoted, classes))}]"
     return _filled(
@@ -75,6 +84,38 @@ def _policy(root: Path, metadata: Metadata) -> str:
         classes=f"classes: {names}" if len(classes) > 1 else f"# classes: {_lacking(classes)}",
         findings=_findings(classes, is_multilabel),
     )
+
+
+def _segmentation_policy(metadata: Metadata, postprocessing: str) -> str:
+    structures = without_background(metadata.own_classes)
+    has_background = len(structures) < len(metadata.own_classes)
+    activation, doubt = "# activation: softmax  # by default, if the network has a channel for the background", ""
+    if '"softmax": true' in postprocessing or '"argmax": true' in postprocessing:
+        activation = "activation: softmax"
+        if structures and not has_background:
+            doubt = '  # CHECK THIS: a softmax starts with the background. Name it "background" in the metadata'
+    elif '"sigmoid": true' in postprocessing:
+        activation = "activation: sigmoid"
+        if has_background:
+            doubt = "  # CHECK THIS: the metadata calls the first channel the background, which a sigmoid does not need"
+        elif len(structures) > 1:
+            doubt = "  # CHECK THIS: structures that overlap need their `values`"
+    entries = list(map(_quoted, structures))
+    if set(map(comparable, structures)) == _BRATS.keys():
+        doubt = "  # CHECK THIS: in these masks 1 is the necrotic core, 2 the edema and 4 the enhancing tumor"
+        entries = [f"{{name: {_quoted(name)}, values: {_BRATS[comparable(name)]}}}" for name in structures]
+    classes = "\n  - ".join([f"classes:{doubt}", *entries])
+    return _filled(
+        "segmentation_policy.yaml",
+        classes=classes if entries else f"# classes: {_lacking(())}",
+        activation=activation,
+        findings=_findings(structures, is_multilabel=False),
+        modality=_modality(metadata),
+    )
+
+
+def _modality(metadata: Metadata) -> str:
+    return _MODALITIES.get(comparable(str(metadata.described("inputs", "modality"))), "[CR, DX]")
 
 
 def _outputs(metadata: Metadata) -> str:

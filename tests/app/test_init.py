@@ -1,5 +1,6 @@
 """Whatever policy `init` writes, a rule-in is to be right at least half of the time."""
 
+import json
 import re
 
 import pytest
@@ -9,6 +10,7 @@ from monai_conformal.tasks import as_policy
 from tests.foreign_bundles import make_foreign
 
 CLASSES = ["no", "a: b # c", "1.50", '"é$x"']
+BRATS = ["Tumor core", "Whole tumor", "Enhancing tumor"]
 
 
 @pytest.mark.parametrize("bundle", ["chest_xray", "skin_lesion"])
@@ -33,3 +35,24 @@ def test_the_example_finding_loads_once_its_comment_marks_are_gone(tmp_path):
     policy.write_text(text.replace(example, re.sub(r"(?m)^#", "", example)), encoding="utf-8")
     [finding] = as_policy(policy).findings.values()
     assert (finding.classes, finding.ppv) == ((CLASSES[-1],), 0.5)
+
+
+@pytest.mark.parametrize(
+    ("names", "step", "activation", "structures"),
+    [
+        (["Background", *CLASSES], {"argmax": True}, "softmax", dict.fromkeys(CLASSES, ())),
+        (["lesion"], {"sigmoid": True}, "sigmoid", {"lesion": ()}),
+        (BRATS, {"sigmoid": True}, "sigmoid", dict(zip(BRATS, [(1, 4), (1, 2, 4), (4,)], strict=True))),
+        ([], {}, None, {}),
+    ],
+)
+def test_a_segmentation_gets_its_structures_and_activation(tmp_path, names, step, activation, structures):
+    (configs := tmp_path / "theirs/configs").mkdir(parents=True)
+    output = {"format": "segmentation", "channel_def": dict(enumerate(names))}
+    formats = {"inputs": {"image": {"modality": "MRI"}}, "outputs": {"pred": output}}
+    (configs / "metadata.json").write_text(json.dumps({"network_data_format": formats}))
+    (configs / "inference.json").write_text(json.dumps({"postprocessing": {"transforms": [step]}}))
+    assert "column `mask`" in write_starting_files(str(configs.parent), tmp_path)
+    policy = as_policy(tmp_path / "policy.yaml")
+    assert (policy.activation, {entry.name: entry.values for entry in policy.classes}) == (activation, structures)
+    assert "select: {modality: MR}" in (tmp_path / "node.yaml").read_text()

@@ -19,7 +19,7 @@ monitoring:
 models:
   - bundle: $bundle
     $calibration
-#    select: {modality: [CR, DX]}  # in place of the selection of the bundle or the policy
+#    select: {modality: $modality}  # in place of the selection of the bundle or the policy
 
 # Where reports are sent. Without a destination they are only kept in the storage.
 destinations:
