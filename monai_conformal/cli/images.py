@@ -25,7 +25,8 @@ def infer(
     bundle: Bundle,
     out: Annotated[Path, typer.Option(help="The score table to write: CSV, TSV or xlsx.")],
     labels: Annotated[
-        Path | None, typer.Option(help="Labels or attributes to join. Its id is a file name, UID or accession number.")
+        Path | None,
+        typer.Option(help="Labels, masks or attributes to join. Its id is a file name, UID or accession number."),
     ] = None,
     policy: Annotated[Path | None, typer.Option(help="Also write the DICOM attributes that it groups by.")] = None,
     device: Device = None,

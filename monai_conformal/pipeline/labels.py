@@ -1,5 +1,6 @@
 """Join a table of labels to the cases that its ids name."""
 
+import os
 import re
 import unicodedata
 import warnings
@@ -14,8 +15,11 @@ from monai_conformal.errors import InputError, listed
 from monai_conformal.tables.groups import FIRST_STUDY, first_studies
 from monai_conformal.tables.names import as_text, comparable, sex_code
 from monai_conformal.tables.table import header_key, read_table, refuse_thousands
+from monai_conformal.tasks.mask_inputs import evidence_columns, label_columns
 from monai_conformal.tasks.regression_policy import Output
 from monai_conformal.tasks.truth import NO_ANSWER, answer_columns, answer_of, is_answer_column, read_answers
+
+MASK = "mask"
 
 _WRITTEN_BY_INFER = re.compile(r"file|study_uid|model|(logit|prob)_.*|uncertainty_(max_probability|variance|entropy)")
 
@@ -24,6 +28,7 @@ class LabelTable:
     """A table with an `id` column. `columns` are those to carry along; `label` and `first_study` are spelled so.
 
     `answers` names those that are a `label_<finding>`. They count among the `truths` wherever `label` does.
+    `masks` has the file that each cell of a segmentation's column `mask` means, and that cell.
     """
 
     def __init__(self, path: Path, truths: Sequence[str] = ("label",)) -> None:
@@ -38,6 +43,7 @@ class LabelTable:
         self.answers = [name for name in self.columns if is_answer_column(name) and self._holds_answers(name)]
         given = {*map(header_key, self.columns), *(["label"] if self.answers else [])}
         self.is_labelled = not given.isdisjoint(truths)
+        self.masks: dict[Path, str] = {}
 
     def _leave_out(self, ours: Sequence[str]) -> None:
         if ours:
@@ -54,6 +60,23 @@ class LabelTable:
                 self.columns["label"] = list(map(as_text, self.table.numbers("label").tolist()))
             except InputError as error:
                 raise InputError(f"{self.table.path}: {error}") from None
+
+    def read_as_masks(self) -> None:
+        """For a segmentation: find the masks from the table's folder, and carry no column that `infer` writes."""
+        if "label" in self.columns and not self.table.has(MASK):
+            raise InputError(
+                f"{self.table.path} has a column label, but a segmentation's label is a mask. Name each one's file in "
+                f"a column {MASK}."
+            )
+        ours = tuple(evidence_columns([""]) + label_columns([""]))
+        self._leave_out([name for name in self.columns if header_key(name).startswith(ours)])
+        if self.columns.pop("label", None):
+            self._warn(f"left out the column label, since a segmentation's is {MASK}.")
+        self.columns = {MASK if header_key(name) == MASK else name: cells for name, cells in self.columns.items()}
+        if cells := self.columns.get(MASK):
+            files = {cell: _from_folder(self.table.path.parent, cell) for cell in cells if cell}
+            self.masks = {file: cell for cell, file in files.items()}
+            self.columns[MASK], self.is_labelled = [str(files.get(cell, "")) for cell in cells], True
 
     def check_answers(self, findings: Iterable[str]) -> None:
         """Refuse what `calibrate` would refuse after all the scoring, and warn of a column for none of the findings."""
@@ -89,10 +112,27 @@ class LabelTable:
             fate = "are left out" if len(kept) < len(cases) else "get empty cells"
             self._warn(f"has no row for {len(without)} of the images, which {fate}: {listed(without)}.")
         self._warn_of_blanks([case for case in kept if case.id in rows])
+        if self.masks:
+            self._check_one_mask_each([(case, rows[case.id]) for case in kept])
         for case in kept:
             if case.names:
                 case.attributes["id"] = self.ids[rows[case.id]]
         return kept
+
+    def _check_one_mask_each(self, rows: Sequence[tuple[Case, int]]) -> None:
+        """A study's two views may well be of one size, and then the mask of one would fit the other."""
+        first: dict[int, Case] = {}
+        for case, row in rows:
+            if case.attributes[MASK] and first.setdefault(row, case) is not case:
+                raise InputError(
+                    f"{self._where(row)}: the id {self.ids[row]!r} names both {first[row].files[0]} and "
+                    f"{case.files[0]}, and a mask is for one case. Give each its own row."
+                )
+        if not self.answers and (blank := [case.files[0] for case, _ in rows if not case.attributes[MASK]]):
+            self._warn(
+                f"the mask is empty for {len(blank)} of the images, which calibrate refuses: {listed(blank)}. An image "
+                "without any structure needs a mask of zeros."
+            )
 
     def _warn_of_blanks(self, cases: Sequence[Case]) -> None:
         """Not where some case has several labels: there an empty cell is the way to write none.
@@ -175,6 +215,13 @@ class LabelTable:
 
 def _spelled(column: str) -> str:
     return "label" if header_key(column) == "label" else FIRST_STUDY if is_first_study(column) else column
+
+
+def _from_folder(folder: Path, cell: str) -> Path:
+    """With either separator, and with accents composed or not: a table and its files may be from different systems."""
+    path = cell.strip('"').replace("\\", "/")  # Windows copies a path with quotes
+    spellings = [folder.absolute() / each for each in (path, as_name(path), unicodedata.normalize("NFD", path))]
+    return next(filter(os.path.exists, spellings), spellings[0])
 
 
 def as_name(text: str) -> str:

@@ -162,7 +162,9 @@ def test_a_run_killed_mid_line_is_resumed_to_the_same_table(run, monkeypatch):
 
     run(f"{INFER} --out whole.csv")
     calls, score = [], Scorer.__call__
-    monkeypatch.setattr(Scorer, "__call__", lambda scorer, cases: calls.extend(cases) or score(scorer, cases))
+    monkeypatch.setattr(
+        Scorer, "__call__", lambda scorer, cases, masks: calls.extend(cases) or score(scorer, cases, masks)
+    )
     code, messages = run(f"{INFER} --out out.csv --resume")
     assert (code, len(calls)) == (0, COUNT - 4)
     assert "Kept the scores of 4 images" in messages

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -19,10 +19,12 @@ START_OVER = "or start over without --resume"
 
 
 class ScoredRow(NamedTuple):
-    """A case's numbers, and a digest of the files that gave them."""
+    """A case's numbers, and a digest of the files that gave them. A true mask adds its digest and its cells."""
 
     content: str
     values: list[float]
+    mask: str = ""
+    label: Sequence[float | str] = ()
 
 
 class Journal:
@@ -35,7 +37,8 @@ class Journal:
     def add(self, case: str, scored: ScoredRow) -> None:
         self.scored[case] = scored
         # As text, since JSON has no NaN. The line break comes first, to end a line that a crash has cut short.
-        self._file.write("\n" + json.dumps([case, scored.content, list(map(repr, scored.values))]))
+        truth = [scored.mask, scored.label] if scored.mask else []
+        self._file.write("\n" + json.dumps([case, scored.content, list(map(repr, scored.values)), *truth]))
         self._file.flush()
 
 
@@ -109,8 +112,8 @@ def _read(path: Path, settings: Mapping[str, object]) -> dict[str, ScoredRow]:
             )
         for line in file:
             with suppress(ValueError, TypeError):  # cut short, so its case is scored again
-                case, content, values = json.loads(line)
-                scored[case] = ScoredRow(content, list(map(float, values)))
+                case, content, values, *truth = json.loads(line)
+                scored[case] = ScoredRow(content, list(map(float, values)), *truth)
     return scored
 
 

@@ -4,7 +4,7 @@ import hmac
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +67,10 @@ class Pseudonyms:
             known = "file", printable(file.relative_to(folder).as_posix())
             self._hidden |= dict.fromkeys((str(file), repr(file.name)), known)
         self._hidden |= {repr(text): ("id", text) for text in ids}
+
+    def hide_masks(self, masks: Mapping[Path, str]) -> None:
+        """Each file, with the table's cell for it."""
+        self._hidden |= {str(file): ("mask", cell) for file, cell in masks.items()}
 
     def scrubbed(self, message: object) -> str:
         text = str(message)

@@ -14,6 +14,7 @@ from monai_conformal.dicom.header import find_files
 from monai_conformal.errors import InputError, listed
 from monai_conformal.files import content_digest
 from monai_conformal.metrics.distributed import is_first_rank
+from monai_conformal.models.bundle import SEGMENTATION, find_bundle, kind_of, read_metadata
 from monai_conformal.models.model import Model
 from monai_conformal.pipeline.first_studies import mark_first_studies
 from monai_conformal.pipeline.infer import torchrun
@@ -28,6 +29,7 @@ from monai_conformal.pipeline.infer.score_table import (
     shareable,
 )
 from monai_conformal.pipeline.infer.scorer import Dropout, Parallelism, Scorer
+from monai_conformal.pipeline.infer.true_masks import check_masks, mask_of, without_masks
 from monai_conformal.pipeline.infer.workers import in_workers
 from monai_conformal.pipeline.labels import LabelTable
 from monai_conformal.pipeline.study import input_rules
@@ -35,11 +37,14 @@ from monai_conformal.progress import Progress, quietly
 from monai_conformal.tables.groups import FIRST_STUDY
 from monai_conformal.tables.table import write_table
 from monai_conformal.tasks import as_policy
+from monai_conformal.tasks.mask_inputs import label_columns
+from monai_conformal.tasks.policy import Policy
+from monai_conformal.tasks.segmentation_policy import without_background
 
 _HEADERS_PER_TASK = 64
 _BATCHES_PER_TURN = 8  # under torchrun, the journal is written after each turn
 
-_Task = tuple[Mapping[str, object], Sequence[Path]]
+_Task = tuple[Mapping[str, object], Sequence[Path], Path | None]  # the settings, a case's files, and its true mask
 
 
 def infer_folder(
@@ -58,9 +63,10 @@ def infer_folder(
 ) -> FileTally | None:
     """Write a row per case. Under `torchrun` the first process does all but the scoring, and the others return None."""
 
+    rules = as_policy(policy) if policy else _implied_policy(bundle)
+
     @cache
     def scorer() -> Scorer:
-        rules = as_policy(policy) if policy else None
         model = Model(bundle, torchrun.own_device(device), rules)
         return Scorer(model, rules, dropout or Dropout(), parallelism or Parallelism())
 
@@ -73,15 +79,30 @@ def infer_folder(
             pseudonyms = Pseudonyms(sharing) if sharing else None
             with pseudonyms.scrubbing() if pseudonyms else nullcontext():
                 # Messages are searched for paths, and a relative one may be as short as "1".
-                run = _Run(folder.absolute() if sharing else folder, out, labels, policy, pseudonyms, progress)
+                run = _Run(folder.absolute() if sharing else folder, out, labels, policy, rules, pseudonyms, progress)
                 return run.infer(scorer(), resume)
+
+
+def _implied_policy(bundle: str | Path) -> Policy | None:
+    """A segmentation is scored by the bundle's own policy. Without one, its structures must be unable to overlap."""
+    try:
+        metadata = read_metadata(root := find_bundle(bundle))
+    except InputError:
+        return None  # told when the model is opened
+    if not (kind := kind_of(root, metadata)) or kind.name != SEGMENTATION:
+        return None
+    if (own := root / "policy.yaml").is_file():
+        return as_policy(own).model_copy(update={"groups": ()})  # a site's groups may be others
+    channels = metadata.own_classes
+    are_apart = len(channels) == 1 or without_background(channels) != channels
+    return as_policy({"task": SEGMENTATION, "alpha": 0.1}) if are_apart else None  # no score depends on the rate
 
 
 def _score(scorer: Scorer, tasks: Sequence[_Task]) -> Iterator[ScoredRow | InputError]:
     settings = tasks[0][0] if tasks else {}
     if differing := [name for name, value in settings.items() if scorer.settings[name] != value]:
         raise InputError(f"It has another {listed(differing)} than the first. Give all the same bundle and options.")
-    return scorer([files for _, files in tasks])
+    return scorer([files for _, files, _ in tasks], [mask for *_, mask in tasks])
 
 
 class _Run:
@@ -93,16 +114,19 @@ class _Run:
         out: Path,
         labels: Path | None,
         policy: Path | None,
+        rules: Policy | None,
         pseudonyms: Pseudonyms | None,
         progress: Progress,
     ) -> None:
         self.folder, self.out, self.pseudonyms, self.progress = folder, out, pseudonyms, progress
         sharing = pseudonyms.sharing if pseudonyms else None
         self.table = LabelTable(labels) if labels else None
-        rules = as_policy(policy) if policy else None
         if self.table and rules and not rules.has_logits:
             self.table.read_as_numbers()
-        if self.table and rules and (findings := rules.findings or rules.class_names):
+        if self.table and rules and rules.has_masks:
+            self.table.read_as_masks()
+            self.table.check_answers(rules.findings)
+        elif self.table and rules and (findings := rules.findings or rules.class_names):
             self.table.check_answers(findings)
         carried = list(self.table.columns) if self.table else []
         self.from_headers = header_attributes(rules, policy, carried) if rules else []
@@ -111,8 +135,10 @@ class _Run:
         )
         for path in filter(None, (out, sharing.lookup if sharing else None)):
             check_table_out(path)
-        self.files = find_files(folder)
+        self.masks = self.table.masks if self.table else {}
+        self.files = without_masks(find_files(folder), self.masks)
         if pseudonyms:
+            pseudonyms.hide_masks(self.masks)
             pseudonyms.hide(folder, self.files, self.table.ids if self.table else ())
         self.settings = {
             "table of labels": labels and content_digest([labels]),
@@ -127,9 +153,9 @@ class _Run:
             cases = {names_digest(case.files, self.folder): case for case in self._cases(scorer.model, scorer.workers)}
             self._check_unchanged(cases, journal)
             self._score_rest(cases, journal, scorer)
-            scored = [(case, journal.scored[name].values) for name, case in cases.items() if name in journal.scored]
+            scored = [(case, journal.scored[name]) for name, case in cases.items() if name in journal.scored]
             tally.scored = len(scored)
-            if blank := [case.files[0] for case, values in scored if any(map(isnan, values))]:
+            if blank := [case.files[0] for case, row in scored if any(map(isnan, row.values))]:
                 warnings.warn(
                     f"Blank {tally.nouns[1]} have empty scores, which calibrate refuses: {listed(blank)}.", stacklevel=2
                 )
@@ -161,7 +187,7 @@ class _Run:
         return cases
 
     def _check_unchanged(self, cases: Mapping[str, Case], journal: Journal) -> None:
-        """Files that have no scores yet are free to change."""
+        """Files that have no scores yet are free to change. So is a mask, whose case is then scored again."""
         if not journal.scored:
             return
         if gone := len(journal.scored.keys() - cases.keys()):
@@ -173,11 +199,18 @@ class _Run:
         files = [cases[name].files[0] for name, one in earlier if content_digest(cases[name].files) != one.content]
         if files:
             raise InputError(f"Changed since they were scored: {listed(files)}. Restore them, {START_OVER}.")
+        for name, one in list(journal.scored.items()):
+            if (mask := self._mask(cases[name])) and content_digest([mask]) != one.mask:
+                del journal.scored[name]
         self.tally.resumed = len(journal.scored)
 
     def _score_rest(self, cases: Mapping[str, Case], journal: Journal, scorer: Scorer) -> None:
         rest = [name for name in cases if name not in journal.scored]
-        tasks: list[_Task] = [(scorer.settings, cases[name].files) for name in rest]
+        if scorer.segmentation:
+            check_masks(
+                map(cases.__getitem__, rest), scorer.segmentation, scorer.model.classes, scorer.workers, self.progress
+            )
+        tasks: list[_Task] = [(scorer.settings, cases[name].files, self._mask(cases[name])) for name in rest]
         results = torchrun.shared(partial(_score, scorer), tasks, _BATCHES_PER_TURN * scorer.batch_size)
         for name, result in zip(self.progress(rest, "Scoring", len(rest)), results, strict=True):
             if isinstance(result, InputError):
@@ -185,16 +218,25 @@ class _Run:
             else:
                 journal.add(name, result)
 
-    def _write(self, scored: Sequence[tuple[Case, list[float]]], scorer: Scorer) -> None:
+    def _mask(self, case: Case) -> Path | None:
+        """A classifier's table may have a column of that name too."""
+        return mask_of(case) if self.masks else None
+
+    def _write(self, scored: Sequence[tuple[Case, ScoredRow]], scorer: Scorer) -> None:
         tally, pseudonyms = self.tally, self.pseudonyms
         files = (case.files[0] for case, _ in scored)
         model = scorer.model.preparation.fingerprint_on(files, scorer.model.fingerprint)
         known = input_rules(scorer.model).relevant({name: "" for case, _ in scored for name in case.attributes})
         columns = [*self.columns, *(name for name in SCOPE_COLUMNS if name in known and name not in self.columns)]
-        rows = [[*attribute_cells(case, columns, self.folder, pseudonyms), model, *row] for case, row in scored]
+        of_label = label_columns(scorer.model.classes) if self.masks else []
+        unknown = [""] * len(of_label)
+        rows = [
+            [*attribute_cells(case, columns, self.folder, pseudonyms), model, *row.values, *(row.label or unknown)]
+            for case, row in scored
+        ]
         if pseudonyms:
             rows.sort(key=lambda row: str(row[0]))  # the order of the files would tell of their names
             tally.unreadable = [InputError(pseudonyms.scrubbed(error)) for error in tally.unreadable]
             pseudonyms.write_lookup()
         if not tally.failed_wholly:
-            write_table(self.out, [*columns, "model", *scorer.columns], rows)
+            write_table(self.out, [*columns, "model", *scorer.columns, *of_label], rows)

@@ -15,7 +15,7 @@ from monai_conformal.dicom.history import without_first_study
 from monai_conformal.dicom.volumes import is_nifti
 from monai_conformal.errors import InputError, listed
 from monai_conformal.pipeline.infer.pseudonyms import HASHED_COLUMNS, Pseudonyms, printable
-from monai_conformal.pipeline.labels import LabelTable
+from monai_conformal.pipeline.labels import MASK, LabelTable
 from monai_conformal.tables.groups import FIRST_STUDY
 from monai_conformal.tables.table import header_key
 from monai_conformal.tasks.policy import Policy
@@ -42,6 +42,10 @@ def attribute_columns(from_headers: Sequence[str], carried: Sequence[str]) -> li
 def shareable(table: LabelTable | None, policy: Policy | None, kept: Sequence[str]) -> list[str]:
     """Any column of a user's table may hold names, so only those that are needed or asked for go on."""
     carried, answers = (list(table.columns), table.answers) if table else ([], [])
+    if policy and policy.has_masks:
+        if MASK in map(header_key, kept):
+            raise InputError(f"--keep-column names {MASK}, whose paths may identify patients. Leave it out.")
+        carried = [name for name in carried if name != MASK]
     keys = list(map(header_key, carried))
     if unknown := [name for name in kept if header_key(name) not in keys]:
         raise InputError(f"--keep-column names {listed(unknown)}. Give a column of --labels: {listed(carried, 20)}.")

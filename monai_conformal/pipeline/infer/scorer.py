@@ -1,15 +1,17 @@
-"""The numbers of a score table's row: the logits, the measures of uncertainty and the outlier score."""
+"""The numbers of a score table's row: evidence, measures of uncertainty, outlier score and a true mask's label."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
+from itertools import repeat, takewhile
 from math import nan
 from pathlib import Path
 
+import numpy as np
 import torch
 from monai.inferers import SimpleInferer
 
+from monai_conformal.dicom.masks import read_mask
 from monai_conformal.errors import InputError
 from monai_conformal.files import content_digest
 from monai_conformal.inferers.dropout import MEASURES, MonteCarloDropoutInferer, dropout_layers, measure_case
@@ -19,7 +21,11 @@ from monai_conformal.models.preprocessing import Loaded, Loader, packed
 from monai_conformal.models.scoring import CaseOutput, Files, UnfitError, score_cases
 from monai_conformal.pipeline.infer.journal import ScoredRow
 from monai_conformal.pipeline.infer.workers import default_workers, in_workers
+from monai_conformal.tables.table import naming
+from monai_conformal.tasks.mask_inputs import evidence_columns, label_cells
 from monai_conformal.tasks.policy import Policy
+from monai_conformal.tasks.segmentation_policy import SegmentationPolicy
+from monai_conformal.tasks.voxels import ScoreMaps, reduced
 
 _GPU_BATCH = 128
 _CASES_PER_TASK = 16
@@ -46,11 +52,13 @@ class Scorer:
 
     def __init__(self, model: Model, policy: Policy | None, dropout: Dropout, parallelism: Parallelism) -> None:
         self.model = model
+        self.segmentation = policy if isinstance(policy, SegmentationPolicy) else None
         self.dropout = sampler = _sampler(model, policy, dropout)
         self.workers = default_workers(model.device) if parallelism.workers is None else parallelism.workers
         self.batch_size = 1 if sampler else parallelism.batch_size or _default_batch_size(model)
         prefix = "logit_" if model.has_logits else ""
-        self.columns = [*(prefix + name for name in model.classes), *(MEASURES if sampler else ())]
+        evidence = evidence_columns(model.classes) if self.segmentation else [prefix + name for name in model.classes]
+        self.columns = [*evidence, *(MEASURES if sampler else ())]
         self.columns += [OUTLIER_KEY] if model.outliers else []
         self.settings: dict[str, object] = {
             "model": [model.fingerprint, *model.classes],
@@ -58,13 +66,20 @@ class Scorer:
             "dropout setting": sampler and [sampler.passes, sampler.rate, sampler.seed, sampler.multilabel],
         }
 
-    def __call__(self, cases: Sequence[Sequence[Path]]) -> Iterator[ScoredRow | InputError]:
-        """In order, for the files of each case. An error that concerns only one case is yielded."""
+    def __call__(
+        self, cases: Sequence[Sequence[Path]], masks: Sequence[Path | None] = ()
+    ) -> Iterator[ScoredRow | InputError]:
+        """In order, for the files and the true mask of each case. An error that concerns only one case is yielded."""
         # A random preprocessing is looked for here, or each worker would look for itself.
         for files in takewhile(lambda _: self.model.preparation.may_vary, cases):
             Loader(self.model.preparation)(files)
         try:
-            yield from map(self._row, score_cases(self.model, cases, self.batch_size, self._in_workers))
+            yield from map(
+                self._row,
+                score_cases(self.model, cases, self.batch_size, self._in_workers),
+                cases,
+                masks or repeat(None),
+            )
         except torch.OutOfMemoryError:
             raise InputError(f"{self.model.device} is out of memory. Free it, or use --device cpu.") from None
 
@@ -73,12 +88,17 @@ class Scorer:
         pin = self.model.device.type == "cuda"
         return in_workers(load, list(cases), self.workers, per_task, packed, pin, lambda case: bool(case.error))
 
-    def _row(self, output: CaseOutput | InputError) -> ScoredRow | InputError:
+    def _row(self, output: CaseOutput | InputError, files: Sequence[Path], mask: Path | None) -> ScoredRow | InputError:
         if isinstance(output, InputError):
             return output
         case, model, values = output.case, self.model, output.logits.tolist()
         if output.is_blank:
             return ScoredRow(case.content, [nan] * len(self.columns))
+        if output.maps is not None:
+            try:
+                return self._of_maps(case.content, output.maps, files, mask)
+            except InputError as error:
+                return InputError(str(error))  # its traceback would hold on to the voxels
         if self.dropout and case.pixels is not None:
             try:
                 measures = measure_case(
@@ -88,6 +108,15 @@ class Scorer:
                 return InputError(f"{case.file}: {error}")
             values += measures.tolist()
         return ScoredRow(case.content, values if output.outlier_score is None else [*values, output.outlier_score])
+
+    def _of_maps(self, content: str, maps: ScoreMaps, files: Sequence[Path], mask: Path | None) -> ScoredRow:
+        if not (mask and self.segmentation):
+            return ScoredRow(content, reduced(maps).evidence.tolist())
+        digest, truth = content_digest([mask]), read_mask(mask, files, self.segmentation, self.model.classes)
+        with naming(mask):
+            evidence, label, *_ = reduced(maps, truth)
+        cells = label_cells(label) if label is not None and np.isfinite(evidence).all() else ()
+        return ScoredRow(content, evidence.tolist(), digest, cells)
 
 
 def _with_digest(loader: Loader, files: Files) -> Loaded:
@@ -112,10 +141,11 @@ def _sampler(model: Model, policy: Policy | None, asked: Dropout) -> MonteCarloD
         return None
     else:
         own = MonteCarloDropoutInferer()
-    if not model.has_logits:
+    if not model.has_logits or model.has_masks:
         if asked == Dropout():
             return None
-        raise InputError("Dropout passes measure a classifier's uncertainty. For a regression, leave out --dropout-*.")
+        kind = "segmentation" if model.has_masks else "regression"
+        raise InputError(f"Dropout passes measure a classifier's uncertainty. For a {kind}, leave out --dropout-*.")
     sampler = MonteCarloDropoutInferer(
         own.passes if asked.passes is None else asked.passes,
         own.rate if asked.rate is None else asked.rate,
