@@ -89,6 +89,7 @@ _WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} |
     "no_sizes": "any size remains possible",
     "own_segment": "{structure}: the model's own mask.",
     "possible_segment": "{structure}: the possible mask. It holds the own mask and what may also belong to it.",
+    "nothing_marked": "The model marked nothing. That is not a proof of absence.",
     "masks_not_shown": "The masks are not drawn here. They are in the SEG of the earlier report, and still hold.",
     "not_shown": "The {noun} can't be shown.",
     "partly_shown": "The first {shown} of {count} images. All count in the result.",

@@ -3,20 +3,19 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from pydicom import Dataset
 
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.dicom.cases import FileTally, gather_cases
-from monai_conformal.dicom.header import find_files, is_ours, peek_header, text_of
+from monai_conformal.dicom.header import find_files, peek_header, text_of
 from monai_conformal.errors import InputError
-from monai_conformal.files import PRIVATE_FOLDER
 from monai_conformal.models.model import Model
 from monai_conformal.pipeline.drafts import Gated, GatedDrafter, open_drafter, open_gate
+from monai_conformal.pipeline.headerless_reports import headerless_masks, report_files
+from monai_conformal.pipeline.staging import is_report, replace_reports, staging
 from monai_conformal.pipeline.study import open_model, report_study
 from monai_conformal.progress import Progress, quietly
 from monai_conformal.reports.formats import case_files, report_paths, write_report
@@ -24,7 +23,6 @@ from monai_conformal.reports.formats.sr_reader import cited_instances
 from monai_conformal.reports.report import ModelInfo, Report, ReportedImage
 from monai_conformal.reports.revisions import withdrawal
 
-_REPORT_KEYS = {"study_uid", "model", "set", "findings", "confidence", "decisions"}
 _NO_HEADER = Dataset()
 _NO_LONGER_REPORTED = "Its images were given again, and could not be reported on."
 
@@ -77,23 +75,34 @@ def report_folder(
     progress: Progress = quietly,
     drafter: str | None = None,
     gate: Path | str | None = None,
+    attributes: Path | None = None,
 ) -> FileTally:
-    """Write the reports into `out`. The headers and pixels of one study at a time are held."""
+    """Write the reports into `out`. The headers and pixels of one study at a time are held.
+
+    A segmentation also reports on a folder of NIfTI files or pictures. `attributes` is a table about those.
+    """
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give a folder for the reports.")
     fitted_gate = open_gate(drafter, gate)
     files = find_files(folder)
+    if not drafter and (of_files := headerless_masks(files, bundle, calibration)):
+        return report_files(folder, files, bundle, of_files, out, attributes, device, progress)
+    if attributes:
+        raise InputError(
+            f"{attributes}: a table stands in for headers only where a segmentation is given a folder without DICOM. "
+            "Leave it out."
+        )
     model, fitted = open_model(bundle, calibration, device)
     gated = open_drafter(drafter, fitted_gate, model, fitted, device) if drafter and fitted_gate else None
     studies = StudyFolder(folder, files, model, progress)
     reports, tally = studies.reports(fitted), studies.tally
-    with _staging(out) as staged:
+    with staging(out) as staged:
         for report in _with_drafts(reports, gated, tally, progress) if gated else reports:
             write_report(report, staged)
         if not tally.failed_wholly:
             for withdrawn in _withdrawals(studies.studies, fitted, model.info, staged, out):
                 write_report(withdrawn, staged)
-            _replace_reports(staged, out)
+            replace_reports(staged, out, case_files)
     return tally
 
 
@@ -137,54 +146,15 @@ def _with_headers(report: Report, header_of: Callable[[Path], Dataset]) -> Repor
     return replace(report, images=tuple(images))
 
 
-@contextmanager
-def _staging(out: Path) -> Iterator[Path]:
-    """A scratch folder inside `out`, which may be a mount of its own."""
-    is_new = not out.exists()
-    out.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-    try:
-        with TemporaryDirectory(dir=out, prefix=".", suffix=".partial") as staged:
-            yield Path(staged)
-    except BaseException:
-        if is_new and not any(out.iterdir()):
-            out.rmdir()
-        raise
-
-
 def _withdrawals(
     studies: Mapping[str, Sequence[Path]], calibration: Calibration, model: ModelInfo, staged: Path, out: Path
 ) -> Iterator[Report]:
     """Withdraw each earlier report on images that now give no report, since it may rule something out."""
     for study_uid, files in studies.items():
         earlier = report_paths(study_uid, model.name, out)
-        if (staged / earlier["json"].name).exists() or not (_is_report(earlier["json"]) and _is_report(earlier["sr"])):
+        if (staged / earlier["json"].name).exists() or not (is_report(earlier["json"]) and is_report(earlier["sr"])):
             continue
         given = {text_of(peek_header(file), "SOPInstanceUID") for file in files}
         if given & {one.sop_instance_uid for one in cited_instances(peek_header(earlier["sr"]))}:
             record = json.loads(earlier["json"].read_bytes())
             yield withdrawal(calibration, model, record, earlier["sr"], _NO_LONGER_REPORTED)
-
-
-def _replace_reports(staged: Path, out: Path) -> None:
-    """Move the staged files into `out`. As in `write_report`, the JSON files come last, and then old SEGs go."""
-    moves = {file: out / file.name for file in sorted(staged.iterdir(), key=lambda file: file.suffix == ".json")}
-    for target in moves.values():
-        if target.exists() and not _is_report(target):
-            raise InputError(f"{target} is in the way and is not one of our reports. Move it, or give another folder.")
-    earlier = {file for target in moves.values() if target.suffix == ".json" for file in case_files(target)}
-    for file, target in moves.items():
-        file.replace(target)
-    for file in filter(_is_report, earlier - set(moves.values())):
-        file.unlink()
-
-
-def _is_report(file: Path) -> bool:
-    if not file.is_file():
-        return False
-    if file.suffix == ".dcm":
-        return is_ours(peek_header(file))
-    try:
-        record = json.loads(file.read_bytes())
-    except (OSError, ValueError):
-        return False
-    return isinstance(record, dict) and record.keys() >= _REPORT_KEYS

@@ -1,7 +1,7 @@
 """A case's masks slice by slice, as the SEG and the picture need them. Only one is ever unpacked at a time."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ _COLOURS = (
     *("#ffe119", "#22d3ee", "#ff5c8a", "#5ce65c", "#ff9124", "#a78bfa", "#f032e6"),
     *("#3b82f6", "#ff3b30", "#aaffc3", "#c9975b", "#14b8a6", "#fabed4", "#a3b81f"),
 )
+
+_Value = TypeVar("_Value", np.bool_, np.uint8)
 
 
 class Segment(NamedTuple):
@@ -42,10 +44,22 @@ def colour_of(structure: int) -> str:
     return _COLOURS[structure % len(_COLOURS)]
 
 
+def by_slice(mask: NDArray[_Value]) -> NDArray[_Value]:
+    """A volume as (slices, rows, columns), in that order in memory too."""
+    if mask.flags.f_contiguous:
+        return mask.T
+    slices = np.zeros(mask.shape[::-1], mask.dtype)
+    for row in np.flatnonzero(mask.max(axis=0).max(axis=1)):  # a row stays in the cache, which is several times as fast
+        slices[:, row] = mask[:, row].T
+    return slices
+
+
 def _planes(mask: Mask) -> dict[int, NDArray[np.uint8]]:
-    slices = mask.T
-    if not slices.flags.c_contiguous:  # a row at a time stays in the cache, which is several times as fast
-        slices = np.zeros(slices.shape, bool)
-        for row in np.flatnonzero(mask.any(axis=0).any(axis=1)):
-            slices[:, row] = mask[:, row].T
-    return {index: np.packbits(plane, bitorder="little") for index, plane in enumerate(slices) if plane.any()}
+    if mask.flags.f_contiguous or len(mask) % 8:
+        planes = (np.packbits(plane, bitorder="little") for plane in by_slice(mask))
+    else:  # packed first, which leaves an eighth to turn
+        packed = np.zeros_like(mask[::8], np.uint8)
+        for bit in range(8):
+            packed |= mask[bit::8].view(np.uint8) * np.uint8(1 << bit)
+        planes = (plane.flatten() for plane in by_slice(packed))
+    return {index: plane for index, plane in enumerate(planes) if plane.any()}

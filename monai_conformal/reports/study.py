@@ -147,18 +147,22 @@ def build_report(
     decisions = [image.decision for image in images]
     decision = combine(calibration, decisions)
     created = datetime.now().astimezone().replace(microsecond=0)
-    origin = {"model": model.name, "version": model.version, "fingerprint": model.fingerprint}
     if any(image.kind == "volume" and is_unplaced(image.header) for image in images):
         notes = [*notes, Note("frames_unplaced")]
     wording = replace(
         word(calibration, decision, decisions, NOUNS[images[0].kind], [*notes, *source_warnings(images[0].header)]),
         notice=model.notice or "",
-        provenance=Note("provenance", **origin, calibration=calibration.id, time=_moment(created), release=__version__),
+        provenance=provenance(calibration, model, created),
         replacement=_replacement(replaces, images) if replaces else "",
     )
     instances = {case_key("seg", n): one.seg for n, one in enumerate(images, 1) if one.seg and one.has_masks}
     instances |= {name: _new_instance(name) for name, one in DICOM_FORMATS.items() if not one.per_case}
     return Report(study_uid, model, calibration, tuple(images), decision, wording, created, instances, predecessor)
+
+
+def provenance(calibration: Calibration, model: ModelInfo, created: datetime) -> Note:
+    origin = {"model": model.name, "version": model.version, "fingerprint": model.fingerprint}
+    return Note("provenance", **origin, calibration=calibration.id, time=_moment(created), release=__version__)
 
 
 def _new_instance(name: str) -> Instance:

@@ -87,7 +87,7 @@ def report_paths(study_uid: str, model: str, folder: Path | str, keys: Iterable[
 
 def file_stem(study_uid: str, model: str) -> str:
     """It holds no "+", so a case's number can't be taken for the end of another model's name."""
-    return f"{_safe(study_uid)}_{_safe(model)}"
+    return f"{safe_name(study_uid)}_{safe_name(model)}"
 
 
 def write_report(report: "Report", folder: Path | str) -> dict[str, Path]:
@@ -124,7 +124,7 @@ def case_files(json_file: Path) -> set[Path]:
     return {json_file.with_name(json_file.stem + file_ending(key)) for key in keys}
 
 
-def _safe(name: str) -> str:
+def safe_name(name: str) -> str:
     """A name as it is if any file system takes it, and otherwise its hash."""
     if re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
         return name

@@ -1,6 +1,7 @@
 """A case's masks drawn on the slices that matter: the model's own as a line, and the possible one dashed outside it."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +10,13 @@ from PIL import Image, ImageDraw
 
 from monai_conformal.dicom.header import text_of
 from monai_conformal.dicom.pixels import load_pixels, stretched
+from monai_conformal.dicom.slices import frame_count
 from monai_conformal.dicom.volumes import real_values
 from monai_conformal.reports.geometry import Geometry
 from monai_conformal.reports.report import ReportedImage
 from monai_conformal.reports.segments import Segment, colour_of
 
-_LINE, _DASH = 2, 5
+_LINE, _DASH, _EDGE = 2, 5, 110  # the last is an opacity
 _LEAST_SLICES = 3
 _LEAST_FIELD, _MARGIN = 0.5, 0.2  # shares of the image, so that the anatomy shows, and of the masks' extent
 _LUNG, _SOFT_TISSUE, _BONE = (-1350, 150), (-160, 240), (-500, 1300)
@@ -26,9 +28,9 @@ _Box = tuple[slice, slice]
 
 
 class Section(NamedTuple):
-    """A slice's index, and the slice with its contours."""
+    """A slice with its contours. That of a 2D image has no caption."""
 
-    place: int
+    caption: str
     picture: Image.Image
 
 
@@ -51,9 +53,13 @@ def telling_slices(segments: Sequence[Segment], count: int, most: int) -> list[i
     if not chosen:
         return [count // 2]
     doubt, filled = (possible - own).clip(0).sum(axis=0), np.flatnonzero(extents.any(axis=0))
+    near = len(filled) // 8
+    for index in chosen:  # a neighbour would show nothing new
+        doubt[max(0, index - near) : index + near + 1] = 0
     chosen += [int(doubt.argmax())] if doubt.any() else []
-    spread = [int(index) for index in np.quantile(filled, [0.2, 0.8, 0.5], method="nearest") if index not in chosen]
-    first, *others = dict.fromkeys(chosen)
+    spread = [int(index) for index in np.quantile(filled, [0.15, 0.85], method="nearest") if index not in chosen]
+    spread.sort(key=lambda index: -min(abs(index - other) for other in chosen))
+    first, *others = chosen
     others += spread[: max(_LEAST_SLICES - 1 - len(others), len(others) % 2)]  # they are shown in pairs
     return [first, *sorted(set(others[: most - 1]))]
 
@@ -71,16 +77,23 @@ def sections(case: ReportedImage, sides: Sequence[int]) -> Iterator[Section]:
         for _, mask in some:
             union |= mask
     # A radiograph or a photograph is shown whole.
-    box = _field(inside.any(axis=0), geometry) if case.kind == "volume" else np.s_[:, :]
+    box = _field(inside.max(axis=0), geometry) if case.kind == "volume" else np.s_[:, :]
     for place, side, pixels, some in zip(places, sides, _windowed(case, places, inside, box), masks, strict=False):
         picture = Image.fromarray(_upright((pixels * 255).round().astype(np.uint8), geometry)).convert("RGB")
         lengths = np.multiply(pixels.shape[:2], geometry.pixel_spacing or 1)
         height, width = (lengths[::-1] if _turn(geometry)[0] else lengths) * side / lengths.max()
         picture = picture.resize((max(1, round(width)), max(1, round(height))), Image.Resampling.BICUBIC)
-        for one, mask in sorted(some, key=lambda each: not each[0].is_possible):
-            _draw_contour(picture, _upright(mask[box], geometry), colour_of(one.structure), one.is_possible)
+        _draw_contours(picture, [(one, _upright(mask[box], geometry)) for one, mask in some])
         _mark_sides(picture, geometry)
-        yield Section(place, picture)
+        yield Section(_caption(geometry, place) if case.kind == "volume" else "", picture)
+
+
+def _caption(geometry: Geometry, place: int) -> str:
+    """Slices count along the normal, which need not be how a viewer numbers them."""
+    one, is_one_file = geometry.slices[place], frame_count(geometry.slices[place].header) > 1
+    noun, number = ("frame", str(one.frame + 1)) if is_one_file else ("image", text_of(one.header, "InstanceNumber"))
+    own = f" ({noun} {number})" if number.isdecimal() and int(number) != place + 1 else ""
+    return f"slice {place + 1} of {len(geometry.slices)}{own}"
 
 
 def swatch(colour: str, is_possible: bool, height: int, fill: str) -> Image.Image:
@@ -98,7 +111,7 @@ def _field(inside: NDArray[np.bool_], geometry: Geometry) -> _Box:
     spacing = np.array(geometry.pixel_spacing or (1, 1))
     ends = np.array([np.flatnonzero(inside.any(axis=axis))[[0, -1]] + [0, 1] for axis in (1, 0)])
     side = max(
-        (np.ptp(ends, axis=1) * spacing).max() * (1 + 2 * _MARGIN), _LEAST_FIELD * (inside.shape * spacing).max()
+        (np.ptp(ends, axis=1) * spacing).max() * (1 + 2 * _MARGIN), _LEAST_FIELD * (spacing * inside.shape).max()
     )
     counts = np.minimum(np.ceil(side / spacing), inside.shape).astype(int)
     starts = np.clip((ends.sum(axis=1) - counts) // 2, 0, inside.shape - counts)
@@ -117,7 +130,7 @@ def _windowed(case: ReportedImage, places: Sequence[int], inside: NDArray[np.boo
         return stretched(shown)
     usual = np.median(values[inside]) if inside.any() else 0
     low, high = _LUNG if usual < _SOFT_TISSUE[0] else _BONE if usual > _SOFT_TISSUE[1] else _SOFT_TISSUE
-    return (shown.clip(low, high) - low) / (high - low)
+    return np.interp(shown, (low, high), (0, 1))
 
 
 def _normal_axis(geometry: Geometry) -> int:
@@ -149,21 +162,31 @@ def _mark_sides(picture: Image.Image, geometry: Geometry) -> None:
             )
 
 
-def _draw_contour(picture: Image.Image, mask: NDArray[np.bool_], colour: str, is_possible: bool) -> None:
+def _draw_contours(picture: Image.Image, masks: Sequence[tuple[Segment, NDArray[np.bool_]]]) -> None:
+    """Own masks come on top. A dark edge sets the lines off from bright tissue."""
+    lines = [(one, _contour(mask, picture.size, one.is_possible)) for one, mask in reversed(masks)]
+    if lines:
+        edge = _grown(_grown(np.any([line for _, line in lines], axis=0), 0, 1), 1, 1)
+        picture.paste("black", mask=Image.fromarray(edge * np.uint8(_EDGE)))
+    for one, line in lines:
+        picture.paste(colour_of(one.structure), mask=Image.fromarray(line))
+
+
+def _contour(mask: NDArray[np.bool_], size: tuple[int, int], is_possible: bool) -> NDArray[np.bool_]:
     # Any share of a pixel counts, so that a small lesion is not lost when a large image is reduced.
-    inside = np.asarray(Image.fromarray(mask.astype(np.float32)).resize(picture.size, Image.Resampling.BOX)) > 0
-    if is_possible:
-        rows, columns = np.ogrid[: picture.height, : picture.width]
-        border = _grown(np.zeros_like(inside), True)  # where a mask has no outside
-        line = np.where(inside, border, _grown(inside, False)) & ((rows // _DASH + columns // _DASH) % 2 == 0)
-    else:
-        line = _grown(~inside, True) & inside
-    picture.paste(colour, mask=Image.fromarray(line))
+    inside = np.asarray(Image.fromarray(mask.astype(np.float32)).resize(size, Image.Resampling.BOX)) > 0
+    line = np.zeros_like(inside)
+    for axis in (0, 1):  # the edges that lie across it
+        if is_possible:  # inside only at the image's border, where a mask has no outside
+            edges = np.where(inside, _grown(np.zeros_like(inside), axis, _LINE, True), _grown(inside, axis, _LINE))
+            line |= edges & np.expand_dims(np.arange(size[axis]) // _DASH % 2 == 0, axis)
+        else:
+            line |= inside & _grown(~inside, axis, _LINE, True)
+    return line
 
 
-def _grown(mask: NDArray[np.bool_], beyond: bool) -> NDArray[np.bool_]:
-    """By the width of a line. `beyond` is the value outside the image."""
-    for _ in range(_LINE):
-        padded = np.pad(mask, 1, constant_values=beyond)
-        mask = mask | padded[:-2, 1:-1] | padded[2:, 1:-1] | padded[1:-1, :-2] | padded[1:-1, 2:]
-    return mask
+def _grown(mask: NDArray[np.bool_], axis: int, pixels: int, beyond: bool = False) -> NDArray[np.bool_]:
+    """`beyond` is the value outside the image."""
+    padded = np.pad(mask.swapaxes(0, axis), ((pixels, pixels), (0, 0)), constant_values=beyond)
+    shifted = (padded[start : start + mask.shape[axis]] for start in range(2 * pixels + 1))
+    return reduce(np.logical_or, shifted).swapaxes(0, axis)

@@ -224,30 +224,23 @@ def _left(report: Report) -> Image.Image:
         elsewhere = [_text(Note("masks_not_shown"), 18, _IMAGES, _AMBER)] if any(case.seg for case in cases) else []
         return _stacked([_images(cases), *elsewhere], _GAP)
     if len(cases) == 1:
-        first, *others = _outlined(cases[0], [], [_IMAGES, *[_HALF] * (_MOST_SLICES - 1)])
+        first, *others = _outlined(cases[0], "", [_IMAGES, *[_HALF] * (_MOST_SLICES - 1)])
         return _stacked([first, _legend(report), *_in_pairs(others)], _GAP)
     shown, noun = cases[:MOST_IMAGES], NOUNS[cases[0].kind][0].capitalize()
-    tiles = [
-        tile for number, case in enumerate(shown, 1) for tile in _outlined(case, [f"{noun} {number}"], [_HALF] * 2)
-    ]
+    tiles = [tile for number, case in enumerate(shown, 1) for tile in _outlined(case, f"{noun} {number}", [_HALF] * 2)]
     more = [_text(Note("partly_shown", shown=len(shown), count=len(cases)), 18, _IMAGES)] if cases[MOST_IMAGES:] else []
     return _stacked([*_in_pairs(tiles), _legend(report), *more], _GAP)
 
 
-def _outlined(case: ReportedImage, name: Sequence[str], sides: Sequence[int]) -> list[Image.Image]:
+def _outlined(case: ReportedImage, name: str, sides: Sequence[int]) -> list[Image.Image]:
     """A case's slices with their contours and captions, or its plain tile if it has none to show."""
     try:
         drawn = list(sections(case, sides)) if case.has_masks else []
     except (InputError, ValueError):
         drawn = []
-    tiles = [
-        (
-            _centred(one.picture, side),
-            [f"slice {one.place + 1} of {len(case.geometry.slices)}"] * (case.kind == "volume"),
-        )
-        for one, side in zip(drawn, sides, strict=False)
-    ] or [(_tile(case, case.sources[0], sides[0]), ["no mask drawn"])]
-    captions = [", ".join([*name, *words]).capitalize() for _, words in tiles]
+    tiles = [(_centred(one.picture, side), one.caption) for one, side in zip(drawn, sides, strict=False)]
+    tiles = tiles or [(_tile(case, case.sources[0], sides[0]), "no mask drawn")]
+    captions = [", ".join(filter(None, (name, caption))).capitalize() for _, caption in tiles]
     return [
         _stacked([_text(caption, 16, tile.width, _GREY), tile]) if caption else tile
         for caption, (tile, _) in zip(captions, tiles, strict=True)
@@ -264,7 +257,7 @@ def _legend(report: Report) -> Image.Image:
     """The kinds of line, and the colour of each structure that has a mask."""
     segments = [one for case in report.images if case.has_masks for one in case.segments if one.planes]
     if not segments:
-        return _text("The masks are empty.", 16, _IMAGES, _GREY)
+        return _text(Note("nothing_marked"), 18, _IMAGES, _AMBER)
     kinds = {False: "The model's own mask", True: "The possible mask"}
     lines = [(_WHITE, kind, kinds[kind]) for kind in sorted({one.is_possible for one in segments})]
     places = sorted({one.structure for one in segments})

@@ -6,7 +6,7 @@ need all of them unpacked in one array, which for a CT with 26 segments is 2 GB,
 
 from collections.abc import Iterator, Sequence
 from io import BytesIO
-from struct import pack
+from struct import calcsize, pack
 
 import highdicom
 import numpy as np
@@ -146,7 +146,7 @@ def _described(report: Report, number: int, place: int, segment: Segment) -> hig
     )
     meaning = Note("possible_segment" if segment.is_possible else "own_segment", structure=structure.title)
     described.SegmentDescription = valid.shortened(meaning, valid.SHORT_TEXT)
-    described.SegmentedPropertyTypeCodeSequence = coded(concept(structure))  # highdicom refuses some valid codes
+    fill(described, SegmentedPropertyTypeCodeSequence=coded(concept(structure)))  # as the SR has it
     return described
 
 
@@ -170,16 +170,24 @@ def _per_frame_groups(geometry: Geometry, frames: Sequence[tuple[int, int]]) -> 
         for index in (indices if geometry.frame_of_reference else ())
     }
     segments = {one: _encoded(SegmentIdentificationSequence=[item(ReferencedSegmentNumber=one)]) for one in places}
-    ranks = {index: rank for rank, index in enumerate(sorted(indices), 1)}
+    dimensions = 2 if geometry.frame_of_reference or len(geometry.slices) > 1 else 1
+    contents = {index: _frame_content(geometry, index, dimensions) for index in indices}
+    ranks = {
+        index: rank if geometry.frame_of_reference else index + 1  # which must equal its In-Stack Position Number
+        for rank, index in enumerate(sorted(indices), 1)
+    }
     for place, index in frames:
-        if geometry.frame_of_reference:
-            content = item(DimensionIndexValues=[place, ranks[index]])
-        elif len(geometry.slices) > 1:
-            content = item(StackID="1", InStackPositionNumber=index + 1, DimensionIndexValues=[place, index + 1])
-        else:
-            content = item(DimensionIndexValues=place)
-        groups = sources[index] + _encoded(FrameContentSequence=[content]) + positions.get(index, b"") + segments[place]
+        values = pack(f"<{dimensions}I", *(place, ranks[index])[:dimensions])
+        groups = sources[index] + contents[index] + values + positions.get(index, b"") + segments[place]
         yield pack("<HHI", ItemTag.group, ItemTag.element, len(groups)) + groups
+
+
+def _frame_content(geometry: Geometry, index: int, dimensions: int) -> bytes:
+    """Up to its Dimension Index Values, which come last."""
+    content = item(DimensionIndexValues=[0] * dimensions)
+    if dimensions > 1 and not geometry.frame_of_reference:
+        fill(content, StackID="1", InStackPositionNumber=index + 1)
+    return _encoded(FrameContentSequence=[content])[: -calcsize(f"<{dimensions}I")]
 
 
 def _derivation(one: Slice) -> Dataset:

@@ -69,6 +69,8 @@ def test_each_voxel_of_a_series_is_on_its_image_and_at_its_place(tmp_path, geome
         assert frame.PlanePositionSequence[0].ImagePositionPatient == source.ImagePositionPatient
     shared = seg.SharedFunctionalGroupsSequence[0]
     assert shared.PlaneOrientationSequence[0].ImageOrientationPatient == datasets[0].ImageOrientationPatient
+    indices = [one.FrameContentSequence[0].DimensionIndexValues for one in seg.PerFrameFunctionalGroupsSequence]
+    assert indices == [[segment, place] for segment in range(1, 5) for place in range(1, 6)]
     assert shared.PixelMeasuresSequence[0].PixelSpacing == [0.5, 0.75]
     assert shared.PixelMeasuresSequence[0].SliceThickness == pytest.approx(2.5, abs=1e-3)
 
@@ -103,7 +105,7 @@ def photograph():
 def test_an_image_has_a_frame_for_each_segment_even_if_empty_or_not_of_whole_bytes(tmp_path, source):
     logits = speckles((source.Rows, source.Columns))
     logits[0] = -9
-    paths = written(report(case([source], logits, tmp_path)), tmp_path)
+    paths = written(report(case([source], logits, tmp_path, order="C")), tmp_path)
     np.testing.assert_array_equal(by_source(paths["seg"], [source])[0], expected(logits))
     frames = dcmread(paths["seg"]).pixel_array
     for place, group in enumerate(highdicom.sr.srread(paths["sr"]).content.get_volumetric_roi_measurement_groups()):
