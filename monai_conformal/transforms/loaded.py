@@ -11,8 +11,8 @@ from monai.transforms import LoadImaged
 from numpy.typing import NDArray
 
 from monai_conformal.dicom.grids import Grid, read_grid
-from monai_conformal.dicom.header import text_of
-from monai_conformal.dicom.slices import is_unplaced
+from monai_conformal.dicom.header import read_header, text_of
+from monai_conformal.dicom.slices import Slice, is_unplaced
 from monai_conformal.dicom.volumes import is_nifti
 from monai_conformal.errors import InputError
 from monai_conformal.transforms.io import DicomReader, LoadDicomd, LoadDicomVolumed
@@ -24,8 +24,12 @@ _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
 
 def loaded_placement(step: Any, files: Sequence[Path], image: Any) -> Placement:
     """For what a loading step made of a case's files. Several images of one grid are a case's channels."""
-    grid = read_grid(files)  # MONAI stacks only images of one shape and affine
-    reader = _reader(step, grid.file)
+    reader = _reader(step, files[0])
+    if reader is None and not is_nifti(files[0]):  # our loader has just stacked the slices, which takes long
+        first = Slice(files[0], read_header(files[0]), 0)
+        grid = Grid(files[0], tuple(image.shape[-3:]), affine_of(image, 3), (first,))
+    else:
+        grid = read_grid(files)  # of several, MONAI stacks only those of one shape and affine
     rank = len(grid.shape)
     matrix: NDArray[Any] = np.eye(rank + 1)
     shape = grid.shape

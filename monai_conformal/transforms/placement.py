@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 from typing import Any, Literal, Self
 
@@ -11,6 +12,7 @@ from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 from numpy.typing import NDArray
 from scipy.ndimage import affine_transform
+from torch import Tensor
 
 _HALF = 0.501  # of a voxel, and a little for rounding
 _ASKEW = 0.01  # of a voxel, over the whole grid
@@ -135,21 +137,32 @@ class Placement:
 
 
 def _along_lines(values: NDArray[Any], lines: Sequence[tuple[int, NDArray[np.float64]]]) -> NDArray[Any]:
-    """An axis at a time, which needs no grid of coordinates. The first comes last, as whole planes are quick."""
-    result = np.ascontiguousarray(values.transpose([to for to, _ in lines]))
-    for axis, (_, places) in reversed(list(enumerate(lines))):
-        last = result.shape[axis] - 1
-        places = places.clip(0, last)
-        if values.dtype.kind != "f" or np.allclose(places, places.round(), rtol=0, atol=1e-4):
-            result = result.take(places.round().astype(int), axis)
-            continue
-        below = places.astype(int)
-        above, shares = np.minimum(below + 1, last), (places - below).astype(values.dtype)
-        if axis:
-            low, high = (torch.from_numpy(result.take(ends, axis)) for ends in (below, above))
-            result = low.lerp_(high, torch.from_numpy(shares).view(-1, *[1] * (values.ndim - 1 - axis))).numpy()
-            continue
-        planes, result = torch.from_numpy(result), np.empty((len(places), *result.shape[1:]), values.dtype)
-        for out, one, other, share in zip(torch.from_numpy(result), below, above, shares.tolist(), strict=True):
-            torch.lerp(planes[one], planes[other], share, out=out)
+    """An axis at a time, which needs no grid of coordinates, and a plane at a time, which stays in the cache."""
+    values = values.transpose([to for to, _ in lines])
+    places = [along.clip(0, size - 1) for (_, along), size in zip(lines, values.shape, strict=True)]
+    if values.dtype.kind != "f":
+        for axis in reversed(range(values.ndim)):
+            values = values.take(places[axis].round().astype(int), axis)
+        return values
+    planes, result = torch.from_numpy(values), np.empty([len(along) for along in places], values.dtype)
+    across, *within = (_neighbours(along, planes.dtype) for along in places)
+
+    @lru_cache(2)
+    def plane(index: int) -> Tensor:
+        part = planes[index]
+        for below, above, shares in reversed(within):
+            part = part.movedim(-1, 0).contiguous()  # whole rows are quick to pick
+            part = part.index_select(0, below).lerp_(
+                part.index_select(0, above), shares.view(-1, *[1] * (part.ndim - 1))
+            )
+        return part
+
+    for out, low, high, share in zip(torch.from_numpy(result), *(each.tolist() for each in across), strict=True):
+        torch.lerp(plane(low), plane(high), share, out=out)
     return result
+
+
+def _neighbours(places: NDArray[np.float64], kind: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The voxels on both sides of each place, and the second one's share."""
+    exact = torch.from_numpy(places.round(5))
+    return exact.floor().long(), exact.ceil().long(), exact.frac().to(kind)

@@ -9,10 +9,10 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import torch
-from monai.networks.nets import UNet
 
 from monai_conformal.calibration.api import calibrate
 from monai_conformal.dicom.volumes import load_volume, ras_affine
+from monai_conformal.models.fingerprint import read_inference_config
 from scripts.bench.harness import Row, duration
 from scripts.bench.large_tables import in_own_process
 from scripts.bench.startup import COMMAND
@@ -25,29 +25,39 @@ NETWORK |= {"num_res_units": 2, "norm": "batch"}
 BEFORE = [*LOAD, step("Orientationd", axcodes="RAS", labels=None), step("Spacingd", pixdim=[1.5, 1.5, 2]), WINDOW]
 # As the zoo's spleen and whole-body bundles do it. Inverting 14 probabilities would take MONAI over 15 GB.
 AFTER = {2: [SOFTMAX, invert(), ARGMAX, saver()], 14: [SOFTMAX, ARGMAX, invert(nearest=True), saver()]}
-INFERER = {"_target_": "SlidingWindowInferer", "roi_size": [96, 96, 96], "sw_batch_size": 4, "overlap": 0.5}
+INFERER = {"_target_": "SlidingWindowInferer", "roi_size": [96, 96, 96], "sw_batch_size": 4, "overlap": 0.25}
 
 
 def write_ct(folder):
-    """A body in air with a dense ball in it, as a series and as a NIfTI file."""
+    """As a series and as a NIfTI file: a body, and in a third of its slices a ball that grows denser inwards."""
     z, y, x = np.ogrid[tuple(slice(-1, 1, size * 1j) for size in SHAPE)]
     values = np.random.default_rng(0).integers(0, 30, SHAPE, np.int16)
     values += np.where(x**2 + y**2 < 0.8, 40, -1000).astype(np.int16)
-    values[(x - 0.3) ** 2 + (y + 0.3) ** 2 + z**2 < 0.06] += 700
+    from_middle = np.sqrt((x - 0.3) ** 2 + (y + 0.3) ** 2 + z**2, dtype=np.float32)
+    values += (1300 * (1 - from_middle / 0.35)).clip(0).astype(np.int16)
     files = saved(ct_series(values, step=(0, 0, 1.5), PixelSpacing=[0.8, 0.8], SliceThickness=1.5), folder / "series")
     nibabel.save(nibabel.Nifti1Image(values.T, ras_affine(load_volume(files))), folder / "ct.nii.gz")
 
 
 def write_bundle(root, classes):
-    """The zoo's spleen network with random weights. Its thresholds mean nothing."""
+    """The zoo's spleen network with random weights, and a last layer that makes an organ of each of the ball's shells.
+
+    Its thresholds are from constructed scores, and mean nothing.
+    """
     names = ["background", *(f"organ {number}" for number in range(1, classes))]
-    network = NETWORK | {"out_channels": classes}
-    data = {"_target_": "Dataset", "data": [{"image": str(root.parent / "ct.nii.gz")}], "transform": "@preprocessing"}
-    make_mask_bundle(
-        root, BEFORE, AFTER[classes], names, network_def={"_target_": "UNet", **network}, inferer=INFERER, dataset=data
-    )
+    items = {
+        "unet": {"_target_": "UNet", **NETWORK, "out_channels": classes},
+        "network_def": "$torch.nn.Sequential(monai.networks.layers.SkipConnection(@unet), @last)",
+        "last": f"$torch.nn.Conv3d({classes + 1}, {classes}, 1)",
+        "inferer": INFERER,
+        "dataset": {"_target_": "Dataset", "data": [{"image": f"{root}/../ct.nii.gz"}], "transform": "@preprocessing"},
+    }
+    make_mask_bundle(root, BEFORE, AFTER[classes], names, **items)
     torch.manual_seed(0)
-    torch.save(UNet(**network).state_dict(), root / "models/model.pt")
+    network = read_inference_config(root).get_parsed_content("network_def")
+    network[1].weight.data[:, 0, 0, 0, 0] = 200 * torch.arange(classes)
+    network[1].bias.data = -200 * torch.tensor([0, *np.linspace(0.6, 0.95, classes - 1)]).float().cumsum(0)
+    torch.save(network.state_dict(), root / "models/model.pt")
     policy = {"task": "segmentation", "alpha": 0.1, "classes": names, "model": {"selection": {"modality": "CT"}}}
     random = np.random.default_rng(0)
     labels = random.integers(0, classes, (30, 8, 8, 8))
