@@ -149,6 +149,11 @@ def without_writing(item: Any) -> None:
 
 def mask_settings(config: ConfigParser) -> dict[str, Any]:
     """What makes a segmentation's own masks and its scores from the network's output."""
+    return {"masks": [MASK_TREATMENT, written_postprocessing(config)]}
+
+
+def written_postprocessing(config: ConfigParser) -> Any:
+    """As the config has it, without what says only where results go."""
 
     def shaping(item: Any) -> Any:
         if isinstance(item, list):
@@ -159,7 +164,7 @@ def mask_settings(config: ConfigParser) -> dict[str, Any]:
 
     written = spelled_out(config.get(USED_POSTPROCESSING), config)
     without_writing(written)
-    return {"masks": [MASK_TREATMENT, shaping(written)]}
+    return shaping(written)
 
 
 def _first(config: ConfigParser, *names: str) -> Any:

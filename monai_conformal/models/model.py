@@ -41,6 +41,7 @@ from monai_conformal.models.fingerprint import (
     read_inference_config,
     set_input,
     without_writing,
+    written_postprocessing,
 )
 from monai_conformal.models.outputs import LogitReader, MapReader, ValueReader, extreme_outputs
 from monai_conformal.models.preprocessing import PICTURE_REMEDY, Preparation, as_input_error, innermost, prepared
@@ -116,9 +117,6 @@ class Model:
         self.changes = self._changes(metadata)
         if isinstance(policy, SegmentationPolicy):
             self._set_up_masks(policy, metadata)
-        set_input(config, self.input)
-        masks = mask_settings(config) if self.has_masks else {}
-        self.fingerprint = fingerprint(self.network, config, masks | self.changes, self._code)
         takes_one_score = len(self.classes) == 2 and not (policy and policy.has_independent_labels)
         self._read_logits: LogitReader | ValueReader
         if self.has_masks:
@@ -126,7 +124,12 @@ class Model:
         elif self.has_logits:
             self._read_logits = LogitReader(settings.outputs, len(self.classes), self.name, takes_one_score)
         else:
-            self._read_logits = ValueReader(self.classes, self.name)
+            self._read_logits = ValueReader(self.classes, self.name, self.postprocessing.steps)
+            if self._read_logits.steps:
+                self.changes["postprocessing"] = written_postprocessing(config)
+        set_input(config, self.input)
+        masks = mask_settings(config) if self.has_masks else {}
+        self.fingerprint = fingerprint(self.network, config, masks | self.changes, self._code)
         self.outliers = OutlierModel.load(root / IN_BUNDLE) if (root / IN_BUNDLE).exists() else None
         self._lock = threading.RLock()
         self._half = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(settings.precision or "")
@@ -139,7 +142,8 @@ class Model:
     def _build(self, config: ConfigParser) -> None:
         if config.get("evaluator::prepare_batch") and "PrepareBatchDefault" not in str(config["evaluator"]):
             raise InputError(f"The evaluator of {self.root} has a prepare_batch. Only the image can be the input.")
-        if self.has_masks:
+        is_postprocessed = self.has_masks or not self.has_logits
+        if is_postprocessed:
             without_writing(config.config)
         weights = Weights(config)
         self.preprocessing = required(config, preprocessing_id(config))
@@ -151,7 +155,9 @@ class Model:
             raise ValueError("its inference config has no 'network'")
         weights.load(network)
         self.network: torch.nn.Module = network.to(self.device).eval()
-        self.postprocessing = Postprocessing(config.get_parsed_content(USED_POSTPROCESSING) if self.has_masks else None)
+        self.postprocessing = Postprocessing(
+            config.get_parsed_content(USED_POSTPROCESSING) if is_postprocessed else None
+        )
 
     def _set_up_masks(self, policy: SegmentationPolicy, metadata: Metadata) -> None:
         if policy.outlier_rate or (self.root / IN_BUNDLE).exists():

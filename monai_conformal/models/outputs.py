@@ -5,15 +5,19 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
+from monai.transforms import MapTransform
+from monai.utils import CommonKeys
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from monai_conformal.errors import InputError, listed
 from monai_conformal.models.bundle import Kind, wrong_kind
 from monai_conformal.tasks.logit_guard import LogitGuard
+from monai_conformal.transforms.tracking import name_of
 
 _SMALLEST = torch.finfo(torch.float32).tiny  # a probability that was rounded to 0 must stay a finite logit
 _DECLARE = "Set model.outputs in the policy to what the network itself ends in"
 _FAR = 100.0
+_TRIAL_VALUES = (-3712.5, -0.63, 0.31, 142.7, 90210.5)
 _VOXELS_CHECKED = 10_000
 _LINEAR_OPERATIONS = {"linear", "matmul", "addmm", "mm", "bmm", "addmv", "mv", "convolution", "_convolution"}
 
@@ -86,10 +90,20 @@ class MapReader(LogitReader):
 
 
 class ValueReader:
-    """Takes a regression's outputs as they are."""
+    """Takes a regression's outputs through those steps of its postprocessing that concern them, such as a rescale.
 
-    def __init__(self, outputs: Sequence[str], name: str) -> None:
+    `steps` is empty if they leave the values as they are.
+    """
+
+    def __init__(self, outputs: Sequence[str], name: str, steps: Iterable[Any] = ()) -> None:
         self.outputs, self.name = outputs, name
+        self.steps = [step for step in steps if CommonKeys.PRED in getattr(step, "keys", [CommonKeys.PRED])]
+        for step in self.steps:
+            if isinstance(step, MapTransform):
+                step.allow_missing_keys = True  # bundles treat the label alike, for their metrics
+        trials = torch.tensor(_TRIAL_VALUES)[:, None] + torch.arange(len(outputs))
+        if all(torch.equal(self._finished(row), row) for row in trials):
+            self.steps = []
 
     def __call__(self, outputs: object) -> torch.Tensor:
         rows, shape = _as_rows(
@@ -101,7 +115,21 @@ class ValueReader:
                 f"{listed(self.outputs)}. List them in the network's order under outputs in the policy: pred alone, "
                 "with sigma, or with lower and upper."
             )
-        return rows.float()
+        return torch.stack(list(map(self._finished, rows.float()))) if self.steps else rows.float()
+
+    def _finished(self, row: torch.Tensor) -> torch.Tensor:
+        data: Any = {CommonKeys.PRED: row.clone()}
+        for step in self.steps:
+            try:
+                data = step(data)
+                values = torch.as_tensor(data[CommonKeys.PRED]).as_subclass(torch.Tensor).reshape(row.shape)
+            except Exception as error:  # a config can name any code
+                raise InputError(
+                    f"The step {name_of(step)} in the postprocessing of {self.name} does not turn the outputs alone "
+                    f"into values for {listed(self.outputs)}, so their unit is not known. Take it out of the inference "
+                    "config, or move it into the network."
+                ) from error
+        return values.float().cpu() if self.steps else row
 
     def check_activation(self, outputs: object, extremes: Iterable[torch.Tensor]) -> None:
         """Any activation will do: a fraction may well come from a sigmoid."""

@@ -38,6 +38,24 @@ def test_the_fingerprint_tells_names_and_order_apart(tmp_path):
         models[0].run(torch.rand(1, 1, 16, 16))
 
 
+def test_a_postprocessing_that_changes_the_values_is_applied_or_refused_by_name(tmp_path):
+    root = make_regression_bundle(tmp_path / "bundle")
+    radiograph(seed=1).save_as(file := tmp_path / "one.dcm")
+    config = json.loads((root / "configs/inference.json").read_text())
+
+    def model_with(*steps):
+        postprocessing = {"_target_": "Compose", "transforms": [{"keys": ["pred", "label"]} | one for one in steps]}
+        (root / "configs/inference.json").write_text(json.dumps(config | {"postprocessing": postprocessing}))
+        return Model(root, "cpu", policy("pred"))
+
+    plain, months = Model(root, "cpu", policy("pred")), model_with({"_target_": "Lambdad", "func": "$lambda x: 12 * x"})
+    assert torch.equal(months.score([file])[0], 12 * plain.score([file])[0])
+    assert months.fingerprint != plain.fingerprint
+    assert model_with({"_target_": "EnsureTyped"}, {"_target_": "SaveClassificationd"}).fingerprint == plain.fingerprint
+    with pytest.raises(InputError, match="step Lambdad in the postprocessing"):
+        model_with({"_target_": "Lambdad", "func": "$lambda x: f'{x} months'"})
+
+
 def test_a_bundle_may_name_its_outputs(tmp_path):
     root = make_regression_bundle(tmp_path, ("sigma", "pred"))
     metadata = json.loads((file := root / "configs/metadata.json").read_text())
