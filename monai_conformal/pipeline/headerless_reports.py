@@ -10,6 +10,8 @@ from monai_conformal.calibration.calibration import Calibration, as_calibration
 from monai_conformal.calibration.decision import Decision, undecided
 from monai_conformal.calibration.masks import decide_maps
 from monai_conformal.dicom.cases import NO_LABEL, NOT_DICOM, Case, FileTally
+from monai_conformal.dicom.codecs import is_picture
+from monai_conformal.dicom.grids import read_grid
 from monai_conformal.dicom.header import NotDicomError, read_header
 from monai_conformal.dicom.history import without_first_study
 from monai_conformal.errors import InputError, listed
@@ -24,7 +26,7 @@ from monai_conformal.pipeline.study import check_names_model, model_info
 from monai_conformal.progress import Progress
 from monai_conformal.reports.formats import safe_name
 from monai_conformal.reports.mask_files import is_mask_name, listed_masks, write_mask_files
-from monai_conformal.tables.groups import as_columns, attribute_key
+from monai_conformal.tables.groups import UNKNOWN, as_columns, attribute_key
 from monai_conformal.tables.names import comparable
 
 _MOST_NAME_BYTES = 100  # so that the names of the model and a structure still fit in a file's name
@@ -80,13 +82,14 @@ def report_files(
             "them. Give --attributes: a table with their names under id, and those columns.",
             stacklevel=2,
         )
+    deciding = _without_unknown(calibration, lacking)
     cases = {case.files[0] for case in selected(given, model.selection, model.input, tally)}
     with staging(out) as staged:
         for case in progress(given, "Reporting images", len(given)):
             file = case.files[0]
             told = case.attributes | dict.fromkeys(lacking, "")
             name = case.id if table else file.relative_to(folder).as_posix()
-            decision = _decision(model, calibration, fingerprint, file, name, told, tally) if file in cases else None
+            decision = _decision(model, deciding, fingerprint, file, name, told, tally) if file in cases else None
             if decision is None and is_report(out / names[file]):  # which may rule something out
                 decision = undecided(calibration, name, told, Note("withdrawn", cause=_NO_LONGER_REPORTED))
             if decision:
@@ -113,6 +116,13 @@ def _images(folder: Path, files: Sequence[Path], out: Path, model: Model) -> lis
     raise InputError(f"{folder}: holds no DICOM file, and no {others} file. Give the folder with the images, unpacked.")
 
 
+def _without_unknown(calibration: Calibration, lacking: Sequence[str]) -> Calibration:
+    """Patients whose age was not recorded may be a group, but those whose age was merely not told are not of it."""
+    groups = tuple(one for one in calibration.groups if all(one.group[name] != UNKNOWN for name in lacking))
+    own = {name: getattr(calibration, name) for name in Calibration.model_fields}
+    return Calibration.model_construct(**own | {"groups": groups})
+
+
 def _json_names(folder: Path, images: Sequence[Path], model: str) -> dict[Path, Path]:
     """An image keeps its ending only if another has the same name without it."""
     bare = {file: (file.with_suffix("") if file.suffix.lower() == ".gz" else file).with_suffix("") for file in images}
@@ -135,10 +145,13 @@ def _decision(
     attributes: dict[str, str],
     tally: FileTally,
 ) -> Decision | None:
-    """None for a file that can't be read."""
+    """None for a file that can't be used."""
     [output] = score_cases(model, [[file]])
     if isinstance(output, InputError):
         tally.fail(output)
+        return None
+    if is_picture(file) and read_grid([file]).is_turned:
+        tally.fail(InputError(f"{file}: its EXIF orientation leaves open which way up a mask lies. Save it upright."))
         return None
     tally.scored += 1
     if output.maps is None:

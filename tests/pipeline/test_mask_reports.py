@@ -8,7 +8,7 @@ import highdicom
 import nibabel
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from monai_conformal import InputError, calibrate
 from monai_conformal.pipeline.folder import report_folder
@@ -21,7 +21,7 @@ AFFINE = np.array([[0, -0.5, 0, 10], [0.75, 0, 0, -20], [0, 0, -2.5, 30], [0, 0,
 
 
 def fitted(root, rank, files=(), **policy):
-    """On made-up women, of whose voxels a fifth score lower than the model's own mask."""
+    """On made-up women and people of unknown sex, of whose voxels a fifth score lower than the model's own mask."""
     labels = np.resize([0, 1, 2], (20, *(6, 5, 1)[:rank]))
     logits = np.moveaxis(8 * np.eye(3)[labels], -1, 1)
     logits[:, 0, :, 0] += 10
@@ -30,7 +30,7 @@ def fitted(root, rank, files=(), **policy):
         {"task": "segmentation", "alpha": 0.1, "classes": NAMES} | policy,
         logits=logits,
         labels=labels,
-        attributes={"sex": ["F"] * 20},
+        attributes={"sex": ["F", ""] * 10},
         model=model.preparation.fingerprint_on(files, model.fingerprint),
     )
 
@@ -131,6 +131,11 @@ def test_a_picture_gets_png_masks_that_lie_as_it_does(tmp_path):
     mask = np.asarray(Image.open(tmp_path / "out/lesion_masks.spot.mask.png"))
     np.testing.assert_array_equal(mask, 255 * (pixels > 0.7 * 255))
     assert mask.any()
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    Image.fromarray(pixels).save(tmp_path / "in/turned.jpg", exif=turned)
+    [error] = report_folder(tmp_path / "in", root, tmp_path / "out", fitted(root, 2, [source])).unreadable
+    assert "EXIF orientation" in str(error)
 
 
 def test_a_folder_without_images_is_refused(tmp_path, bundle):

@@ -90,9 +90,13 @@ def sections(case: ReportedImage, sides: Sequence[int]) -> Iterator[Section]:
 
 def _caption(geometry: Geometry, place: int) -> str:
     """Slices count along the normal, which need not be how a viewer numbers them."""
-    one, is_one_file = geometry.slices[place], frame_count(geometry.slices[place].header) > 1
-    noun, number = ("frame", str(one.frame + 1)) if is_one_file else ("image", text_of(one.header, "InstanceNumber"))
-    own = f" ({noun} {number})" if number.isdecimal() and int(number) != place + 1 else ""
+    noun = "frame" if frame_count(geometry.slices[place].header) > 1 else "image"
+    numbers = [
+        str(one.frame + 1) if noun == "frame" else text_of(one.header, "InstanceNumber") for one in geometry.slices
+    ]
+    number = numbers[place]
+    is_telling = number.isdecimal() and int(number) != place + 1 and numbers.count(number) == 1
+    own = f" ({noun} {number})" if is_telling else ""
     return f"slice {place + 1} of {len(geometry.slices)}{own}"
 
 

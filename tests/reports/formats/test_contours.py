@@ -54,6 +54,14 @@ def test_the_contours_lie_on_the_structure_in_its_true_proportions(tmp_path):
     assert (np.argwhere(line(both)).min(axis=0) < corners.min(axis=0) - 8).all()
 
 
+def test_a_caption_also_gives_the_number_by_which_a_viewer_knows_the_slice(tmp_path):
+    datasets, logits = ct_series(), np.full((2, 6, 24, 32), -9.0)
+    logits[0, 1, 5:9, 5:9] = OWN
+    for number, dataset in enumerate(reversed(datasets), 1):
+        dataset.InstanceNumber = number
+    assert [one.caption for one in sections(case(datasets, logits, tmp_path), [99] * 3)] == ["slice 2 of 6 (image 5)"]
+
+
 def segment(structure, areas, is_possible=False):
     return Segment(structure, is_possible, {index: np.ones(area, np.uint8) for index, area in areas.items()})
 
