@@ -4,6 +4,7 @@ from typing import Literal, TypedDict
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from monai_conformal.calibration.calibration import Calibration
@@ -74,6 +75,10 @@ class PrevalenceWatch(_Watch):
 
 def drift_scores(task: AnyTask, evidence: Tensor, truth: Truth | None = None) -> list[float]:
     """Per case, the score of the kind "scores", or with the truth that of "labels", or NaN if it has none."""
+    return list(_drift_scores(task, evidence, truth).tolist())
+
+
+def _drift_scores(task: AnyTask, evidence: Tensor, truth: Truth | None) -> NDArray[np.floating]:
     if truth is None:
         scores = task.drift_scores(evidence, None)
     elif task.has_label:
@@ -83,7 +88,7 @@ def drift_scores(task: AnyTask, evidence: Tensor, truth: Truth | None = None) ->
         surprise = torch.nn.functional.softplus(odds.where(answers == 0, -odds))
         scores = surprise.where(answers != NO_ANSWER, torch.nan).nanmean(dim=1)
     # Logarithms keep a confident network's cases apart.
-    return list(scores.clamp(1e-15, 1e30).log().cpu().numpy().round(5).tolist())
+    return np.asarray(scores.clamp(1e-15, 1e30).log().cpu().numpy().round(5))
 
 
 def prevalence_scores(task: AnyTask, evidence: Tensor) -> dict[str, list[float]]:
@@ -98,12 +103,12 @@ def drift_references(task: AnyTask, evidence: Tensor, truth: Truth, rows: Tensor
         if len(rows) <= count:
             return rows
         # Sorted, so that the order of the rows does not matter.
-        ordered = np.argsort(evidence[rows, -1].double().cpu().numpy())
+        ordered = np.argsort(evidence[:, -1].index_select(0, rows).double().cpu().numpy())
         return rows[torch.from_numpy(np.random.default_rng(0).choice(ordered, count, replace=False))]
 
     kept = at_most(_MOST_STORED)
     truths: dict[Kind, Truth | None] = {"scores": None, "labels": truth[kept]}
-    scores = {kind: np.array(drift_scores(task, evidence[kept], known)) for kind, known in truths.items()}
+    scores = {kind: _drift_scores(task, evidence[kept], known) for kind, known in truths.items()}
     if len(task.findings) * _MOST_STORED > _MOST_OF_ALL_FINDINGS:
         kept = at_most(_MOST_OF_ALL_FINDINGS // len(task.findings))
     return {

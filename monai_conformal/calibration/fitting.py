@@ -38,9 +38,9 @@ def fit(task: AnyTask, cases: ScoredCases, truth: Truth, same_labels: bool = Fal
     _check_numbers(policy, index, groups)
     if not (same_labels or truth.is_labelled.all()):
         task = _as_labelled(task, truth.is_labelled.cpu(), answered.cpu(), split, cells)
-    tuning = split.tuning.nonzero()[:, 0].to(device)
+    tuning = _rows(split.tuning).to(device)
     task = task.tuned(cases.evidence[tuning], truth[tuning], _ids_of(cases, tuning))
-    rows = split.calibrating.nonzero()[:, 0]
+    rows = _rows(split.calibrating)
     outlier_above = _outlier_threshold(policy, cases, _samples(policy, split, {}, rows)[0])
     fitter = task.fitter(cases.evidence, truth, cases.ids)
 
@@ -102,16 +102,24 @@ def _cells(
             "the groups, or set one_per_patient to false."
         )
     check_group_count([*groups] if policy.combine_groups == "crossed" else [])
-    rows = split.calibrating.nonzero()[:, 0]
+    rows = _rows(split.calibrating)
     if not policy.groups:
         return [({}, rows)]
-    order = torch.from_numpy(index[rows].numpy().astype(np.min_scalar_type(len(groups))).argsort(kind="stable"))
+    numbers = index.numpy().astype(np.min_scalar_type(len(groups))).take(rows.numpy())  # small ones sort fast
+    order = numbers.argsort(kind="stable")
+    ends = numbers.take(order).searchsorted(np.arange(1, len(groups), dtype=numbers.dtype))
     cells: dict[tuple[int, tuple[str, ...]], tuple[Group, list[Tensor]]] = {}
-    for group, own in zip(groups, rows[order].split(index[rows].bincount(minlength=len(groups)).tolist()), strict=True):
+    for group, own in zip(
+        groups, rows.index_select(0, torch.from_numpy(order)).tensor_split(ends.tolist()), strict=True
+    ):
         for place, cell in enumerate(policy.cells(group) if not name or group[name] != UNKNOWN else ()):
             cells.setdefault((place, group_key(cell)), (cell, []))[1].append(own)
     check_group_count([cell for cell, _ in cells.values()])
     return [(cell, torch.cat(parts)) for _, (cell, parts) in sorted(cells.items(), key=lambda item: item[0][0])]
+
+
+def _rows(mask: Tensor) -> Tensor:
+    return torch.from_numpy(np.flatnonzero(mask.numpy()))
 
 
 def _samples(policy: Policy, split: CalibrationRows, group: Group, rows: Tensor) -> list[Tensor]:
@@ -124,7 +132,9 @@ def _samples(policy: Policy, split: CalibrationRows, group: Group, rows: Tensor)
 
 
 def _one_each(split: CalibrationRows, rows: Tensor) -> Tensor:
-    return rows if torch.equal(split.per_patient, split.calibrating) else rows[split.per_patient[rows]]
+    return (
+        rows if np.array_equal(split.per_patient.numpy(), split.calibrating.numpy()) else rows[split.per_patient[rows]]
+    )
 
 
 def _with_repeats(own: Thresholds, of_all_rows: Thresholds) -> Thresholds:

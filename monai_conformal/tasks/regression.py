@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import compress
 from math import inf, isfinite, nan
+from operator import and_
 from typing import Any, Self, get_args
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from monai_conformal.errors import InputError, listed
@@ -40,6 +42,7 @@ from monai_conformal.tasks.truth import Truth, answer_columns, finding_of, is_an
 _UNIT_WORDS = {"a": "years", "mo": "months", "wk": "weeks", "d": "days", "1": "", "deg": "degrees", "[hnsf'U]": "HU"}
 _NAMES = get_args(Output)
 _ROUNDING = 1e-14
+_TENS = np.array([float(10**power) for power in range(23)])  # those that are exact
 _where = "case {}".format
 
 
@@ -78,7 +81,7 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
         if columns:
             labels = next((columns[name] for name in columns if header_key(name) == "label"), [None] * len(values))
         if isinstance(labels, Tensor) or getattr(getattr(labels, "dtype", None), "kind", "O") in "iuf":
-            numbers = _widened(as_tensor(labels, "labels"))
+            numbers = _widened(as_tensor(labels, "labels").cpu().flatten())
             if len(numbers) != len(values):
                 raise InputError(f"labels must be a list with one value for each of the {len(values):,} cases.")
         else:
@@ -93,9 +96,9 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
         return Truth(labels.nan_to_num(), known, given)
 
     def _check(self, labels: Tensor, where: Where) -> Tensor:
-        if (empty := ~labels.isfinite()).any():
+        if (empty := ~_is_finite(labels)).any():
             raise InputError(f"{rows_named(empty, where)}: the label is empty or infinite. Give a number.")
-        if (outside := (labels < self._bounds[0]) | (labels > self._bounds[1])).any():
+        if self.policy.range and (outside := (labels < self._bounds[0]) | (labels > self._bounds[1])).any():
             raise InputError(
                 f"{rows_named(outside, where)}: the label is outside the policy's range. Correct it, or the range."
             )
@@ -114,7 +117,8 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
     def _arranged(self, values: Tensor, names: Sequence[str]) -> Tensor:
         if _in_order(names) != self.classes:
             raise InputError(f"The outputs are {listed(names)}, but the calibration is for {listed(self.classes)}.")
-        return values[:, [names.index(name) for name in self.classes]].double()
+        arranged = values if tuple(names) == self.classes else values[:, [*map(names.index, self.classes)]]
+        return arranged.to(torch.float64, copy=True)
 
     @property
     def measurand(self) -> Measurand:
@@ -133,15 +137,17 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
 
     def label_of(self, value: Any) -> list[str]:
         cells = np.ravel(value.tolist() if isinstance(value, Tensor) else value).tolist()
-        # A batch's single precision is lost when it is split into cases. See `_widened`.
+        # A batch's single precision is lost when it is split into cases.
+        singles = (isinstance(one, float) and torch.tensor(one, dtype=torch.float32).item() == one for one in cells)
         cells = [
-            str(np.float32(one)) if isinstance(one, float) and float(np.float32(one)) == one else one for one in cells
+            _widened(torch.tensor([one], dtype=torch.float32)).item() if is_single else one
+            for one, is_single in zip(cells, singles, strict=True)
         ]
         return self.labels(self.truth([" | ".join(map(as_text, cells))], lambda _: f"The label {value!r:.40}"))[0]
 
     def unscored(self, evidence: Tensor) -> Tensor:
         """A case with an output that is not finite, or a σ that is not above 0."""
-        unscored = ~evidence.isfinite().all(dim=1)
+        unscored = ~reduce(and_, _is_finite(evidence).unbind(1))
         return unscored | ~(evidence[:, 1] > 0) if "sigma" in self.classes else unscored
 
     def fitter(
@@ -161,7 +167,7 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
                 group={},
                 cases=len(own if self.has_label else rows),
                 margin=float(np.partition(own.cpu().numpy(), -j)[-j]) if j else None,
-                findings=self._fit_findings(scores[rows], answers[rows]),
+                findings=self._fit_findings(scores[rows], answers[rows]) if self.findings else {},
             )
 
         return fit
@@ -181,19 +187,32 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
         thresholds: Sequence[IntervalThresholds | None],
         index: Tensor,
     ) -> Results:
-        evidence = evidence.double().masked_fill(self.unscored(evidence)[:, None], nan)
-        margins = [inf if not own or own.margin is None else own.margin for own in thresholds]
-        lower, upper, scale = self._band(evidence)
-        reach = per_case(margins, index) * scale
-        reach = reach + _ROUNDING * (lower.abs() + upper.abs() + reach.abs())  # a label right on a bound is inside
-        low, high = lower - reach, upper + reach
-        middle = (lower + upper) / 2  # for a margin so far below 0 that the interval would be empty
-        intervals = torch.stack([low.minimum(middle), high.maximum(middle)], dim=1)
-        has_grounds = reach.isfinite()[:, None]
-        intervals = intervals.clamp(*self._bounds).where(has_grounds, intervals.new_tensor([-inf, inf]))
+        evidence = evidence.double()
+        if (unscored := self.unscored(evidence)).any():
+            evidence = evidence.masked_fill(unscored[:, None], nan)
+        margins = np.array([inf if not own or own.margin is None else own.margin for own in thresholds])
+        intervals = torch.from_numpy(self._intervals(evidence.cpu().numpy(), margins[index.cpu().numpy()]))
+        intervals, nothing = intervals.to(evidence.device), unscored.new_empty(len(evidence), 0)
+        if not self.findings:
+            return Results(nothing, nothing, nothing, evidence, intervals)
         table = per_case([*map(self._finding_row, thresholds)], index)
         ruled = beyond_thresholds(self.finding_scores(evidence), table[:, ::2], table[:, 1::2])
-        return Results(has_grounds.narrow(1, 0, 0), *self._consistent(*ruled, intervals), evidence, intervals)
+        return Results(nothing, *self._consistent(*ruled, intervals), evidence, intervals)
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def _intervals(self, outputs: NDArray[np.float64], margins: NDArray[np.float64]) -> NDArray[np.float64]:
+        lower, upper = outputs.T[1:] if "lower" in self.classes else (outputs[:, 0], outputs[:, 0])
+        reach = margins * outputs[:, 1] if "sigma" in self.classes else margins
+        reach += _ROUNDING * (abs(lower) + abs(upper) + abs(reach))  # a label right on a bound is inside
+        intervals = np.empty((len(outputs), 2))
+        low, high = np.subtract(lower, reach, out=intervals[:, 0]), np.add(upper, reach, out=intervals[:, 1])
+        if "lower" in self.classes:  # their margin may be so far below 0 that the interval would be empty
+            middle = (lower + upper) / 2
+            low[:], high[:] = np.minimum(low, middle), np.maximum(high, middle)
+        if self.policy.range:
+            intervals.clip(*self.policy.range, out=intervals)
+        intervals[np.flatnonzero(~np.isfinite(reach))] = -inf, inf
+        return intervals
 
     def _consistent(self, ruled_in: Tensor, ruled_out: Tensor, intervals: Tensor) -> tuple[Tensor, Tensor]:
         """Withdraw the decisions that contradict the interval or each other. Withdrawing keeps every bound."""
@@ -329,16 +348,11 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
         gap, are_opposite = signs[:, None] * (values[:, None] - values), signs[:, None] != signs
         return are_opposite & (gap >= 0), are_opposite & (gap <= 0)
 
-    def _band(self, evidence: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The two values that the margin is added to, and its scale."""
-        estimate = evidence[:, 0].double()
-        if "lower" in self.classes:
-            return evidence[:, 1], evidence[:, 2], estimate * 0 + 1
-        return estimate, estimate, evidence[:, 1] if "sigma" in self.classes else estimate * 0 + 1
-
     def _errors(self, evidence: Tensor, label: Tensor) -> Tensor:
-        lower, upper, scale = self._band(evidence)
-        return torch.maximum(lower - label, label - upper) / scale
+        if "lower" in self.classes:
+            return torch.maximum(evidence[:, 1] - label, label - evidence[:, 2])
+        errors = (evidence[:, 0].double() - label).abs_()
+        return errors / evidence[:, 1] if "sigma" in self.classes else errors
 
     def _result(self, measurement: Measurement, findings: dict[str, State]) -> Result:
         """Without a finding, nothing says whether an interval is narrow enough to be sure of."""
@@ -377,10 +391,25 @@ def _named(given: Arrays, default: Sequence[str]) -> tuple[Tensor, list[str]]:
 
 def _widened(labels: Tensor) -> Tensor:
     """In double precision, as they were written: a 0.7 in single precision must not fall under a cut-off of 0.7."""
-    labels = labels.cpu().flatten()
-    if labels.dtype in (torch.float16, torch.float32):
-        return torch.from_numpy(labels.numpy().astype(str).astype(np.float64))
-    return labels.double()
+    if labels.dtype not in (torch.float16, torch.float32):
+        return labels.double()
+    narrow, wide = labels.numpy(), labels.double().numpy()
+    rows = np.flatnonzero(np.isfinite(wide) & (wide != 0))
+    # The fewest digits that give the same number again. Printing each label would take many times as long.
+    for digits in range(np.finfo(narrow.dtype).precision, 10):
+        values = wide[rows]
+        places = (digits - 1 - np.floor(np.log10(abs(values))).astype(int)).clip(-22, 22)
+        up, down = _TENS[places.clip(min=0)], _TENS[(-places).clip(min=0)]
+        short = np.rint(values * up / down) * down / up
+        with np.errstate(over="ignore"):
+            fits = short.astype(narrow.dtype) == narrow[rows]
+        wide[rows[fits]], rows = short[fits], rows[~fits]
+    return torch.from_numpy(wide)
+
+
+def _is_finite(values: Tensor) -> Tensor:
+    """NumPy's test is several times as fast as torch's."""
+    return torch.from_numpy(np.isfinite(values.double().cpu().numpy())).to(values.device)
 
 
 def _numbers(labels: Sequence[str], where: Where) -> Tensor:

@@ -13,7 +13,7 @@ from monai_conformal.audit.api import evaluation_of
 from monai_conformal.calibration.api import calibrate_table, predict_table
 from monai_conformal.calibration.decision import combine, suspended
 from monai_conformal.tables.table import read_table
-from monai_conformal.tasks import as_policy
+from monai_conformal.tasks import as_policy, bare_task
 from tests import reference
 from tests.needs import shared
 
@@ -172,6 +172,14 @@ def test_a_column_of_answers_is_not_taken_for_values(as_frame):
         POLICY | {"findings": OLD}, **given | {"labels": answers.to_frame() if as_frame else answers}
     )
     assert (calibration.has_label, calibration.pooled.findings["old"].cases_with) == (False, answers.sum())
+
+
+@given(st.floats(2**-30, 2**60, width=32), st.sampled_from([-1, 1]))
+def test_a_label_in_single_precision_of_up_to_six_digits_is_read_as_written(size, sign):
+    label = np.float32(sign * size)
+    [read] = bare_task("regression", ("pred",)).label_of(label)
+    assert np.float32(read) == label
+    assert float(read) == float(f"{label:.6g}") or np.float32(f"{label:.6g}") != label
 
 
 def test_a_label_in_single_precision_stays_on_its_cut_off():
