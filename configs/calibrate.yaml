@@ -1,4 +1,4 @@
-# Calibrate a classification bundle on its own dataset, whose cases need a label. Put it after the bundle's config:
+# Calibrate a bundle on its own dataset, whose cases need a label or a mask's file. Put it after the bundle's config:
 #   python -m monai.bundle run --bundle_root B --meta_file B/configs/metadata.json \
 #     --config_file "['B/configs/inference.json','calibrate.yaml']" --policy policy.yaml
 policy: policy.yaml

@@ -1,4 +1,4 @@
-# Decide on a classification bundle's own dataset: decisions.jsonl, and for DICOM a report per study.
+# Decide on a bundle's own dataset: decisions.jsonl, and for DICOM a report per study.
 #   python -m monai.bundle run --bundle_root B --meta_file B/configs/metadata.json \
 #     --config_file "['B/configs/inference.json','predict.yaml']" --calibration calibration.json
 calibration: calibration.json

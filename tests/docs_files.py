@@ -3,9 +3,10 @@
 import json
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import torch
-from monai.networks.nets import Classifier
+from monai.networks.nets import Classifier, UNet
 
 from tests.images import radiograph, save
 
@@ -26,3 +27,13 @@ def monai_pipeline():
         torch.manual_seed(0)
         network = Classifier(in_shape=(1, 64, 64), classes=3, channels=(8, 16), strides=(2, 2))
     torch.save(network.state_dict(), "model.pt")
+
+
+def mask_pipeline():
+    cases = [{"image": f"ct{n}.nii", "label": f"spleen{n}.nii"} for n in range(12)]
+    for seed, case in enumerate(cases):
+        values = np.random.default_rng(seed).normal(size=(8, 8, 8))
+        for file, array in zip(case.values(), (values, values > 1), strict=True):
+            nibabel.save(nibabel.Nifti1Image(array.astype(np.float32), np.diag([1.5, 1.5, 1.5, 1])), file)
+    Path("masks.json").write_text(json.dumps({"calibration": cases[:10], "test": cases[10:]}))
+    torch.save(UNet(3, 1, 2, (4, 8), (2,)).state_dict(), "spleen.pt")

@@ -14,6 +14,17 @@ POLICY = {
     "groups": [{"attribute": "sex"}, {"attribute": "age", "bins": [50]}],
     "findings": {"a": {"classes": ["a"], "miss_rate": 0.2, "false_alarm_rate": 0.2}},
 }
+MASK_POLICY = {"task": "segmentation", "alpha": 0.4, "classes": ["body", "spot"], "groups": ["sex"]}
+MASK_POLICY |= {"accept": {"dice": 0.5, "fdr": 0.4}, "one_per_patient": False}
+PLANE = np.pad(np.pad(np.full((8, 6), 2), 5, constant_values=1), ((9, 3), (2, 5)))
+
+
+def simulated_masks(count):
+    logits = np.random.default_rng(count).normal(size=(count, 3, *PLANE.shape)) + 3 * np.eye(3)[PLANE.T].T
+    return [
+        {"image": torch.tensor(one).float(), "label": torch.tensor(PLANE), "sex": "FM"[n % 2], "id": str(n)}
+        for n, one in enumerate(logits)
+    ]
 
 
 def simulated(count, seed=0):

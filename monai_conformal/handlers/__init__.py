@@ -2,7 +2,7 @@
 
 from monai_conformal.handlers.calibration import CalibrationSaver
 from monai_conformal.handlers.drafts import DraftSaver, ReleaseSaver
-from monai_conformal.handlers.metrics import GroupCoverage, GroupDisparity, GroupSetSize
+from monai_conformal.handlers.metrics import GroupCoverage, GroupDisparity, GroupMaskRate, GroupSetSize
 from monai_conformal.handlers.outliers import OutlierScorer
 from monai_conformal.handlers.reports import ReportSaver
 from monai_conformal.models.fingerprint import BundleFingerprint
@@ -13,6 +13,7 @@ __all__ = [
     "DraftSaver",
     "GroupCoverage",
     "GroupDisparity",
+    "GroupMaskRate",
     "GroupSetSize",
     "OutlierScorer",
     "ReleaseSaver",

@@ -22,10 +22,22 @@ from monai_conformal.metrics.distributed import gather, is_distributed, is_first
 from monai_conformal.tables.groups import Columns, as_columns
 from monai_conformal.tables.names import as_text, comparable
 from monai_conformal.tasks import TASKS, as_policy, bare_task
+from monai_conformal.tasks.base import AnyTask
 from monai_conformal.tasks.policy import Policy
 from monai_conformal.tasks.regression_policy import OUTPUTS
-from monai_conformal.transforms.data import CaseLabels, CaseMetadata, read_cases, read_labels, required, scored_cases
-from monai_conformal.transforms.decision import ModelIdentity, ScoreKind, ScoreReader, fingerprint_of
+from monai_conformal.tasks.segmentation import Segmentation
+from monai_conformal.tasks.truth import Truth
+from monai_conformal.transforms.data import (
+    CaseLabels,
+    CaseMetadata,
+    Data,
+    answer_cells,
+    read_cases,
+    read_labels,
+    required,
+    scored_cases,
+)
+from monai_conformal.transforms.decision import ModelIdentity, ScoreKind, ScoreReader, fingerprint_of, voxel_reader
 
 logger = get_logger(__name__)
 
@@ -34,7 +46,7 @@ class CalibrationSaver:
     """Calibrate on the cases of each run of an evaluator, save the file, and log what can be promised.
 
     It takes the network's output before any postprocessing. Blank and skipped images are left out. After a run,
-    `calibration` holds the result.
+    `calibration` holds the result. A segmentation's case is reduced at once to a few hundred numbers a structure.
 
     Args:
         policy: a policy, its file, or its content as a dictionary.
@@ -46,8 +58,11 @@ class CalibrationSaver:
         pred_key: the network's output.
         label_key: the true class, as an index, a name or one-hot; for a regression, the true value.
             Several labels are 0 or 1 each, or names joined by |.
+            In a segmentation it is the true mask's file, or what was loaded from it: the file is read as it is.
             A key `label_<finding>` (1, 0, or -1 if unknown) overrules it for that finding, and makes it optional.
         demographics_key: `ReadDemographicsd`'s string. What that lacks is read from the key of the same name.
+        postprocessing: as for `ConformalDecision`.
+        image_key: in a segmentation, the network's input, as `TrackedCompose` left it.
 
     Raises:
         InputError: the policy is not valid, or no classes are given. In a run: a label, a score or an attribute is
@@ -77,6 +92,8 @@ class CalibrationSaver:
         pred_key: str = "pred",
         label_key: str = "label",
         demographics_key: str = "demographics",
+        postprocessing: Any = None,
+        image_key: str = "image",
     ) -> None:
         self.policy = as_policy(policy)
         self.path = Path(path)
@@ -85,6 +102,8 @@ class CalibrationSaver:
             self.classes = list(OUTPUTS[0])
         if not self.classes:
             raise InputError("CalibrationSaver needs `classes`: the names of the network's outputs, in order.")
+        self.voxels = voxel_reader(self.policy, self.classes, model, scores, postprocessing, image_key)
+        self.classes = list(self.voxels.classes) if self.voxels else self.classes
         # The calibration takes the policy's order, and ConformalDecision takes the calibration's for the network's.
         if self.policy.class_names and list(map(comparable, self.classes)) != list(
             map(comparable, self.policy.class_names)
@@ -109,14 +128,41 @@ class CalibrationSaver:
     def _reset(self) -> None:
         self._rows: list[tuple[CaseMetadata, torch.Tensor, CaseLabels]] = []
         self._raw: torch.Tensor | None = None
+        self._is_reduced = False
 
     def _keep_raw_output(self, engine: Engine) -> None:
         output = engine.state.output
         if isinstance(output, Mapping) and isinstance(raw := output.get(self.pred_key), torch.Tensor):
-            self._raw = raw.detach().to("cpu", copy=True)
+            if self.voxels:  # a volume is too large to copy
+                self._reduce(iteration_data(engine)[0], is_batch=True)
+                self._is_reduced = True
+            else:
+                self._raw = raw.detach().to("cpu", copy=True)
+
+    def _reduce(self, batch: Data, is_batch: bool = False) -> None:
+        assert self.voxels
+        required(batch, self.pred_key, "Set pred_key to the network's output.")
+        for data in self.voxels.cases(batch, self.pred_key, is_batch) or [batch]:
+            [case] = read_cases(data, None, self.demographics_key, self.policy.attributes)
+            [answers] = answer_cells(data, None, self.demographics_key, self.policy.findings)
+            if case.skipped or case.blank:
+                self._rows.append((case, torch.empty(0), CaseLabels(None, answers)))
+                continue
+            maps = self.voxels.maps(data, self.pred_key, case)
+            if (label := self.voxels.label(data, self.pred_key, self.label_key, case, maps)) is None and not answers:
+                raise InputError(
+                    f"{case.file or 'A case'} has no true mask under {self.label_key!r}. Give every case its mask's "
+                    "file or a label_<finding>, or set label_key."
+                )
+            self._rows.append((case, torch.from_numpy(maps.evidence), CaseLabels(label, answers)))
 
     def _collect(self, engine: Engine) -> None:
         items = iteration_data(engine)
+        if self.voxels:
+            for data in () if self._is_reduced else items:
+                self._reduce(data)
+            self._is_reduced = False
+            return
         raw, self._raw = self._raw, None
         if raw is None:  # an ensemble's output is made by its postprocessing
             outputs = [required(data, self.pred_key, "Set pred_key to the network's output.") for data in items]
@@ -152,13 +198,22 @@ class CalibrationSaver:
         if self.policy.one_per_patient and not any(case.patient_id for case in cases):
             warnings.warn("No case has a patient_id, so the rates are promised per image.", stacklevel=1)
         names = [case.file or f"case {case.id or number}" for number, case in enumerate(cases)]
-        given = self._read_scores.arrays(torch.stack(scores), self.classes)
-        try:
-            task, evidence, truth = TASKS[self.policy.task].of_arrays(self.policy, given, self._as_table(labels))
-        except InputError as error:  # it counts cases, which means nothing after shuffling and leaving out
-            raise InputError(re.sub(r"\bcase (\d+)\b", lambda match: names[int(match[1])], str(error))) from None
+        task, evidence, truth = self._read(torch.stack(scores), labels, names)
         scored = scored_cases(evidence, cases, fingerprint_of(self.model))
         return fit(task, replace(scored, where=names.__getitem__), truth)
+
+    def _read(
+        self, rows: torch.Tensor, labels: Sequence[CaseLabels], names: Sequence[str]
+    ) -> tuple[AnyTask, torch.Tensor, Truth]:
+        if self.voxels:
+            task = Segmentation.of_rows(self.voxels.policy, self.classes, rows, names.__getitem__)
+            texts = [None if one.label is None else "|".join(one.label) for one in labels]
+            return task, rows, task.truth(texts, names.__getitem__, as_columns([one.answers for one in labels]))
+        given = self._read_scores.arrays(rows, self.classes)
+        try:
+            return TASKS[self.policy.task].of_arrays(self.policy, given, self._as_table(labels))
+        except InputError as error:  # it counts cases, which means nothing after shuffling and leaving out
+            raise InputError(re.sub(r"\bcase (\d+)\b", lambda match: names[int(match[1])], str(error))) from None
 
     def _as_table(self, labels: Sequence[CaseLabels]) -> Columns | list[str]:
         texts = ["|".join(one.label or ()) for one in labels]

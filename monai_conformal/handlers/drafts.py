@@ -21,6 +21,7 @@ from monai_conformal.gate.release import apply_gate, is_closed, promise
 from monai_conformal.handlers.engines import iteration_data, sampler_of
 from monai_conformal.metrics.distributed import gather, is_distributed, is_first_rank
 from monai_conformal.transforms.data import (
+    NO_MASK_DRAFTS,
     NO_REGRESSION_DRAFTS,
     CaseMetadata,
     Data,
@@ -48,6 +49,8 @@ def case_drafts(data: Data, keys: DraftKeys, attributes: Sequence[str]) -> list[
         decided, _ = read_decisions(data, keys.decision)
         if any(one.decision.measurement for one in decided):
             raise InputError(NO_REGRESSION_DRAFTS)
+        if any(one.decision.structures for one in decided):
+            raise InputError(NO_MASK_DRAFTS)
         drafts = [
             replace(
                 draft, findings=one.decision.findings, confidence=one.decision.confidence, calibration=one.calibration

@@ -9,9 +9,12 @@ from monai_conformal.handlers.engines import iteration_data, sampler_of
 from monai_conformal.metrics.groups import (
     GroupCoverageMetric,
     GroupDisparityMetric,
+    GroupMaskRateMetric,
     GroupMetric,
     Groups,
     GroupSetSizeMetric,
+    MaskMeasure,
+    Measure,
     Reduction,
 )
 
@@ -96,6 +99,24 @@ class GroupSetSize(_GroupHandler):
         super().__init__(GroupSetSizeMetric(reduction, groups, decision_key, demographics_key=demographics_key))
 
 
+class GroupMaskRate(_GroupHandler):
+    """`GroupMaskRateMetric` as a handler. Each group's value is a further metric, such as `missed/sex=F`.
+
+    It takes that metric's arguments, and raises its errors.
+    """
+
+    def __init__(
+        self,
+        measure: MaskMeasure = "missed_voxels",
+        structure: str | None = None,
+        reduction: Reduction = "mean",
+        groups: Groups | None = None,
+        decision_key: str = "decision",
+        demographics_key: str = "demographics",
+    ) -> None:
+        super().__init__(GroupMaskRateMetric(measure, structure, reduction, groups, decision_key, demographics_key))
+
+
 class GroupDisparity(_GroupHandler):
     """`GroupDisparityMetric` as a handler.
 
@@ -106,7 +127,7 @@ class GroupDisparity(_GroupHandler):
 
     def __init__(
         self,
-        measure: Literal["coverage", "set_size"] = "coverage",
+        measure: Measure = "coverage",
         per: Literal["groups", "pairs"] = "groups",
         groups: Groups | None = None,
         decision_key: str = "decision",

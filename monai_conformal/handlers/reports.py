@@ -20,13 +20,13 @@ from monai_conformal.reports.report import ModelInfo
 from monai_conformal.reports.study import assemble_study
 from monai_conformal.tables.names import yes_or_no
 from monai_conformal.transforms.data import CaseMetadata, read_cases
-from monai_conformal.transforms.decision import read_decisions
+from monai_conformal.transforms.decision import PackedDecision, read_decisions
 
 logger = get_logger(__name__)
 
 
 class ReportSaver:
-    """Write the SR, the picture and the JSON of each study when a run ends, however its images were batched.
+    """Write the SR, the picture, the JSON and any SEG of each study when a run ends, however it was batched.
 
     It needs `ReadDemographicsd` in the preprocessing and `ConformalDecisiond` in the postprocessing. Skipped images
     are counted, and their study's report says that they were not assessed.
@@ -68,7 +68,7 @@ class ReportSaver:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
 
     def _reset(self) -> None:
-        self._rows: list[tuple[CaseMetadata, Decision]] = []
+        self._rows: list[tuple[CaseMetadata, PackedDecision]] = []
 
     def _collect(self, engine: Engine) -> None:
         for data in iteration_data(engine):
@@ -78,7 +78,7 @@ class ReportSaver:
                 raise InputError("ReportSaver and ConformalDecisiond have different calibrations. Give both the same.")
             if not all(case.skipped or (case.rules and case.study_uid) for case in cases):
                 raise InputError("Reports need DICOM images, and ReadDemographicsd in the preprocessing.")
-            self._rows += zip(cases, (record.decision for record in records), strict=True)
+            self._rows += zip(cases, records, strict=True)
 
     def _save(self, engine: Engine) -> None:
         rows, kept = gather(self._rows, [case.file for case, _ in self._rows], sampler_of(engine))
@@ -96,7 +96,7 @@ class ReportSaver:
         if errors:
             raise InputError(f"Not every study has a whole report. {listed(errors)}")
 
-    def _write(self, study: Sequence[tuple[CaseMetadata, Decision]]) -> list[InputError]:
+    def _write(self, study: Sequence[tuple[CaseMetadata, PackedDecision]]) -> list[InputError]:
         """One study's failure must not cost the others their reports."""
         decided = {frozenset(map(Path, case.files or [case.file])): (case, decision) for case, decision in study}
 
@@ -105,7 +105,7 @@ class ReportSaver:
                 return InputError(f"{gathered.files[0]}: was not scored as one whole case. Give each case once.")
             case, decision = row
             is_blank = case.blank is None and is_blank_case(case.files or [case.file], case.kind)
-            return Note("blank") if is_blank else decision  # of the loaders, only ours have looked
+            return Note("blank") if is_blank else decision.whole()  # of the loaders, only ours have looked
 
         files = {file for own in decided for file in own} | {Path(file) for case, _ in study for file in case.others}
         rules = next(case.rules for case, _ in study if case.rules)

@@ -1,5 +1,10 @@
-"""Coverage, set size and disparity per group, for a loop of your own. `handlers` has them for MONAI's engines."""
+"""Coverage, set size, mask rates and disparity per group, for your own loop. `handlers` has them for engines."""
 
-from monai_conformal.metrics.groups import GroupCoverageMetric, GroupDisparityMetric, GroupSetSizeMetric
+from monai_conformal.metrics.groups import (
+    GroupCoverageMetric,
+    GroupDisparityMetric,
+    GroupMaskRateMetric,
+    GroupSetSizeMetric,
+)
 
-__all__ = ["GroupCoverageMetric", "GroupDisparityMetric", "GroupSetSizeMetric"]
+__all__ = ["GroupCoverageMetric", "GroupDisparityMetric", "GroupMaskRateMetric", "GroupSetSizeMetric"]

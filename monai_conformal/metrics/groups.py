@@ -3,25 +3,29 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from math import isnan, nan
-from typing import Any, Literal, NamedTuple
+from statistics import fmean
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from monai.metrics import Metric
 from monai.utils import ensure_tuple
 
 from monai_conformal.calibration.decision import Decision
-from monai_conformal.errors import InputError
+from monai_conformal.errors import InputError, listed
 from monai_conformal.metrics.distributed import gather
 from monai_conformal.settings import validated
 from monai_conformal.stats.metrics import disparity, share_by_group
 from monai_conformal.tables.groups import Grouping, as_columns, assign_groups
 from monai_conformal.tasks import bare_task
+from monai_conformal.tasks.records import GOOD_ACCEPTED, SIZE_COVERAGE, WRONGLY_ACCEPTED
 from monai_conformal.tasks.truth import NO_ANSWER, read_answers
 from monai_conformal.transforms.data import Data, read_cases, read_labels
-from monai_conformal.transforms.decision import read_decisions
+from monai_conformal.transforms.decision import ACCEPTED, PackedDecision, read_decisions
 
 Groups = Sequence[Grouping | Mapping[str, Any] | str] | str
 Reduction = Literal["mean", "min", "max"]
+MaskMeasure = Literal["missed_voxels", "size_coverage", "accepted", "wrongly_accepted", "good_accepted"]
+Measure = Literal["coverage", "set_size", MaskMeasure]
 
 
 def compute_group_means(
@@ -56,15 +60,17 @@ class _Row(NamedTuple):
 class GroupMetric(Metric):
     """Accumulates one value per case, from the dictionaries that `ConformalDecisiond` returns."""
 
+    structure: str | None = None
+
     def __init__(
         self,
-        measure: Literal["coverage", "set_size"],
+        measure: Measure,
         groups: Groups | None,
         decision_key: str,
         label_key: str,
         demographics_key: str,
     ) -> None:
-        self.measure = _one_of("measure", measure, ("coverage", "set_size"))
+        self.measure = _one_of("measure", measure, get_args(Measure))
         self.groupings = (
             None if groups is None else [validated(group, Grouping, "groups") for group in ensure_tuple(groups)]
         )
@@ -86,7 +92,9 @@ class GroupMetric(Metric):
         cases = read_cases(data, count, self.demographics_key, [group.attribute for group in self.groupings or ()])
         task = bare_task(records[0].task, records[0].classes)
         batch = task.as_batch([record.decision for record in records])
-        if self.measure == "coverage":
+        if self.measure != "set_size" and (self.measure != "coverage" or task.structures):
+            values = [*map(self._rate, records, (case.skipped for case in cases))]
+        elif self.measure == "coverage":
             findings = records[0].decision.findings
             labels = read_labels(data, count, self.label_key, self.demographics_key, task, findings)
             truth = task.truth([None if one.label is None else "|".join(one.label) for one in labels], "case {}".format)
@@ -99,7 +107,20 @@ class GroupMetric(Metric):
             values = task.sizes(batch).double().tolist()
         for case, value, record in zip(cases, values, records, strict=True):
             group = record.decision.group if self.groupings is None else case.attributes
-            self._rows.append(_Row(case.id, value, group, bool(case.skipped) or isnan(value)))
+            self._rows.append(_Row(case.id, value, group, bool(case.skipped)))
+
+    def _rate(self, record: PackedDecision, skipped: str) -> float:
+        """The mean over the structures for which the case counts."""
+        if not (names := record.decision.structures):
+            raise InputError(f"Only a segmentation has {self.measure}. Measure coverage or set_size.")
+        if self.structure and self.structure not in names:
+            raise InputError(f"structure is {self.structure!r}. Give one of {listed(names, 20)}.")
+        if not (record.has_true_mask or skipped or self.measure == ACCEPTED):
+            raise InputError(
+                f"{self.measure} needs each case's true mask. Give ConformalDecisiond its key as label_key."
+            )
+        rates = record.rates.get(SIZE_COVERAGE if self.measure == "coverage" else self.measure, {})
+        return fmean([rate for name, rate in rates.items() if self.structure in (None, name)] or [nan])
 
     def aggregate(self, sampler: object = None) -> GroupResult:
         """Measure the cases of all ranks, each of which must call this.
@@ -114,7 +135,11 @@ class GroupMetric(Metric):
             InputError: there is no case that was not skipped.
         """
         rows, kept = gather(self._rows, [row.id for row in self._rows], sampler)
-        kept = [index for index in kept if not rows[index].skipped]
+        seen = [index for index in kept if not rows[index].skipped]
+        kept = [index for index in seen if not isnan(rows[index].value)]
+        per_case = torch.full((len(rows),), torch.nan, dtype=torch.float64)
+        if seen and not kept and self.measure in (WRONGLY_ACCEPTED, GOOD_ACCEPTED):  # no mask was accepted, or good
+            return GroupResult(nan, {}, per_case)
         if not kept:
             raise InputError("There is no case to measure. Check the data, its labels and the selection.")
         values = torch.tensor([rows[index].value for index in kept], dtype=torch.float64)
@@ -123,7 +148,6 @@ class GroupMetric(Metric):
             numbers, found = assign_groups(self.groupings, as_columns(groups), len(groups))
             groups = [found[number] for number in numbers.tolist()]
         per_group = compute_group_means(values, groups)
-        per_case = torch.full((len(rows),), torch.nan, dtype=torch.float64)
         per_case[kept] = values
         means = torch.tensor(list(per_group.values()), dtype=torch.float64)
         return GroupResult(float(self._reduce(values, means)), per_group, per_case)
@@ -133,7 +157,7 @@ class GroupMetric(Metric):
 
 
 class _MeanMetric(GroupMetric):
-    _measure: Literal["coverage", "set_size"]
+    _measure: Measure
 
     def __init__(
         self,
@@ -156,7 +180,7 @@ class GroupCoverageMetric(_MeanMetric):
     """The share of cases whose set holds the true class, or all true labels, for which nothing is promised.
 
     In a regression it is the share whose interval holds the true value. A case without an interval excludes nothing,
-    and so is covered.
+    and so is covered. In a segmentation the same goes for the structures' sizes.
 
     A case with `label_<finding>` keys and no label does not count, unless the calibration had no label either. It is
     then covered if no finding that it has is ruled out.
@@ -191,17 +215,48 @@ class GroupCoverageMetric(_MeanMetric):
 class GroupSetSizeMetric(_MeanMetric):
     """The mean number of classes in a set. It takes the arguments of `GroupCoverageMetric`, and reads no label.
 
-    In a regression it is the mean width of the intervals, and a case without one does not count.
+    In a regression it is the mean width of the intervals, and a case without one does not count. In a
+    segmentation it is the mean factor by which a size's upper bound exceeds it.
     """
 
     _measure = "set_size"
+
+
+class GroupMaskRateMetric(_MeanMetric):
+    """A segmentation's rates, from what `ConformalDecisiond` found when it compared each case with its true mask.
+
+    Args:
+        measure: "missed_voxels" is the share of a true structure outside the possible mask, bounded from above as in
+            `evaluate`. "size_coverage" is the share of sizes inside their intervals. "accepted" is the share of masks
+            that are accepted, "wrongly_accepted" that of bad masks among those, and "good_accepted" the share of good
+            masks that are accepted. The last two are NaN without any such mask.
+        structure: by default each case's mean over its structures. The promises are for single ones.
+
+    The other arguments are those of `GroupCoverageMetric`.
+
+    Raises:
+        InputError: `measure` or `reduction` is not known. When called: the task is another, or a true mask is missing.
+    """
+
+    def __init__(
+        self,
+        measure: MaskMeasure = "missed_voxels",
+        structure: str | None = None,
+        reduction: Reduction = "mean",
+        groups: Groups | None = None,
+        decision_key: str = "decision",
+        demographics_key: str = "demographics",
+    ) -> None:
+        _one_of("measure", measure, get_args(MaskMeasure))
+        self._measure, self.structure = measure, structure
+        super().__init__(reduction, groups, decision_key, demographics_key=demographics_key)
 
 
 class GroupDisparityMetric(GroupMetric):
     """The sum of the absolute differences between all pairs of groups, per group or per pair.
 
     Args:
-        measure: "coverage" or "set_size".
+        measure: "coverage", "set_size", or one of `GroupMaskRateMetric`'s.
         per: divide by the number of "groups", as Lu et al.'s equation does, or of "pairs", as their code does.
 
     The other arguments are those of `GroupCoverageMetric`.
@@ -212,7 +267,7 @@ class GroupDisparityMetric(GroupMetric):
 
     def __init__(
         self,
-        measure: Literal["coverage", "set_size"] = "coverage",
+        measure: Measure = "coverage",
         per: Literal["groups", "pairs"] = "groups",
         groups: Groups | None = None,
         decision_key: str = "decision",

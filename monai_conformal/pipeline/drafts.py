@@ -25,7 +25,7 @@ from monai_conformal.models.model import Model
 from monai_conformal.notes import Note
 from monai_conformal.reports.report import Report, ReportedDraft
 from monai_conformal.tasks.base import AnyTask
-from monai_conformal.transforms.data import NO_REGRESSION_DRAFTS
+from monai_conformal.transforms.data import NO_MASK_DRAFTS, NO_REGRESSION_DRAFTS
 
 if TYPE_CHECKING:
     from monai_conformal.models.drafter import BundleDrafter
@@ -56,6 +56,8 @@ class Drafted:
 
 
 def _check_draftable(calibration: Calibration) -> None:
+    if calibration.policy.has_masks:
+        raise InputError(NO_MASK_DRAFTS)
     if not calibration.policy.has_logits:
         raise InputError(NO_REGRESSION_DRAFTS)
 

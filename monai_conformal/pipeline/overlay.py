@@ -1,7 +1,7 @@
 """What the overlays in configs/ call: calibration and decisions inside a bundle's own evaluator."""
 
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import IterationEvents, SupervisedEvaluator
 from monai.transforms import Compose, Transform
+from monai.transforms.utils import reset_ops_id
 from monai.utils import CommonKeys, ensure_tuple
 
 from monai_conformal.calibration.calibration import Calibration
@@ -27,7 +28,7 @@ from monai_conformal.models.fingerprint import check_preprocessing, read_inferen
 from monai_conformal.models.model import Model
 from monai_conformal.models.readers import is_dicom
 from monai_conformal.pipeline.first_studies import mark_first_studies
-from monai_conformal.pipeline.labels import LabelTable
+from monai_conformal.pipeline.labels import MASK, LabelTable
 from monai_conformal.pipeline.study import check_names_model, model_info
 from monai_conformal.tables.groups import FIRST_STUDY
 from monai_conformal.tables.names import comparable
@@ -35,6 +36,7 @@ from monai_conformal.tasks import TASKS, as_policy
 from monai_conformal.tasks.records import Arrays
 from monai_conformal.tasks.truth import is_answer_column
 from monai_conformal.transforms import ConformalDecisiond, ReadDemographicsd
+from monai_conformal.transforms.data import Data
 from monai_conformal.transforms.decision import read_decisions
 
 _LOGITS, _DECISION = "conformal_logits", "decision"
@@ -66,16 +68,15 @@ class Overlay:
         self.model = Model(bundle_root, "cpu", self.policy, (fitted.columns or fitted.classes) if fitted else ())
         check_preprocessing(preprocessing, read_inference_config(self.model.root))
         self.key, self.classes = self.model.preparation.key, self.model.classes
-        if (
-            self.policy.has_logits and len(self.classes) == 1
-        ):  # the one score of a binary task is that of the second class
+        if self.policy.has_logits and not self.policy.has_masks and len(self.classes) == 1:
+            # The one score of a binary task is that of the second class.
             task, *_ = TASKS[self.policy.task].of_arrays(self.policy, Arrays([[0.0]], None, self.classes), [0])
             self.classes = task.output_classes()
         told = ReadDemographicsd(
             self.key, self.policy.attributes, selection=self.model.selection, input=self.model.input
         )
         told.evens_polarity = self.model.evens_polarity
-        self.transform = Compose([told, self.model.preparation])
+        self.transform = Compose([told, self.model.preparation, *[_invertible] * self.policy.has_masks])
 
     def cases(self, folder: str | Path, labels: str | Path | None = None) -> list[dict[Hashable, Any]]:
         """Gather the DICOM cases under a folder that pass the bundle's selection.
@@ -83,7 +84,7 @@ class Overlay:
         Args:
             folder: searched recursively.
             labels: a table of labels and attributes, which is joined as by `infer`. With it, each case also gets
-                `first_study` as there.
+                `first_study` as there. A segmentation's has the column `mask`.
 
         Returns:
             The data of a MONAI dataset.
@@ -93,14 +94,16 @@ class Overlay:
         if not labels:
             return list(own.values())
         table = LabelTable(Path(labels))
-        if not self.policy.has_logits:
+        if self.policy.has_masks:
+            table.read_as_masks()
+        elif not self.policy.has_logits:
             table.read_as_numbers()
         table.check_answers(self.policy.findings or self.classes)
         found = [case for case, _ in selected]
         labelled = table.attach(found, Path(folder))
         if FIRST_STUDY not in table.columns:
             mark_first_studies(labelled, found)
-        wanted = ("label", "patient_id", *self.policy.attributes)
+        wanted = (MASK if self.policy.has_masks else "label", "patient_id", *self.policy.attributes)
         carried = [FIRST_STUDY, *(name for name in table.columns if name in wanted or is_answer_column(name))]
         data: list[dict[Hashable, Any]] = [
             {name: case.attributes.get(name, "") for name in carried} | own[case.id] for case in labelled
@@ -119,14 +122,18 @@ class Overlay:
 
         Args:
             evaluator: the bundle's own.
-            label_key: where the data holds the true class or value.
+            label_key: where the data holds the true class or value, or the true mask's file, which may also be `mask`.
 
         Raises:
             InputError: the run's weights are not the bundle's, or as `CalibrationSaver`.
         """
         fingerprint = self._fingerprint(evaluator)
         self._take_logits(evaluator)
+        if self.policy.has_masks and any(MASK in case and label_key not in case for case in _data(evaluator)):
+            label_key = MASK
         saver = CalibrationSaver(self.policy, self.path, self.classes, fingerprint, "logits", _LOGITS, label_key)
+        if saver.voxels:
+            saver.voxels.segment, saver.voxels.image_key = self.model.segment, self.key
         saver.attach(evaluator)
         evaluator.run()
 
@@ -146,8 +153,17 @@ class Overlay:
         calibration.check_model(fingerprint)
         classes = model.classes if len(model.classes) == len(calibration.classes) else None
         decide = ConformalDecisiond(
-            _LOGITS, calibration=calibration, model=fingerprint, scores="logits", classes=classes
+            _LOGITS,
+            calibration=calibration,
+            model=fingerprint,
+            scores="logits",
+            classes=classes,
+            label_key=None,
+            masks_key=None,
+            possible_key=None,
         )
+        if voxels := decide.deciders[0].voxels:
+            voxels.segment, voxels.image_key = model.segment, self.key
         records: list[DecisionRecord] = []
 
         def add_decisions(engine: Any) -> None:
@@ -167,8 +183,7 @@ class Overlay:
             write_text(Path(output_dir, "decisions.jsonl"), "".join(json.dumps(rows[row]) + "\n" for row in kept))
 
     def _files(self, evaluator: SupervisedEvaluator) -> list[str]:
-        data = evaluator.data_loader.dataset.data  # type: ignore[union-attr]
-        return [ensure_tuple(case[self.key])[0] for case in data]
+        return [ensure_tuple(case[self.key])[0] for case in _data(evaluator)]
 
     def _fingerprint(self, evaluator: SupervisedEvaluator) -> str:
         return self.model.preparation.fingerprint_on(self._files(evaluator), self.model.fingerprint)
@@ -183,14 +198,44 @@ class Overlay:
                     "results would not hold for that bundle. Put the checkpoint there, and use no override."
                 )
 
-        def infer(inputs: torch.Tensor, network: torch.nn.Module) -> torch.Tensor:
+        def infer(inputs: torch.Tensor, network: torch.nn.Module) -> Any:
             state: Any = evaluator.state
             output = self.model.run(inputs, network)
+            if self.policy.has_masks:  # `segment` takes the network's own output
+                state.output[_LOGITS] = output.raw
+                return inferer.taken()
             state.output[_LOGITS] = output.logits
             if output.outlier_scores is not None:
                 state.batch[OUTLIER_KEY] = output.outlier_scores
             return output.raw
 
+        if self.policy.has_masks:
+            inferer = self.model.inferer = _Remembering(self.model.inferer)
         evaluator.add_event_handler(Events.EPOCH_STARTED, check_weights)
         evaluator.inferer = infer  # type: ignore[assignment]
         evaluator.amp = False  # as in `report` and `serve`
+
+
+class _Remembering:
+    """An inferer whose last outputs can be had. A model picks one of several, and a postprocessing expects them all."""
+
+    def __init__(self, inferer: Any) -> None:
+        self._inferer, self.roi_size = inferer, getattr(inferer, "roi_size", None)
+        self._outputs: Any = None
+
+    def __call__(self, inputs: torch.Tensor, network: torch.nn.Module) -> Any:
+        self._outputs = self._inferer(inputs, network)
+        return self._outputs
+
+    def taken(self) -> Any:
+        outputs, self._outputs = self._outputs, None
+        return outputs
+
+
+def _invertible(data: Data) -> Any:
+    """The run's `Invertd` holds another copy of the preprocessing than the model's, which made this case."""
+    return reset_ops_id(data)
+
+
+def _data(evaluator: SupervisedEvaluator) -> Sequence[Data]:
+    return list(evaluator.data_loader.dataset.data)  # type: ignore[union-attr]

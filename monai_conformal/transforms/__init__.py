@@ -1,7 +1,8 @@
-"""MONAI transforms: load DICOM, read demographics, and add the prediction set and findings."""
+"""MONAI transforms: load DICOM, read demographics, and add the prediction set, masks and findings."""
 
 from monai_conformal.transforms.decision import ConformalDecision, ConformalDecisiond
 from monai_conformal.transforms.io import DicomReader, LoadDicom, LoadDicomd, LoadDicomVolumed, ReadDemographicsd
+from monai_conformal.transforms.voxels import TrackedCompose
 
 __all__ = [
     "ConformalDecision",
@@ -11,4 +12,5 @@ __all__ = [
     "LoadDicomVolumed",
     "LoadDicomd",
     "ReadDemographicsd",
+    "TrackedCompose",
 ]

@@ -28,6 +28,7 @@ BLANK_KEY = "is_blank"
 EVEN_POLARITY_KEY = "has_even_polarity"  # in the metadata of an image that our reader gave
 _TRAITS = ("age", *SCOPE_COLUMNS)
 NO_REGRESSION_DRAFTS = "Reports are not drafted for a regression, since no gate checks a number. Leave out the drafter."
+NO_MASK_DRAFTS = "Reports are not drafted for a segmentation, since no gate checks a size. Leave out the drafter."
 _TEXT_REMEDY = "Set pred_key to an output that holds a string per case, or a dictionary with that under 'draft'."
 
 Data = Mapping[Hashable, Any]
@@ -103,12 +104,7 @@ def read_labels(
     data: Data, count: int | None, key: Hashable, demographics_key: Hashable, task: AnyTask, findings: Collection[str]
 ) -> list[CaseLabels]:
     """Each case's labels. Beside a `label_<finding>`, the label may be absent or empty."""
-    own = split(_answers(data, findings), count, "")
-    told = (_parsed(one, demographics_key) for one in split(data.get(demographics_key, {}), count, demographics_key))
-    answers = [
-        {name: cell_text(_unwrapped(cell)) for name, cell in (keys | _answers(demographics, findings)).items()}
-        for keys, demographics in zip(own, told, strict=True)
-    ]
+    answers = answer_cells(data, count, demographics_key, findings)
     if data.get(key) is None and all(answers):
         return [CaseLabels(None, each) for each in answers]
     remedy = "Give every case its true class or a label_<finding>, or set label_key."
@@ -116,6 +112,18 @@ def read_labels(
     return [
         CaseLabels(None if each and may_be_blank and not cell_text(_unwrapped(label)) else task.label_of(label), each)
         for label, each in zip(split(required(data, key, remedy), count, key), answers, strict=True)
+    ]
+
+
+def answer_cells(
+    data: Data, count: int | None, demographics_key: Hashable, findings: Collection[str]
+) -> list[dict[str, str]]:
+    """Each case's `label_<finding>` cells, by finding."""
+    own = split(_answers(data, findings), count, "")
+    told = (_parsed(one, demographics_key) for one in split(data.get(demographics_key, {}), count, demographics_key))
+    return [
+        {name: cell_text(_unwrapped(cell)) for name, cell in (keys | _answers(demographics, findings)).items()}
+        for keys, demographics in zip(own, told, strict=True)
     ]
 
 

@@ -1,4 +1,4 @@
-"""Transforms that turn a network's outputs into the prediction set or interval, and findings."""
+"""Transforms that turn a network's outputs into the prediction set, interval or masks, and findings."""
 
 import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -14,18 +14,26 @@ from monai.utils import convert_to_tensor, ensure_tuple
 
 from monai_conformal.calibration.calibration import Calibration, as_calibration
 from monai_conformal.calibration.decision import Decision, decide, undecided
+from monai_conformal.calibration.masks import decide_maps
 from monai_conformal.dicom.pixels import TREATMENT
 from monai_conformal.errors import InputError, listed
 from monai_conformal.fingerprints import network_fingerprint
 from monai_conformal.notes import Note
 from monai_conformal.tables.names import as_text, comparable
 from monai_conformal.tasks.logit_guard import LogitGuard
-from monai_conformal.tasks.records import Arrays, Measurement
+from monai_conformal.tasks.mask_inputs import structures_of
+from monai_conformal.tasks.policy import Policy
+from monai_conformal.tasks.records import QUOTED_AS_GAIN, Arrays, Measurement
+from monai_conformal.tasks.segmentation_policy import SegmentationPolicy
+from monai_conformal.tasks.voxels import ScoreMaps
 from monai_conformal.transforms.data import CaseMetadata, Data, read_cases, required, scored_cases
+from monai_conformal.transforms.voxels import SentMasks, VoxelReader, as_channels
 
 ScoreKind = Literal["logits", "probabilities"]
 ModelIdentity = str | torch.nn.Module | Callable[[], str]
+Rates = dict[str, dict[str, float]]  # by measure and structure, as people quote them
 
+ACCEPTED = "accepted"
 _REMEDY = (
     "Take them before Activationsd and AsDiscreted, and before any argmax. If the network itself gives probabilities, "
     "set scores='probabilities'; if these really are logits, set scores='logits'."
@@ -77,6 +85,27 @@ def fingerprint_of(model: ModelIdentity | None) -> str | None:
     return model() if callable(model) else model
 
 
+def voxel_reader(
+    policy: Policy,
+    classes: Sequence[str],
+    model: ModelIdentity | None,
+    scores: ScoreKind | None,
+    postprocessing: Any,
+    image_key: Hashable,
+) -> VoxelReader | None:
+    """None unless the policy is a segmentation's."""
+    if not isinstance(policy, SegmentationPolicy):
+        if postprocessing is not None:
+            raise InputError("`postprocessing` makes a segmentation's own masks. For this task, leave it out.")
+        return None
+    if callable(model) and not isinstance(model, torch.nn.Module):
+        raise InputError(
+            "A segmentation bundle's fingerprint covers its postprocessing, which is not checked here. Run the bundle "
+            "with the overlays calibrate.yaml and predict.yaml, or give the network as `model`."
+        )
+    return VoxelReader(policy, structures_of(policy, classes), scores == "probabilities", postprocessing, image_key)
+
+
 Demographics = str | Mapping[str, Any]
 
 
@@ -91,6 +120,8 @@ class ConformalDecision(Transform):
             don't look so are refused; "logits" switches that check off.
         classes: the network's classes, if they are in another order than the calibration's. A calibration whose
             policy ordered them otherwise than its scores needs them. For a regression, the names of its outputs.
+        postprocessing: in a segmentation, dictionary transforms that make the model's own mask from `pred`, as given
+            when calibrating. By default it is the argmax, or where a sigmoid is above a half.
 
     Raises:
         InputError: `classes` are not the calibration's, or the calibration names a model and `model` is not given.
@@ -110,6 +141,7 @@ class ConformalDecision(Transform):
         model: ModelIdentity | None = None,
         scores: ScoreKind | None = None,
         classes: Sequence[str] | None = None,
+        postprocessing: Any = None,
     ) -> None:
         self.calibration = as_calibration(calibration)
         if self.calibration.model and model is None:
@@ -117,19 +149,27 @@ class ConformalDecision(Transform):
                 f"This calibration holds only for the model {self.calibration.model}. Say which model is run: give "
                 "`model` as it was given when calibrating (the network, a BundleFingerprint or the fingerprint)."
             )
-        known = self.calibration.classes
+        known, policy = self.calibration.classes, self.calibration.policy
+        self.voxels = voxel_reader(policy, classes or known, model, scores, postprocessing, "image")
+        if self.voxels and _spelled_as(self.voxels.classes, known) != known:
+            raise InputError(f"The structures must be in the calibration's order: {listed(known, 20)}.")
+        classes = None if self.voxels else classes
         self.classes = self.calibration.task.output_classes() if classes is None else _spelled_as(classes, known)
         self.model = model
-        self._read_scores = ScoreReader(scores, len(known), self.calibration.policy.has_logits)
+        self._read_scores = ScoreReader(scores, len(known), policy.has_logits)
 
     def __call__(
-        self, data: NdarrayOrTensor, demographics: Demographics | Sequence[Demographics] | None = None
+        self,
+        data: NdarrayOrTensor,
+        demographics: Demographics | Sequence[Demographics] | None = None,
+        spacing: Sequence[float] | None = None,
     ) -> Decision | list[Decision]:
         """Decide a case or a batch.
 
         Args:
-            data: scores of shape (classes,), or (cases, classes).
+            data: scores of shape (classes,), or (cases, classes). A segmentation's have spatial axes after those.
             demographics: the case's attributes or `ReadDemographicsd`'s string; for a batch, one per case.
+            spacing: a voxel's lengths in mm, for a segmentation's scores that did not come through `TrackedCompose`.
 
         Returns:
             A decision, or for a batch a list of them.
@@ -138,7 +178,17 @@ class ConformalDecision(Transform):
             InputError: the scores have another shape or are no logits, the model is not the calibration's, or an
                 attribute that the policy groups by is missing.
         """
-        return self._decide(data, {"demographics": {} if demographics is None else demographics}, "demographics")
+        told: Data = {"demographics": {} if demographics is None else demographics}
+        if not self.voxels:
+            return self._decide(data, told, "demographics")
+        scores: Data = {"pred": data}
+        batch = self.voxels.cases(scores, "pred")
+        cases = read_cases(told, len(batch) if batch else None, "demographics", self.calibration.policy.attributes)
+        decisions = [
+            self._segment({**one, "spacing": spacing}, "pred", case)[0]
+            for one, case in zip(batch or [scores], cases, strict=True)
+        ]
+        return decisions if batch else decisions[0]
 
     @cached_property
     def _fingerprint(self) -> str | None:
@@ -156,6 +206,13 @@ class ConformalDecision(Transform):
         decisions = list(map(self._finished, decided, cases, reasons))
         return decisions[0] if count is None else decisions
 
+    def _segment(self, data: Data, key: Hashable, case: CaseMetadata) -> tuple[Decision, ScoreMaps]:
+        assert self.voxels
+        withheld = _reason_to_withhold(self.calibration, case)
+        maps, told = self.voxels.maps(data, key, case, bool(withheld)), scored_cases(torch.empty(1), [case], None)
+        [decision] = decide_maps(self.calibration, [maps], attributes=told.attributes, model=self._fingerprint)
+        return self._finished(decision, case, withheld), maps
+
     def _finished(self, decision: Decision, case: CaseMetadata, withheld: Note | None) -> Decision:
         # A transform can't probe the network, so it decides nothing until a score shows that they are logits.
         if decision.probabilities is not None and not self._read_scores.guard.is_settled:
@@ -171,13 +228,21 @@ class ConformalDecisiond(MapTransform):
     was not decollated, a list of them. An image marked as blank by `LoadDicomd`, or as skipped by
     `ReadDemographicsd`, or one outside the calibration's scope, comes out `non_diagnostic`.
 
+    A segmentation also gets `masks` and `possible`: tensors on the source's grid with a channel per structure, which
+    `SaveImaged` can write. Without grounds, a channel of `masks` is all 0, and one of `possible` all 1.
+
     Args:
         keys: the network's output, which is left as it is.
         calibration: a calibration or its file.
-        model: as for `ConformalDecision`, like `scores` and `classes`.
+        model: as for `ConformalDecision`, like `scores`, `classes` and `postprocessing`.
         demographics_key: `ReadDemographicsd`'s string. What that lacks is read from the key of the same name.
         output_key: where to store the decision, one for each of `keys`.
         allow_missing_keys: leave out a key that the data lacks.
+        image_key: in a segmentation, the network's input, as `TrackedCompose` left it.
+        label_key: in a segmentation, the true mask or its file. If the data has it, the decision gets the `rates`
+            that the metrics read.
+        masks_key: where to store a segmentation's own masks, one for each of `keys`. None leaves them out.
+        possible_key: likewise its possible masks.
 
     Raises:
         InputError: as `ConformalDecision`, or if two keys share an `output_key`.
@@ -203,23 +268,55 @@ class ConformalDecisiond(MapTransform):
         demographics_key: str = "demographics",
         output_key: KeysCollection = "decision",
         allow_missing_keys: bool = False,
+        postprocessing: Any = None,
+        image_key: Hashable = "image",
+        label_key: Hashable | None = "label",
+        masks_key: KeysCollection | None = "masks",
+        possible_key: KeysCollection | None = "possible",
     ) -> None:
         super().__init__(keys, allow_missing_keys)
         self.output_keys = ensure_tuple(output_key)
         if len(set(self.output_keys)) != len(self.keys):
             raise InputError(f"There are {len(self.keys)} keys. Give each an output_key of its own.")
-        self.deciders = [ConformalDecision(calibration, model, scores, classes) for _ in self.keys]
-        self.demographics_key = demographics_key
+        self.deciders = [ConformalDecision(calibration, model, scores, classes, postprocessing) for _ in self.keys]
+        self.demographics_key, self.label_key = demographics_key, label_key
+        self._mask_keys = [
+            ensure_tuple(names) if names else [None] * len(self.keys) for names in (masks_key, possible_key)
+        ]
+        for voxels in filter(None, (decider.voxels for decider in self.deciders)):
+            voxels.image_key = image_key
+            if any(names and len(set(ensure_tuple(names))) != len(self.keys) for names in (masks_key, possible_key)):
+                raise InputError(f"There are {len(self.keys)} keys. Give each its own masks_key and possible_key.")
 
     def __call__(self, data: Data) -> dict[Hashable, Any]:
         result = dict(data)
         for key, output_key, decider in self.key_iterator(result, self.output_keys, self.deciders):
+            if decider.voxels:
+                stored = [output_key, *(names[self.keys.index(key)] for names in self._mask_keys)]
+                batch = decider.voxels.cases(data, key)
+                each = [self._segment(decider, case, key, stored) for case in batch or [data]]
+                result |= {name: [one[name] for one in each] for name in each[0]} if batch else each[0]
+                continue
             decided = decider._decide(data[key], data, self.demographics_key)
             if isinstance(decided, Decision):
                 result[output_key] = _packed(decided, decider)
             else:
                 result[output_key] = [_packed(decision, decider) for decision in decided]
         return result
+
+    def _segment(
+        self, decider: ConformalDecision, data: Data, key: Hashable, stored: Sequence[Hashable | None]
+    ) -> dict[Hashable, Any]:
+        """What one case gets under the keys for its decision, its own masks and its possible ones."""
+        assert decider.voxels
+        [case] = read_cases(data, None, self.demographics_key, decider.calibration.policy.attributes)
+        decision, maps = decider._segment(data, key, case)
+        label = None if case.skipped else decider.voxels.label(data, key, self.label_key, case, maps)
+        added: dict[Hashable, Any] = {stored[0]: _packed(decision, decider, label)}
+        for name, masks, without_grounds in zip(stored[1:], (decision.masks, decision.possible), (0, 1), strict=True):
+            if name is not None:
+                added[name] = as_channels(masks, without_grounds, decider.voxels.files(data, key, case))
+        return added
 
 
 def _reason_to_withhold(calibration: Calibration, case: CaseMetadata) -> Note | None:
@@ -232,13 +329,24 @@ def _reason_to_withhold(calibration: Calibration, case: CaseMetadata) -> Note | 
 
 
 class PackedDecision(NamedTuple):
-    """What `ConformalDecisiond` stores: a decision, the network's classes, and what tells of the calibration."""
+    """What `ConformalDecisiond` stores: a decision, the network's classes, and what tells of the calibration.
+
+    A segmentation's `decision` lacks its masks, which stay compressed until `whole` is called.
+    """
 
     decision: Decision
     classes: tuple[str, ...]
     task: str
     calibration: str
     has_label: bool
+    rates: Rates
+    has_true_mask: bool
+    masks: tuple[SentMasks, ...]
+
+    def whole(self) -> Decision:
+        if not self.masks:
+            return self.decision
+        return replace(self.decision, masks=self.masks[0].opened(), possible=self.masks[1].opened())
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -246,9 +354,15 @@ class PackedDecision(NamedTuple):
         record |= {"set": tuple(record["set"]), "notes": tuple(map(Note.stored, record["coded_notes"]))}
         interval = tuple(record["interval"]) if record.get("interval") else None
         record["measurement"] = Measurement(record["estimate"], interval) if "estimate" in record else None
-        decision = Decision(**{field.name: record[field.name] for field in fields(Decision) if field.name in record})
         return cls(
-            decision, tuple(record["classes"]), record["task"], record["calibration"], record.get("has_label", True)
+            Decision(**{field.name: record[field.name] for field in fields(Decision) if field.name in record}),
+            tuple(record["classes"]),
+            record["task"],
+            record["calibration"],
+            record.get("has_label", True),
+            record.get("rates", {}),
+            record.get("has_true_mask", False),
+            tuple(SentMasks(*one) for one in record.get("compressed_masks", ())),
         )
 
 
@@ -258,14 +372,31 @@ def read_decisions(data: Data, key: Hashable) -> tuple[list[PackedDecision], int
     return list(map(PackedDecision.parse, ensure_tuple(packed))), None if isinstance(packed, str) else len(packed)
 
 
-def _packed(decision: Decision, decider: ConformalDecision) -> str:
+def _packed(decision: Decision, decider: ConformalDecision, label: Sequence[str] | None = None) -> str:
     calibration = decider.calibration
     about = {"classes": decider.classes, "task": calibration.policy.task, "calibration": calibration.id}
     notes = [note.record() for note in decision.notes]
-    own = {name: value for name, value in vars(decision).items() if name not in ("structures", "masks", "possible")}
+    own = dict(vars(decision))
     if measurement := own.pop("measurement"):
         own |= measurement._asdict()
+    masks = [own.pop(name) for name in ("masks", "possible")]
+    if own.pop("structures"):
+        own |= {
+            "structures": decision.structures,
+            "rates": _rates(calibration, decision, label),
+            "has_true_mask": label is not None,
+            "compressed_masks": [*map(SentMasks.of, masks)],
+        }
     return json.dumps(own | about | {"has_label": calibration.has_label, "coded_notes": notes})
+
+
+def _rates(calibration: Calibration, decision: Decision, label: Sequence[str] | None) -> Rates:
+    """The scores are gone by the time that a metric runs. A structure is left out where the case does not count."""
+    rates = {ACCEPTED: {name: float(one["accepted"]) for name, one in decision.structures.items()}}
+    for loss, value in ({} if label is None else calibration.task.case_losses(decision, label)).items():
+        if loss.structure:
+            rates.setdefault(loss.name, {})[loss.structure] = 1 - value if loss.name in QUOTED_AS_GAIN else value
+    return rates
 
 
 def _spelled_as(classes: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:

@@ -11,9 +11,9 @@ from monai.data import DistributedSampler, partition_dataset
 from monai.transforms import Compose, Lambdad
 from torch.utils.data import BatchSampler
 
-from monai_conformal.handlers import CalibrationSaver, GroupCoverage, ReportSaver
+from monai_conformal.handlers import CalibrationSaver, GroupCoverage, GroupMaskRate, ReportSaver
 from monai_conformal.transforms import ConformalDecisiond, LoadDicomd, ReadDemographicsd
-from tests.evaluators import CLASSES, POLICY, run, simulated
+from tests.evaluators import CLASSES, MASK_POLICY, POLICY, run, simulated, simulated_masks
 from tests.images import radiograph, save
 
 
@@ -46,7 +46,11 @@ def work(folder, images):
         val_handlers=[ReportSaver(folder / "reports", saver.calibration, "model", "1")],
         **share(images, "sampler"),
     )
-    return results
+    saver, shared = CalibrationSaver(MASK_POLICY, folder / "masks.json"), share(simulated_masks(21), "sampler")
+    run(val_handlers=[saver], **shared)
+    decide = ConformalDecisiond(calibration=saver.calibration)
+    state = run(postprocessing=decide, key_val_metric={"missed": GroupMaskRate()}, **shared)
+    return results | {"masks": [saver.calibration.id, state.metrics]}
 
 
 def rank(number, folder, images):
