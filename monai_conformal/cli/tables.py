@@ -52,6 +52,9 @@ def evaluate(
         int, Option(min=2, max=10_000, help="How many folds, and random halves to compare methods on.")
     ] = 100,
     seed: Annotated[int, Option(min=0, max=2**32, help="Another seed gives other splits.")] = 0,
+    bundle: Annotated[
+        str | None, Option(help="A segmentation's bundle, to show example contours. The audit then holds images.")
+    ] = None,
 ) -> None:
     """Audit what is promised and what is decided in each group, with tables and figures for a paper."""
     from monai_conformal.audit.api import evaluation_of
@@ -66,7 +69,12 @@ def evaluate(
     if fixed and rules and not fixed.policy.comes_from(rules):
         raise InputError(f"{calibration} was made with another policy than {policy}. Give only one of the two.")
     check_folder(out)
-    evaluation = evaluation_of(read_table(table), audited, by or (), splits, seed, progress)
+    evaluation = evaluation_of(scores := read_table(table), audited, by or (), splits, seed, progress)
+    if bundle:
+        from monai_conformal.audit.examples import example_figure  # which needs MONAI
+
+        if figure := example_figure(scores, evaluation.calibration, bundle):
+            evaluation.figures["examples"] = figure
     evaluation.save(out)
     print(evaluation)
     say(f"Wrote {out / 'index.html'}.")
