@@ -150,7 +150,7 @@ _WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} |
     "grade_coverage": "The possible grades hold the true one for at least {coverage} of this group's {unit}.",
     "interval_coverage": "The interval holds the true value for at least {coverage} of this group's {unit}.",
     "missed_voxels": "{structures}: the possible mask misses on average at most {rate} of it, in this group's {unit} "
-    "with it. It may miss more of a small one.",
+    "with it. In one case it may miss far more.",
     "size_coverage": "{structures}: the interval holds the true size for at least {rate} of this group's {unit}.",
     "wrongly_accepted": "{structures}: on average at most {rate} of the accepted masks have a Dice below {dice}.",
     "coverage_per_class": "Whichever class is true, the differential holds it for at least {coverage} of this group's "

@@ -35,6 +35,7 @@ def cohort_records(cohort: Cohort, task: AnyTask, attributes: Columns, counted: 
             "name": name,
             "patients": len(cohort.patient[rows].unique()),
             "images": int(rows.sum()),
+            "counted": int(people.sum()),
             "age_quartiles": [*map(number, np.quantile(known, [0.25, 0.5, 0.75]))] if len(known) else None,
             "sex": {sex: count for sex in ("F", "M") if (count := int((sexes[people] == sex).sum()))},
             "model": {

@@ -105,6 +105,8 @@ def cohort_tables(metrics: Record) -> Iterator[PaperTable]:
         "Patients": [Cell(f"{one['patients']:,}") for one in groups],
         "Images": [Cell(f"{one['images']:,}") for one in groups],
     }
+    if groups[-1]["counted"] < groups[-1]["patients"]:  # the others count only in the rates per image
+        columns["Patients with a first study"] = [Cell(f"{one['counted']:,}") for one in groups]
     if groups[-1]["age_quartiles"]:
         ages = (one["age_quartiles"] for one in groups)
         columns["Age, median (quartiles)"] = [

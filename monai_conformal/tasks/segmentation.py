@@ -376,7 +376,9 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
     def remarks(self, thresholds: MaskThresholds) -> list[str]:
         margins = {name: own.margin for name, own in thresholds.structures.items() if own.margin is not None}
         factors = (f"{exp(margin):.3g} for {name}" for name, margin in margins.items())
-        return [f"Sizes are in {self.unit_words}, and hold within a factor of {listed(factors)}."] * bool(margins)
+        return [f"Sizes are in {self.unit_words}, and 1 + size holds within a factor of {listed(factors)}."] * bool(
+            margins
+        )
 
     def structure_losses(self, batch: Results, truth: Truth) -> dict[str, Tensor]:
         """The share of missed voxels is an upper bound, from the ranked scores and from what the own mask misses."""
@@ -403,14 +405,14 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
             "dice": label[..., DICE].where(has_it, nan),
             "missed_by_own_mask": label[..., OWN_MISSED].where(has_it, nan),
             "growth": _growth(label[..., GROWTH], own.possible_from),
-            "size_factor": (own.intervals[..., 1] + 1) / (own.sizes + 1),
+            "size_factor": _reach(own),
             "accepted": own.accepted.double(),
         }
 
     def sizes(self, batch: Results) -> Tensor:
         """The mean factor by which a size's upper bound exceeds it, or NaN where there is none."""
         assert batch.structures is not None
-        return ((batch.structures.intervals[..., 1] + 1) / (batch.structures.sizes + 1)).nanmean(dim=1)
+        return _reach(batch.structures).nanmean(dim=1)
 
     def drift_scores(self, evidence: Tensor, label: Tensor | None) -> Tensor:
         """One minus the mean certainty, or the mean Dice."""
@@ -458,6 +460,10 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         has_grounds = bool(self.findings or shown) and all(one["possible_from"] is not None for one in shown)
         confidence = confidence_of(has_grounds and not left_open, left_open if self.policy.accept else undetermined)
         return Result((), findings, confidence, None, structures=structures)
+
+
+def _reach(structures: StructureResults) -> Tensor:
+    return (structures.intervals[..., 1] / structures.sizes).where(structures.sizes > 0, nan)
 
 
 def _growth(counts: Tensor, lowest: Tensor) -> Tensor:
