@@ -1,6 +1,7 @@
 """A few of an audit's cases with their contours. They are scored again, since a table keeps no voxels."""
 
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -28,7 +29,11 @@ from monai_conformal.tasks.segmentation_policy import SegmentationPolicy
 from monai_conformal.tasks.voxels import ScoreMaps
 
 _QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9, 1)
-_LINES = {"true": ("#00e676", "solid"), "the model's own": ("#00b0ff", "solid"), "possible": ("#ffea00", "dashed")}
+_LINES: dict[str, tuple[str, Literal["solid", "dashed"]]] = {
+    "true": ("#00e676", "solid"),
+    "the model's own": ("#00b0ff", "solid"),
+    "possible": ("#ffea00", "dashed"),
+}
 
 
 def example_figure(table: Table, calibration: Calibration, bundle: str) -> Figure | None:
@@ -88,7 +93,8 @@ def _draw(
 ) -> None:
     name = calibration.classes[place]
     scores, own = maps.structure(place)
-    possible = own | (scores >= decision.structures[name]["possible_from"])
+    lowest = decision.structures[name]["possible_from"]
+    possible = own if lowest is None else own | (scores >= lowest)
     masks, aspect = [true, own, possible], 1.0
     if len(maps.shape) == 2:
         image, masks = load_pixels(files[0]).transpose(1, 2, 0).squeeze(), [mask.T for mask in masks]

@@ -241,7 +241,7 @@ def _of_structure(calibration: Calibration, record: Record, promise: _Promise) -
         factor = rates["size_factor"]["mean"]
         return (
             f"{title}: the interval held the true size for {promise.record['mean']:.0%} of {people} (target: at least "
-            f"{percent(promise.rate, complement=True)}){f', and reached {factor:.2f} times the size' if factor else ''}."
+            f"{percent(promise.rate, complement=True)}){f', up to {factor:.2f} times the size' if factor else ''}."
         )
     good = rates[GOOD_ACCEPTED]["mean"] or 0
     return (

@@ -2,13 +2,21 @@ import numpy as np
 import pytest
 
 from monai_conformal.audit.api import evaluation_of
+from monai_conformal.audit.examples import example_figure
 from monai_conformal.calibration.api import calibrate_table
+from monai_conformal.dicom.volumes import load_volume, ras_affine
+from monai_conformal.errors import InputError
+from monai_conformal.pipeline.infer.run import infer_folder
 from monai_conformal.tables.table import read_table, write_table
 from monai_conformal.tasks import as_policy
 from monai_conformal.tasks.mask_inputs import evidence_columns, label_cells, label_columns
 from monai_conformal.tasks.voxels import LogitMaps, reduced
 from tests.audits import audited
+from tests.dicom.test_masks import nifti
+from tests.mask_bundles import LOAD, WINDOW, make_mask_bundle
+from tests.scores import save_rows
 from tests.tasks.test_segmentation import ACCEPT, POLICY, discs
+from tests.volumes import ct_series, phantom, saved
 
 RULES = as_policy(POLICY | ACCEPT | {"groups": ["site"]})
 
@@ -45,3 +53,20 @@ def test_more_missed_voxels_at_one_site_are_told_from_chance(tmp_path):
     groups = audited(table(tmp_path / "new.csv", 1, fainter=1.5), calibration)["views"][0]["patients"]["groups"]
     shifted, same = (group["structures"]["core"]["missed_voxels"]["status"] for group in groups)
     assert shifted == "exceeded" != same
+
+
+def test_examples_show_the_contours_of_series_and_need_the_calibrations_own_model(tmp_path):
+    steps = [*LOAD, WINDOW]
+    bundle, rows = make_mask_bundle(tmp_path / "bundle", steps, names=("background", "body")), [["id", "mask"]]
+    for number in range(4):
+        series = ct_series(series=f"1.2.{number}", PatientID=f"p{number}", StudyInstanceUID=f"1.3.{number}")
+        files = saved(series, tmp_path / f"in/{number}")
+        nifti(tmp_path / f"{number}.nii", (phantom().T > -500).astype(np.uint8), ras_affine(load_volume(files)))
+        rows.append([f"1.2.{number}", f"{number}.nii"])
+    infer_folder(tmp_path / "in", bundle, tmp_path / "t.csv", save_rows(rows, tmp_path / "labels.csv"))
+    scores = read_table(tmp_path / "t.csv")
+    calibration = calibrate_table(scores.path, as_policy({"task": "segmentation", "alpha": 0.5}))
+    panels = example_figure(scores, calibration, str(bundle)).axes
+    assert [(axes.get_title(), len(axes.collections)) for axes in panels] == [("Body: 0% missed", 3)] * 4
+    with pytest.raises(InputError, match="not for model"):
+        example_figure(scores, calibration.model_copy(update={"model": "0" * 16}), str(bundle))

@@ -41,7 +41,8 @@ RESULTS = {"Calibration", "Decision", "Decisions", "Gate", "InputError", "Releas
 MEMBERS = {
     "Calibration": "load save id classes findings model policy",
     "Gate": "load save id policy advice",
-    "Decision": "id group set findings confidence notes probabilities basis record estimate interval structures masks possible",
+    "Decision": "id group set findings confidence notes probabilities basis record "
+    "estimate interval structures masks possible",
     "Decisions": "sets ruled_in ruled_out",
     "Release": "id released p_value notes record",
     "Model": "classes device fingerprint inferer network preprocessing selection",
