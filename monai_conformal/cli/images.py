@@ -79,11 +79,14 @@ def report(
     drafter: Annotated[str | None, typer.Option(help=f"{_DRAFTER} Needs --gate.")] = None,
     gate: Annotated[str | None, typer.Option(help="The drafter's gate: a file, or a bundle that ships one.")] = None,
     device: Device = None,
+    attributes: Annotated[
+        Path | None, typer.Option(help="For NIfTI files or pictures: a table with id and the attributes to group by.")
+    ] = None,
 ) -> None:
-    """Write a structured report, a picture and JSON for each study."""
+    """Write a structured report, a picture and JSON for each study, and a segmentation's masks."""
     from monai_conformal.pipeline.folder import report_folder
 
-    _finish(report_folder(folder, bundle, out, calibration, device, progress, drafter, gate), out)
+    _finish(report_folder(folder, bundle, out, calibration, device, progress, drafter, gate, attributes), out)
 
 
 def draft(

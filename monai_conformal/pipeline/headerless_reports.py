@@ -19,7 +19,7 @@ from monai_conformal.models.bundle import find_bundle, read_metadata
 from monai_conformal.models.model import Model
 from monai_conformal.models.scoring import score_cases
 from monai_conformal.notes import Note
-from monai_conformal.pipeline.infer.headerless import _suits, selected
+from monai_conformal.pipeline.infer.headerless import selected, suits
 from monai_conformal.pipeline.labels import LabelTable, file_names
 from monai_conformal.pipeline.staging import is_report, replace_reports, staging
 from monai_conformal.pipeline.study import check_names_model, model_info
@@ -110,7 +110,7 @@ def _is_dicom(file: Path) -> bool:
 def _images(folder: Path, files: Sequence[Path], out: Path, model: Model) -> list[Path]:
     """Without the masks of an earlier run, if `out` lies in the folder."""
     ours = {file for file in files if is_mask_name(file.name) and out.resolve() in file.resolve().parents}
-    if images := [file for file in files if _suits(file, model.input) and file not in ours]:
+    if images := [file for file in files if suits(file, model.input) and file not in ours]:
         return images
     others = "NIfTI" if model.input.kind == "volume" else "PNG, JPEG or NIfTI"
     raise InputError(f"{folder}: holds no DICOM file, and no {others} file. Give the folder with the images, unpacked.")

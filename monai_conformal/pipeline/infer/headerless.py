@@ -41,7 +41,7 @@ def headerless_cases(
 
     Beside DICOM files, an id without an ending means one of those, and never its preview.
     """
-    files = [file for file in tally.not_dicom if _suits(file, wanted)]
+    files = [file for file in tally.not_dicom if suits(file, wanted)]
     if files and not table and not beside_dicom:
         raise InputError(
             f"{folder}: holds no DICOM file. To score its PNG, JPEG or NIfTI files, give --labels: a table with their "
@@ -67,14 +67,14 @@ def warn_of_missing_endings(
     ids = set(map(as_name, table.ids))
     for file in files:
         ids.difference_update(file_names(file, folder, with_ending_only=file in others))
-    if meant := [file for file in tally.not_dicom if _suits(file, wanted) and ids & set(file_names(file, folder))]:
+    if meant := [file for file in tally.not_dicom if suits(file, wanted) and ids & set(file_names(file, folder))]:
         warnings.warn(
             f"{table.table.path}: the folder also holds DICOM, so to score {listed(meant)}, give ids with the ending.",
             stacklevel=2,
         )
 
 
-def _suits(file: Path, wanted: Input) -> bool:
+def suits(file: Path, wanted: Input) -> bool:
     """By the ending, so that a damaged file is named as such. macOS leaves sidecars with the same endings."""
     if file.name.startswith("._") or wanted.kind == "views":
         return False
