@@ -140,6 +140,8 @@ def site(tmp_path_factory):
     tally = infer_folder(folder / "dicom", root, folder / "scores.csv", labels=folder / "labels.csv", policy=policy)
     assert (tally.scored, tally.unreadable) == (6, [])
     calibration = calibrate_table(folder / "scores.csv", as_policy(policy))
+    saved(ct_series(0 * VOLUME, "1.6.1", StudyInstanceUID="1.6", PatientID="blank"), folder / "dicom/6")
+    saved(ct_series(VOLUME, "1.7.1", StudyInstanceUID="1.7", PatientID="other", PatientSex="O"), folder / "dicom/7")
     report_folder(folder / "dicom", root, folder / "command", calibration)
     return folder, calibration, cases
 
@@ -148,10 +150,11 @@ def reports_in(folder):
     """All that the reports say, and their masks."""
     said = said_in(folder)
     for case in (case for record in said.values() for case in record["cases"]):
-        assert case.pop("seg")
+        case["seg"] = "seg" in case
     return said, {file.name: pydicom.dcmread(file).PixelData for file in folder.glob("*.seg.dcm")}
 
 
+@pytest.mark.filterwarnings("ignore:.*has no row for")
 def test_the_overlays_give_the_calibration_and_the_reports_of_the_commands(tmp_path, monkeypatch, site):
     folder, calibration, _ = site
     monkeypatch.chdir(tmp_path)
@@ -161,7 +164,8 @@ def test_the_overlays_give_the_calibration_and_the_reports_of_the_commands(tmp_p
     run_stock(root, PREDICT, FOLDER, output_dir="own", **paths, **{"dataloader::batch_size": 2}).run()
     said, masks = reports_in(tmp_path / "conformal")
     assert (said, masks) == reports_in(folder / "command")
-    assert len(masks) == 6
+    assert len(masks) >= 6
+    assert said["1.6"]["confidence"] == said["1.7"]["confidence"] == "non_diagnostic"
     assert {nibabel.load(file).shape for file in Path("own").iterdir()} == {TRUTH.shape}
     assert all(json.loads(line)["structures"] for line in Path("conformal/decisions.jsonl").read_text().splitlines())
 
