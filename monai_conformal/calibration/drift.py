@@ -93,6 +93,8 @@ def _drift_scores(task: AnyTask, evidence: Tensor, truth: Truth | None) -> NDArr
 
 def prevalence_scores(task: AnyTask, evidence: Tensor) -> dict[str, list[float]]:
     """By finding, each case's score."""
+    if not task.findings:
+        return {}
     return dict(zip(task.findings, task.finding_scores(evidence).T.cpu().numpy().round(5).tolist(), strict=True))
 
 

@@ -203,7 +203,10 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
     def _intervals(self, outputs: NDArray[np.float64], margins: NDArray[np.float64]) -> NDArray[np.float64]:
         lower, upper = outputs.T[1:] if "lower" in self.classes else (outputs[:, 0], outputs[:, 0])
         reach = margins * outputs[:, 1] if "sigma" in self.classes else margins
-        reach += _ROUNDING * (abs(lower) + abs(upper) + abs(reach))  # a label right on a bound is inside
+        size = abs(lower)
+        size += abs(upper) if "lower" in self.classes else size
+        size += abs(reach)
+        reach += np.multiply(size, _ROUNDING, out=size)  # a label right on a bound is inside
         intervals = np.empty((len(outputs), 2))
         low, high = np.subtract(lower, reach, out=intervals[:, 0]), np.add(upper, reach, out=intervals[:, 1])
         if "lower" in self.classes:  # their margin may be so far below 0 that the interval would be empty
