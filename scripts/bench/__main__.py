@@ -9,6 +9,7 @@ import sys
 BENCHMARKS = [
     "sets",
     "intervals",
+    "masks",
     "radiograph",
     "workflow",
     "accelerator",
