@@ -39,12 +39,8 @@ def write_splits(data: Path, out: Path, splits: dict[str, list[Case]], columns: 
         for split, rows in splits.items():
             for row in rows:
                 images.extract(f"{row['id']}.jpg", out / "images")
-            write_table(out / f"{split}.csv", [row | {"image": f"images/{row['id']}.jpg"} for row in rows], columns)
-
-
-def write_table(path: Path, rows: list[Case], columns: list[str]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, columns, extrasaction="ignore")
-        writer.writeheader()
-        writer.writerows(rows)
-    print(f"{path.name}: {len(rows)} images of {len({row['patient_id'] for row in rows})} patients")
+            with (out / f"{split}.csv").open("w", newline="", encoding="utf-8") as file:
+                writer = csv.DictWriter(file, columns, extrasaction="ignore")
+                writer.writeheader()
+                writer.writerows(row | {"image": f"images/{row['id']}.jpg"} for row in rows)
+            print(f"{split}.csv: {len(rows)} images of {len({row['patient_id'] for row in rows})} patients")

@@ -6,10 +6,11 @@ OUT gets images/, masks/ and train.csv, calibration.csv and test.csv, with the c
 and age. The patients are ordered by a hash of their id. The first ones train, and the others take turns.
 """
 
+import csv
 import zipfile
 from pathlib import Path
 
-from image_tables import argument_parser, patient_hash, read_cases, write_table
+from image_tables import argument_parser, patient_hash, read_cases
 
 COLUMNS = ["id", "image", "mask", "patient_id", "sex", "age"]
 
@@ -31,8 +32,11 @@ def main() -> None:
     train, others = patients[: args.train_patients], patients[args.train_patients :]
     for split, own in {"train": train, "calibration": others[::2], "test": others[1::2]}.items():
         rows = [case for case in cases if case["patient_id"] in own]
-        rows = [row | {"image": images[row["id"]], "mask": masks[row["id"]]} for row in rows]
-        write_table(args.out / f"{split}.csv", rows, COLUMNS)
+        with (args.out / f"{split}.csv").open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, COLUMNS, extrasaction="ignore")
+            writer.writeheader()
+            writer.writerows(row | {"image": images[row["id"]], "mask": masks[row["id"]]} for row in rows)
+        print(f"{split}.csv: {len(rows)} images of {len(own)} patients")
 
 
 if __name__ == "__main__":
