@@ -12,7 +12,8 @@ inference:
   bundle_root: "@bundle_root"
 network: $@inference.get_parsed_content('network')
 roi_size: $@inference['roi_size']
-cases: "$[{key: str(pathlib.Path(@table).parent / row[key]) for key in ('image', 'mask')} for row in csv.DictReader(open(@table))]"
+rows: "$list(csv.DictReader(pathlib.Path(@table).read_text('utf-8-sig').splitlines()))"
+cases: "$[row | {key: str(pathlib.Path(@table).parent / row[key]) for key in ('image', 'mask')} for row in @rows]"
 both: [image, mask]
 dataset:
   _target_: CacheDataset
