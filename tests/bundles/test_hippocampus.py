@@ -63,7 +63,10 @@ def test_without_weights_it_tells_how_to_train(root, tmp_path):
 def test_inference_saves_the_masks_that_the_model_gives(root, tmp_path):
     image = root / "data/images/200.nii"
     run_config(root, "inference", datalist=[{"image": str(image)}], output_dir=str(tmp_path))
-    saved, maps = nibabel.load(tmp_path / "200_mask.nii.gz"), Model(root, policy=root / "policy.yaml").score_maps([image])
+    saved, maps = (
+        nibabel.load(tmp_path / "200_mask.nii.gz"),
+        Model(root, policy=root / "policy.yaml").score_maps([image]),
+    )
     assert np.array_equal(saved.affine, AFFINE)
     assert (saved.get_fdata() == volume(200)[1]).mean() > 0.9
     for place in range(2):
