@@ -54,9 +54,9 @@ def root(tmp_path_factory):
     return root
 
 
-def test_without_weights_it_tells_how_to_train(root, tmp_path):
+def test_without_weights_it_is_refused(root, tmp_path):
     untrained = shutil.copytree(root, tmp_path / "bundle", ignore=shutil.ignore_patterns("models", "data"))
-    with pytest.raises(InputError, match=r"has no weights.*configs/train\.yaml"):
+    with pytest.raises(InputError, match=r"models/model\.pt"):
         Model(untrained, policy=root / "policy.yaml")
 
 

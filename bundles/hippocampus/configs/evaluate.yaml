@@ -29,6 +29,7 @@ postprocessing:
   model: $@model.fingerprint
   scores: logits
   label_key: mask
+  postprocessing: $monai.transforms.Compose(@model.postprocessing.steps) # so that the own mask is the bundle's
 measures: [missed_voxels, size_coverage, accepted, wrongly_accepted]
 handlers:
   - {_target_: StatsHandler, iteration_log: false}

@@ -11,9 +11,9 @@ preprocessing:
   transforms:
     - {_target_: LoadImaged, keys: image}
     - {_target_: EnsureChannelFirstd, keys: image}
+    - {_target_: NormalizeIntensityd, keys: image}
     - {_target_: Orientationd, keys: image, axcodes: RAS, labels: null}
     - {_target_: Spacingd, keys: image, pixdim: [1, 1, 1], mode: bilinear}
-    - {_target_: NormalizeIntensityd, keys: image}
 network_def:
   _target_: UNet
   spatial_dims: 3

@@ -24,9 +24,9 @@ dataset:
     transforms:
       - {_target_: LoadImaged, keys: "@both"}
       - {_target_: EnsureChannelFirstd, keys: "@both"}
+      - {_target_: NormalizeIntensityd, keys: image}
       - {_target_: Orientationd, keys: "@both", axcodes: RAS, labels: null}
       - {_target_: Spacingd, keys: "@both", pixdim: [1, 1, 1], mode: [bilinear, nearest]}
-      - {_target_: NormalizeIntensityd, keys: image}
       - {_target_: SpatialPadd, keys: "@both", spatial_size: "@roi_size"}
       - {_target_: RandSpatialCropd, keys: "@both", roi_size: "@roi_size"}
       - {_target_: RandFlipd, keys: "@both", prob: 0.5, spatial_axis: 0} # a left side looks like a mirrored right one
