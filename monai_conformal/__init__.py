@@ -1,4 +1,4 @@
-"""Conformal prediction sets and bounded rule-in/rule-out reports for MONAI classifiers."""
+"""Prediction sets, masks, intervals and bounded rule-in/rule-out reports for MONAI models."""
 
 from typing import TYPE_CHECKING
 

@@ -37,7 +37,7 @@ def _show_version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Conformal prediction sets and bounded rule-in/rule-out reports for MONAI classifiers."""
+    """Prediction sets, masks, intervals and bounded rule-in/rule-out reports for MONAI models."""
 
 
 def _silence_pydicom() -> None:
