@@ -211,9 +211,11 @@ class Loader:
                 return Loaded(file)
             pixels = convert_to_tensor(data[self.preparation.key], track_meta=False)
             return Loaded(file, pixels, data=data if self.preparation.has_masks else None)
-        except (RandomModelError, MovedError):
+        except RandomModelError:
             raise
         except InputError as error:
+            if isinstance(error, MovedError) and self.preparation.may_vary:  # no case has passed that step yet
+                raise
             return Loaded(file, error=error)
 
 

@@ -175,8 +175,8 @@ def test_a_step_that_flips_only_some_cases_and_a_postprocessing_that_flips_are_r
     model = mask_model(make_mask_bundle(tmp_path / "some", [*LOAD, WINDOW, flip]))
     files = nifti(tmp_path / "ct.nii")
     assert np.array_equal(labels_of(model.score_maps(files)), TRUTH)
-    with pytest.raises(InputError, match="Lambdad moves voxels"):
-        model.score_maps(nifti(tmp_path / "other.nii", VOLUME.T[::-1]))
+    [flipped] = score_cases(model, [nifti(tmp_path / "other.nii", VOLUME.T[::-1])])
+    assert "Lambdad moves voxels" in str(flipped)
     root = make_mask_bundle(tmp_path / "post", post=[*SPLEEN[:3], after("Lambdad", func="$lambda x: x.flip(1)")])
     with pytest.raises(InputError, match="postprocessing's step Lambdad moves voxels"):
         mask_model(root).score_maps(files)
