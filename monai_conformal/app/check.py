@@ -25,11 +25,12 @@ from monai_conformal.models.scoring import score_cases
 from monai_conformal.node.config import ModelEntry, NodeConfig, Web
 from monai_conformal.node.store.database import check_ledger
 from monai_conformal.node.work.scorer import open_scorers
-from monai_conformal.pacs.destinations import Destination
+from monai_conformal.pacs.destinations import WITHOUT_MASKS, Destination
 from monai_conformal.pacs.dicomweb import knock
 from monai_conformal.pacs.dimse import Endpoint, PeerRefusedError, UnavailableError, echo
 from monai_conformal.reports.formats import DICOM_FORMATS, SR_CLASSES
 from monai_conformal.tables.groups import ANY, Group, group_key, group_name
+from monai_conformal.tasks.voxels import reduced
 from monai_conformal.web.server import check_web
 
 _SIDE, _SLICES = 128, 64
@@ -53,7 +54,10 @@ def try_model(model: Model) -> None:
         [output] = score_cases(model, [files])
     if isinstance(output, InputError):
         raise InputError(str(output).replace(str(files[0]), "A constructed case"))
-    if not output.logits.isfinite().all():
+    if (
+        output.is_blank
+        or not np.isfinite(reduced(output.maps).evidence if output.maps else output.logits.float()).all()
+    ):
         raise InputError("It gives no finite scores for a constructed case. Check the weights and the preprocessing.")
 
 
@@ -83,16 +87,17 @@ class CheckResult:
 
 
 def check_node(config: NodeConfig) -> Iterator[CheckResult]:
-    names: list[str] = []
+    has_masks: dict[str, bool] = {}  # by the models' names
     for entry in config.models:
-        yield from _results(f"model {entry.name or Path(entry.bundle).name}", _model(entry, names))
+        yield from _results(f"model {entry.name or Path(entry.bundle).name}", _model(entry, has_masks))
     yield from _results("listener", _listener(config))
     if config.web:
         yield from _results("dashboard", _dashboard(config.web))
     yield from _results("storage", _storage(config))
     yield from _results("destinations", _destinations(config))
     for destination in config.destinations:
-        yield from _results(f"destination {destination}", _destination(destination, config.listen.ae_title))
+        findings = _destination(destination, config.listen.ae_title, any(has_masks.values()))
+        yield from _results(f"destination {destination}", findings)
 
 
 def _results(subject: str, findings: _Findings) -> list[CheckResult]:
@@ -111,12 +116,12 @@ def _results(subject: str, findings: _Findings) -> list[CheckResult]:
     return results + [CheckResult("warning", subject, str(one.message)) for one in caught]
 
 
-def _model(entry: ModelEntry, names: list[str]) -> _Findings:
+def _model(entry: ModelEntry, has_masks: dict[str, bool]) -> _Findings:
     ((name, scorer),) = open_scorers([entry]).items()
     model, calibration = scorer.model, scorer.calibration
-    if name in names:
+    if name in has_masks:
         yield "PROBLEM", f"Another entry is also called {name!r}. Give each a name of its own."
-    names.append(name)
+    has_masks[name] = model.has_masks
     yield "ok", f"{model.name} {model.version} has its weights, and the fingerprint {model.fingerprint}."
     yield "ok", f"Calibration {calibration.id} is for this model."
     if scope := calibration.scope.summary():
@@ -200,13 +205,17 @@ def _destinations(config: NodeConfig) -> _Findings:
         yield "warning", "There is none, so reports are only kept in the storage."
 
 
-def _destination(destination: Destination, ae_title: str) -> _Findings:
+def _destination(destination: Destination, ae_title: str, has_masks: bool) -> _Findings:
     destination.check()
+    if has_masks and destination.lacks_cited_masks:
+        yield "warning", WITHOUT_MASKS
+    if not (kinds := [kind for kind in destination.kinds if has_masks or kind != "seg"]):
+        yield "warning", "It asks only for seg, and no model gives masks, so it gets nothing."
     if destination.url:
         knock(destination)
         yield "ok", "It answers an empty STOW-RS request."
     else:
         classes = {kind: one.sop_class for kind, one in DICOM_FORMATS.items()}
         classes["sr"] = SR_CLASSES[destination.sr_class]
-        echo(Endpoint(ae_title), destination, [classes[kind] for kind in destination.kinds])
+        echo(Endpoint(ae_title), destination, [classes[kind] for kind in kinds])
         yield "ok", "It answers C-ECHO, and takes our kinds of object."

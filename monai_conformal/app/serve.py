@@ -9,12 +9,16 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
 
 from monai_conformal.errors import InputError
 from monai_conformal.node.config import NodeConfig
 from monai_conformal.node.service import Role, running_node
 from monai_conformal.node.store.database import DamagedLedgerError
-from monai_conformal.node.work.reporter import Scorer
+from monai_conformal.pacs.destinations import WITHOUT_MASKS
+
+if TYPE_CHECKING:
+    from monai_conformal.node.work.scorer import NodeScorer
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +36,17 @@ def serve(config: NodeConfig, role: Role = Role.BOTH) -> None:
 
         check_web(web)
     scorers = {} if role == Role.LISTENER else _scorers(config)
+    models = {name: one.model for name, one in scorers.items()}
     with ExitStack() as on_exit, running_node(config, scorers, role, _restart) as node, ExitStack() as parts:
         on_exit.push(lambda kind, *_: _exit_soon(1) if kind is DamagedLedgerError else None)
         if web:
-            log.info("The dashboard is at %s", parts.enter_context(dashboard(config, web, node.ledger)))
+            log.info("The dashboard is at %s", parts.enter_context(dashboard(config, web, node.ledger, models)))
         gc.freeze()  # pynetdicom runs the collector twice a minute, and it would walk all of torch each time
         with suppress(KeyboardInterrupt):
             for number in signals:
                 signal.signal(number, signal.default_int_handler)
             if role != Role.LISTENER:
-                log.info("Models: %s", ", ".join(scorers))
-                log.info("Reports are kept in %s", config.storage.absolute() / "reports")
-                log.info("Reports are sent to %s", ", ".join(map(str, config.destinations)) or "no destination")
+                _announce(config, scorers)
             if role == Role.WORKER:
                 log.info("Waiting for studies from the listeners")
             else:
@@ -58,6 +61,15 @@ def serve(config: NodeConfig, role: Role = Role.BOTH) -> None:
     _exit_soon(0)
 
 
+def _announce(config: NodeConfig, scorers: Mapping[str, "NodeScorer"]) -> None:
+    log.info("Models: %s", ", ".join(scorers))
+    log.info("Reports are kept in %s", config.storage.absolute() / "reports")
+    log.info("Reports are sent to %s", ", ".join(map(str, config.destinations)) or "no destination")
+    for destination in config.destinations:
+        if destination.lacks_cited_masks and any(one.model.has_masks for one in scorers.values()):
+            log.warning("Destination %s: %s", destination, WITHOUT_MASKS)
+
+
 def _exit_soon(code: int) -> None:
     """Python would wait for a job that outlasted the drain or waits for the database. Another start takes it up."""
     deadline = threading.Timer(_SECONDS_TO_EXIT, os._exit, [code])
@@ -65,7 +77,7 @@ def _exit_soon(code: int) -> None:
     deadline.start()
 
 
-def _scorers(config: NodeConfig) -> Mapping[str, Scorer]:
+def _scorers(config: NodeConfig) -> Mapping[str, "NodeScorer"]:
     import torch  # a listener needs none
 
     from monai_conformal.node.work.scorer import open_scorers

@@ -1,4 +1,4 @@
-"""The commands for a node's labels and calibrations. They need its ledger, and no model."""
+"""The commands for a node's labels and calibrations. They need its ledger, and a model only for true masks."""
 
 import getpass
 from datetime import datetime, timedelta
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from monai_conformal.cli.console import check_out
+from monai_conformal.cli.console import check_out, progress
 from monai_conformal.cli.ledger import NodeFile, ledger_of
 from monai_conformal.errors import InputError
 
@@ -28,16 +28,19 @@ _Complete = Annotated[
 
 @labels.command("import")
 def import_(
-    table: Annotated[Path, typer.Argument(help="With id, and label, label_<finding>, reference or aligned.")],
+    table: Annotated[Path, typer.Argument(help="With id, and label or mask, label_<finding>, reference or aligned.")],
     config: NodeFile = None,
     model: _Model = None,
     complete: _Complete = None,
 ) -> None:
-    """Record labels and reference reports from a table."""
+    """Record labels, true masks and reference reports from a table."""
+    from monai_conformal.node.config import read_config
     from monai_conformal.node.monitoring.label_tables import import_labels
+    from monai_conformal.node.monitoring.true_masks import MaskReducer
 
     with ledger_of(config) as ledger:
-        done = import_labels(ledger.engine, model, table, getpass.getuser(), _period(complete))
+        reducer = MaskReducer(read_config(config), ledger, progress=progress)
+        done = import_labels(ledger.engine, model, table, getpass.getuser(), _period(complete), reducer)
         typer.echo(
             f"Cases in the table: {done.cases:,}. Corrected: {done.corrected:,}. Newly counted: {done.counted:,}."
         )

@@ -29,7 +29,7 @@ from monai_conformal.node.store.ledger import KeptReport, Revision, insert_repor
 from monai_conformal.node.store.presence import live_processes
 from monai_conformal.node.store.schema import arrivals, calibrations, holds, reports, runs, storage, studies, worklist
 from monai_conformal.node.store.spool import Spool
-from monai_conformal.reports.formats import FORMATS
+from monai_conformal.reports.formats import file_ending
 from monai_conformal.reports.formats.sr_reader import cited_instances
 
 if TYPE_CHECKING:
@@ -246,7 +246,7 @@ def _read_report(folder: Path) -> _Report | None:
     try:
         [file] = folder.glob("*.json")
         record = json.loads(file.read_bytes())
-        files = {kind: file.with_suffix(FORMATS[kind].ending) for kind in ("json", *record["instances"])}
+        files = {key: file.with_name(file.stem + file_ending(key)) for key in ("json", *record["instances"])}
         cited = {one.sop_instance_uid for one in cited_instances(read_header(files["sr"]))}
         return _Report(file.stat().st_mtime, int(folder.name.split("-")[0]), record, files, cited)
     except (ValueError, KeyError, InputError):

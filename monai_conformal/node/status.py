@@ -6,7 +6,7 @@ Every list has a limit, and no query scans the finished studies. Times are secon
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from textwrap import wrap
-from typing import Any, NotRequired, TypedDict, cast
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 from sqlalchemy import Connection, Engine, func, select
 
@@ -28,6 +28,9 @@ from monai_conformal.node.store.schema import (
     runs,
     studies,
 )
+
+if TYPE_CHECKING:
+    from monai_conformal.tasks.records import Structure
 
 MOST_LISTED = 20
 MOST_PER_STUDY = 1000
@@ -117,7 +120,8 @@ class ReportEntry(TypedDict):
     set: list[str] | None
     estimate: NotRequired[float | None]
     interval: NotRequired[list[float] | None]
-    measurement: NotRequired[str]  # those two as the report words them
+    structures: NotRequired[dict[str, dict[str, "Structure"]]]  # by case
+    measurement: NotRequired[str]  # those as the report words them
     confidence: str | None
     instances: dict[str, dict[str, str]] | None
     notes: list[str]
@@ -204,6 +208,9 @@ def _report(connection: Connection, report: dict[str, Any], is_current: bool) ->
     }
     if "estimate" in record:
         entry |= {key: record[key] for key in ("estimate", "interval")}
+    if "structures" in record:
+        entry["structures"] = {one["id"]: one["structures"] for one in record["decisions"]}
+    if {"estimate", "structures"} & record.keys():
         entry |= {"set": None, "measurement": measurement_line(record)}
     return cast(ReportEntry, entry)
 

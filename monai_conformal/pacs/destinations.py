@@ -15,6 +15,8 @@ from monai_conformal.files import check_size
 from monai_conformal.reports.formats import DICOM_FORMATS
 from monai_conformal.settings import AnyCase, LocatedPath, OneOrMore, Settings
 
+WITHOUT_MASKS = "Its kinds lack seg, so it gets SRs that cite masks which it does not get. Add seg if it takes them."
+
 
 def _checked_title(title: str) -> str:
     if not re.fullmatch(r"[ -\[\]-~]{1,16}", title):
@@ -115,7 +117,7 @@ class Destination(Settings):
     url: Annotated[str, AfterValidator(_checked_url)] | None = None
     credentials: Credentials | None = None
     tls: Tls | None = None
-    kinds: Annotated[tuple[Annotated[Literal[*DICOM_FORMATS], AnyCase], ...], OneOrMore] = ("sr", "picture")  # type: ignore[valid-type]
+    kinds: Annotated[tuple[Annotated[Literal[*DICOM_FORMATS], AnyCase], ...], OneOrMore] = ("seg", "sr", "picture")  # type: ignore[valid-type]
     sr_class: Annotated[Literal["comprehensive_3d", "comprehensive", "enhanced"], AnyCase] = "comprehensive_3d"
 
     @model_validator(mode="before")
@@ -143,6 +145,10 @@ class Destination(Settings):
 
     def __str__(self) -> str:
         return self.name or self.url or f"{self.ae_title} at {self.host}:{self.port}"
+
+    @property
+    def lacks_cited_masks(self) -> bool:
+        return "sr" in self.kinds and "seg" not in self.kinds
 
     def tls_context(self) -> ssl.SSLContext:
         return (self.tls or Tls()).context(ssl.Purpose.SERVER_AUTH)

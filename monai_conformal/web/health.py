@@ -50,7 +50,9 @@ class Collector:
         state = overview(site.ledger.engine, site.config.named_destinations())
         yield from _queues(state)
         yield from _drift(state["models"])
-        yield from _outcomes([live_figures(site.ledger.engine, one["model"], _DAYS, _DAYS) for one in state["models"]])
+        figures = [live_figures(site.ledger.engine, one["model"], _DAYS, _DAYS) for one in state["models"]]
+        yield from _outcomes(figures)
+        yield from _measures(figures)
 
 
 def _queues(state: NodeStatus) -> Iterator[Metric]:
@@ -115,10 +117,35 @@ def _outcomes(figures: list[LiveFigures]) -> Iterator[Metric]:
         ((*key, loss.finding or "", _RATES.get(loss.name, loss.name)), total.quoted(loss))
         for key, total, one in totals
         for loss in one.limits
+        if not loss.structure
     ]
     for part, name, meaning in ((0, "events", "Cases that each rate counts"), (1, "trials", "Of how many")):
         rows = [(*key, share[part]) for key, share in shares]
         yield _gauge(f"recent_{name}", f"{meaning}, among the labelled {span}", [*labels, "finding", "rate"], rows)
+
+
+def _measures(figures: list[LiveFigures]) -> Iterator[Metric]:
+    """A regression's width has no structure."""
+    totals = [((one.model, group.name), group.total, one) for one in figures for group in one.groups]
+    labels, span = ["model", "group", "structure"], f"in the last {_DAYS} days."
+    widths = [
+        (*key, name, one.unit, width)
+        for key, total, one in totals
+        for name in one.structures or [""]
+        if (width := total.mean_width(name)) is not None
+    ]
+    yield _gauge("recent_mean_width", f"Mean width of the intervals {span}", [*labels, "unit"], widths)
+    accepted = [(*key, name, total.accepted(name)) for key, total, one in totals for name in one.structures]
+    yield _gauge("recent_accepted", f"Masks accepted without correction {span}", labels, accepted)
+    shares = [
+        ((*key, loss.structure, loss.name), total.quoted(loss))
+        for key, total, one in totals
+        for loss in one.limits
+        if loss.structure
+    ]
+    for part, name, meaning in ((0, "events", "Cases, or summed shares of voxels"), (1, "trials", "Of how many")):
+        rows = [(*key, share[part]) for key, share in shares]
+        yield _gauge(f"recent_structure_{name}", f"{meaning}, among the labelled {span}", [*labels, "rate"], rows)
 
 
 def _gauge(name: str, meaning: str, labels: list[str], rows: Iterable[Sequence[str | float]]) -> Metric:

@@ -71,9 +71,9 @@ def all_actions(visit: Visitor, before: Before = LARGEST_NUMBER) -> Response:
 def _studies(visit: Visit, found: list[StudySummary], sought: str = "") -> Response:
     entries = visit.site.queries.entries([study.id for study in found], alarm_scopes(visit.site.ledger.engine))
     rows = [(study, [one for one in entries if one.study == study.id]) for study in found[:PAGE]]
-    measurements = visit.site.queries.measurements([one.report for one in entries])
+    records = visit.site.queries.records([one.report for one in entries])
     older = found[PAGE - 1].id if len(found) > PAGE else None
-    return page(visit, "studies", rows=rows, measurements=measurements, older=older, sought=sought)
+    return page(visit, "studies", rows=rows, records=records, older=older, sought=sought)
 
 
 def _lists(

@@ -14,7 +14,7 @@ from monai_conformal.node.monitoring.calibrations import list_calibrations, roll
 from monai_conformal.node.monitoring.rates import Quoted, live_figures
 from monai_conformal.node.monitoring.recalibration import comparison_lines, propose
 from monai_conformal.node.monitoring.state import MartingaleStep, martingale_path, monitoring_status
-from monai_conformal.stats.metrics import binomial_interval
+from monai_conformal.stats.metrics import mean_interval
 from monai_conformal.tasks.records import QUOTED_AS_GAIN
 from monai_conformal.web.pages import page
 from monai_conformal.web.site import Form, Visit, Visitor, field
@@ -33,19 +33,21 @@ class Rate:
     low: float
     high: float
     breaks_promise: bool
+    is_mean: bool
 
     @property
     def share(self) -> float:
         return self.count / self.of
 
 
-def rate(quoted: Quoted, promised: float | None, is_floor: bool = False) -> Rate | None:
-    """A sum of fractional losses is rounded outward."""
+def rate(quoted: Quoted, promised: float | None, is_floor: bool = False, squares: float | None = None) -> Rate | None:
+    """A loss that is not just 0 or 1 comes with the sum of its `squares`."""
     total, of = round(quoted.total, 6), quoted.of
     if not of:
         return None
-    low, high = binomial_interval(floor(total), of)[0], binomial_interval(ceil(total), of)[1]
-    return Rate(total, of, low, high, promised is not None and (high < promised if is_floor else low > promised))
+    low, high = mean_interval(total, of, squares)
+    is_broken = promised is not None and (high < promised if is_floor else low > promised)
+    return Rate(total, of, low, high, is_broken, squares is not None)
 
 
 def rate_axis(rates: Sequence[Rate | None], promised: float | None) -> tuple[float, float]:
@@ -67,7 +69,11 @@ def evidence_line(path: Sequence[MartingaleStep], log_level: float) -> str:
 
 @routes.get("/coverage")
 def coverage(
-    visit: Visitor, model: str = "", finding: str = "", step: Annotated[int, Query(ge=1, le=91)] = 7
+    visit: Visitor,
+    model: str = "",
+    finding: str = "",
+    structure: str = "",
+    step: Annotated[int, Query(ge=1, le=91)] = 7,
 ) -> Response:
     """`step` is the days in a period."""
     status = monitoring_status(visit.site.ledger.engine)
@@ -77,13 +83,15 @@ def coverage(
     figures = live_figures(visit.site.ledger.engine, model or names[0], _PERIODS * step, step) if names else None
     if figures and finding not in figures.findings:
         finding = next(iter(figures.findings), "")
+    if figures and structure not in figures.structures:
+        structure = next(iter(figures.structures), "")
     columns = [
         (loss, 1 - limit if limit and loss.name in QUOTED_AS_GAIN else limit, loss.name in QUOTED_AS_GAIN)
         for loss, limit in (figures.limits.items() if figures else ())
-        if loss.finding in (None, finding)
+        if loss.finding in (None, finding) and loss.structure in (None, structure)
     ]
     values = {"figures": figures, "finding": finding, "columns": columns, "step": step, "periods": _PERIODS}
-    return page(visit, "coverage", monitors=status, rate=rate, rate_axis=rate_axis, **values)
+    return page(visit, "coverage", monitors=status, structure=structure, rate=rate, rate_axis=rate_axis, **values)
 
 
 @routes.get("/alarms")

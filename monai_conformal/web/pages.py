@@ -13,9 +13,9 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from monai_conformal.node.monitoring.state import monitoring_status
-from monai_conformal.node.store.calibrations import measurement_line
+from monai_conformal.node.store.calibrations import is_bounded, measurement_line
 from monai_conformal.reports.report import readable_name
-from monai_conformal.web.site import Site, Visit, form_token, token_of
+from monai_conformal.web.site import LARGEST_MASK_MEGABYTES, Site, Visit, form_token, token_of
 
 _HEADINGS = {
     "aligned": "the draft is right",
@@ -24,6 +24,7 @@ _HEADINGS = {
     "findings_kept": "the model's findings kept",
     "in_alarm": "groups in alarm",
     "kind": "seen in the",
+    "mask": "true mask",
     "new": "new calibration",
     "old": "old calibration",
     "reference": "reference report",
@@ -96,9 +97,10 @@ _templates = Environment(
 )
 _templates.filters |= {"moment": moment, "readable_name": readable_name, "percent": "{:.1%}".format}
 _templates.filters["measurement"] = measurement_line
+_templates.tests["bounded"] = is_bounded
 _templates.filters["amount"] = lambda count: f"{round(count, 1):.10g}"
 _templates.filters["day"] = lambda text: re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text)
-_templates.globals |= {"style": _STYLE, "user": None, "problem": ""}
+_templates.globals |= {"style": _STYLE, "user": None, "problem": "", "largest_mask": LARGEST_MASK_MEGABYTES}
 
 
 def render(template: str, status: int = 200, /, **values: Any) -> HTMLResponse:

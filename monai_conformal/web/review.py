@@ -1,25 +1,30 @@
 """What a reviewer sends: a label or reference report, or a verdict on a draft."""
 
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from fastapi import APIRouter, Response
 from fastapi.responses import RedirectResponse
-from starlette.datastructures import FormData
+from starlette.datastructures import FormData, UploadFile
 
 from monai_conformal.errors import InputError
 from monai_conformal.node.monitoring.labels import record_label
 from monai_conformal.node.monitoring.state import monitoring_status
+from monai_conformal.node.monitoring.true_masks import ReducedMask
 from monai_conformal.node.review import Review, Reviewer, StaleError, plain_text
 from monai_conformal.node.store.ledger import Revision
-from monai_conformal.web.site import Form, Number, Site, Visitor, field, number_in
+from monai_conformal.web.site import LABEL_ROUTE, Form, Number, Site, Visitor, field, number_in
 from monai_conformal.web.study import StoredReport, show_images, show_study
 
 routes = APIRouter()
 
 _ANSWERS = {"yes": True, "no": False, "unknown": None}
+_ENDINGS = (".nii.gz", ".nii")  # other formats are told by their content
 
 
-@routes.post("/reports/{report}/label")
+@routes.post(LABEL_ROUTE)
 def label(visit: Visitor, report: Number, form: Form) -> Response:
     visit.require("reviewer")
     site, stored, is_blind = visit.site, StoredReport.numbered(visit.site, report), "blind" in form
@@ -77,12 +82,33 @@ def _truth(stored: StoredReport, form: FormData) -> dict[str, Any]:
         "answers": {name: _ANSWERS[word] for name, word in answers.items() if word in _ANSWERS} or None,
         "reference": reference or None,
         "aligned": _ANSWERS.get(field(form, "aligned")),
+        "mask": _mask(stored, form),
     }
     if all(value is None for value in truth.values()):
-        choice = "Give the true value" if stored.calibration.task.measurand else "Choose the true label"
+        task = stored.calibration.task
+        choice = (
+            "Give the true value" if task.measurand else f"Choose the true {'mask' if task.structures else 'label'}"
+        )
         choice = choice if stored.calibration.has_label else "Answer for a finding"
         raise InputError(f"{choice}, or give the reference report.")
     return truth | {"case": field(form, "case") or None}
+
+
+def _mask(stored: StoredReport, form: FormData) -> ReducedMask | None:
+    upload = form.get("mask")
+    if not (isinstance(upload, UploadFile) and upload.filename and stored.calibration.task.structures):
+        return None
+    own = [case for _, case in stored.cases if field(form, "case") in ("", case.uid)]
+    if len(own) != 1:
+        raise InputError("Nothing was recorded: a mask is for one image or series. Choose which, and the file again.")
+    with TemporaryDirectory() as folder:
+        file = Path(folder, "mask" + next((one for one in _ENDINGS if upload.filename.lower().endswith(one)), ""))
+        with file.open("wb") as copy:
+            shutil.copyfileobj(upload.file, copy)
+        try:
+            return stored.site.masks.reduce(own[0], file)
+        except InputError as error:
+            raise InputError(f"Nothing was recorded. {str(error).replace(str(file), upload.filename[:100])}") from None
 
 
 def _status(error: InputError) -> int:

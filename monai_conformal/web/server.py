@@ -5,8 +5,9 @@ import os
 import socket
 import ssl
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
@@ -17,6 +18,7 @@ from starlette.exceptions import HTTPException
 from monai_conformal.errors import InputError
 from monai_conformal.node.config import NodeConfig, Web
 from monai_conformal.node.loop import described
+from monai_conformal.node.monitoring.true_masks import MaskReducer
 from monai_conformal.node.store.dashboard import is_outage
 from monai_conformal.node.store.ledger import Ledger
 from monai_conformal.node.store.spool import Spool
@@ -24,6 +26,9 @@ from monai_conformal.web import health, lists, login, monitoring, review, study
 from monai_conformal.web.pages import CONTENT_POLICY, render
 from monai_conformal.web.site import Site, checked_form, site_of, visit
 from monai_conformal.web.users import Users
+
+if TYPE_CHECKING:
+    from monai_conformal.models.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -95,10 +100,13 @@ def check_web(web: Web) -> None:
 
 
 @contextmanager
-def dashboard(config: NodeConfig, web: Web, ledger: Ledger) -> Iterator[str]:
-    """Serve the dashboard within the block, and yield its address."""
+def dashboard(
+    config: NodeConfig, web: Web, ledger: Ledger, models: Mapping[str, "Model"] | None = None
+) -> Iterator[str]:
+    """Serve the dashboard within the block, and yield its address. `models` are those that are loaded already."""
+    masks = MaskReducer(config, ledger, dict(models or {}))
     settings = uvicorn.Config(
-        application(Site(config, web, ledger, Spool(config.storage), Users(web.users))),
+        application(Site(config, web, ledger, Spool(config.storage), Users(web.users), masks)),
         log_config=None,
         access_log=False,
         server_header=False,

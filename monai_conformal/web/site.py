@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Annotated
 from urllib.parse import parse_qsl
@@ -10,6 +11,7 @@ from fastapi import Depends, HTTPException, Path, Query, Request
 from starlette.datastructures import FormData
 
 from monai_conformal.node.config import NodeConfig, Web
+from monai_conformal.node.monitoring.true_masks import MaskReducer
 from monai_conformal.node.store.dashboard import DashboardQueries
 from monai_conformal.node.store.ledger import Ledger
 from monai_conformal.node.store.schema import LARGEST_NUMBER
@@ -19,6 +21,8 @@ from monai_conformal.web.users import Role, User, Users
 
 _LARGEST_FORM, _LARGEST_LOGIN = 2**19, 2**12
 _MOST_FIELDS = 2000
+LARGEST_MASK_MEGABYTES = 256
+LABEL_ROUTE = "/reports/{report}/label"  # the only one that takes a file
 
 Number = Annotated[int, Path(ge=0, le=LARGEST_NUMBER)]
 Before = Annotated[int, Query(ge=1, le=LARGEST_NUMBER)]
@@ -31,6 +35,7 @@ class Site:
     ledger: Ledger
     spool: Spool
     users: Users
+    masks: MaskReducer
 
     @property
     def queries(self) -> DashboardQueries:
@@ -83,10 +88,33 @@ def visit(request: Request) -> Visit:
     return Visit(site, request, user)
 
 
-async def checked_form(request: Request) -> FormData:
+async def checked_form(request: Request) -> AsyncIterator[FormData]:
     """Every route depends on it, so that no form can be added without the check."""
+    is_upload = request.headers.get("content-type", "").startswith("multipart/form-data")
     if request.method != "POST":
-        return FormData()
+        yield FormData()
+    elif is_upload and hasattr(request.state, "login") and request.scope["route"].path == LABEL_ROUTE:
+        _check_upload(request)
+        async with request.form(max_files=1, max_fields=_MOST_FIELDS, max_part_size=_LARGEST_FORM) as form:
+            yield _checked(request, form)
+    else:
+        yield _checked(request, await _typed_fields(request))
+
+
+def _check_upload(request: Request) -> None:
+    """Before any of it is read. The server reads no more than the length that was announced."""
+    length = request.headers.get("content-length", "")
+    if not length.isdecimal() or "transfer-encoding" in request.headers:
+        raise HTTPException(411, "The upload does not tell its length. Have the proxy pass on Content-Length.")
+    if int(length) > LARGEST_MASK_MEGABYTES * 10**6 + _LARGEST_FORM:
+        raise HTTPException(
+            413,
+            f"The mask is larger than the limit of {LARGEST_MASK_MEGABYTES} MB. Save it as .nii.gz, or give it with "
+            "`labels import`.",
+        )
+
+
+async def _typed_fields(request: Request) -> FormData:
     most = _LARGEST_FORM if hasattr(request.state, "login") else _LARGEST_LOGIN
     body = bytearray()
     async for chunk in request.stream():
@@ -97,12 +125,17 @@ async def checked_form(request: Request) -> FormData:
         fields = parse_qsl(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=_MOST_FIELDS)
     except ValueError:
         raise HTTPException(400, "The form is not in UTF-8, or has too many fields.") from None
-    token, sent = token_of(request), dict(fields).get("csrf", "")
+    return FormData([*fields])
+
+
+def _checked(request: Request, form: FormData) -> FormData:
+    token, sent = token_of(request), field(form, "csrf")
     # Cookies know no ports, so another service on this host could plant one. The browser tells who sent the form.
     is_own = request.headers.get("sec-fetch-site", "same-origin") in ("same-origin", "none")
     if not (is_own and token and hmac.compare_digest(sent.encode(), form_token(token).encode())):
         raise HTTPException(403, "The form has expired, or came from another site. Open the page again.")
-    return FormData([(key, value.replace("\0", "")) for key, value in fields])
+    fields = form.multi_items()
+    return FormData([(key, value.replace("\0", "") if isinstance(value, str) else value) for key, value in fields])
 
 
 Visitor = Annotated[Visit, Depends(visit)]

@@ -15,15 +15,14 @@ from monai_conformal.dicom.header import peek_header, read_file, text_of
 from monai_conformal.errors import InputError
 from monai_conformal.node.monitoring.cases import StoredCase
 from monai_conformal.node.monitoring.drift import alarm_scopes
-from monai_conformal.node.monitoring.labels import LabelledStudy, cases_of
+from monai_conformal.node.monitoring.labels import LabelledStudy, cases_of, true_sizes
 from monai_conformal.node.review import stored_cases
 from monai_conformal.node.status import history
 from monai_conformal.node.store.actions import recent_actions
-from monai_conformal.node.store.calibrations import read_result
 from monai_conformal.node.store.dashboard import NumberedReport, StudySummary
-from monai_conformal.reports.formats import FORMATS
 from monai_conformal.reports.formats.picture import captioned, preview
 from monai_conformal.reports.report import ReportedImage, Source
+from monai_conformal.reports.revisions import stored_result
 from monai_conformal.web.pages import page
 from monai_conformal.web.site import Number, Site, Visit, Visitor
 
@@ -68,9 +67,12 @@ class StoredReport:
     @cached_property
     def missed(self) -> list[str]:
         """The titles of the findings that are ruled out, though a case is recorded to have them."""
-        task, result = self.calibration.task, read_result(self.row.record)
+        task, result = self.calibration.task, stored_result(self.row.record)
         each = (task.wrongly_ruled(result, case.label, case.answers) for _, case in self.cases if case.has_truth)
         return list(dict.fromkeys(task.finding_title(name) for names in each for name in names))
+
+    def true_sizes(self, case: StoredCase) -> str:
+        return true_sizes(self.calibration.task, case.label or ())
 
     @property
     def is_blind(self) -> bool:
@@ -83,8 +85,8 @@ class StoredReport:
     @property
     def picture(self) -> Path | None:
         """None once it has been deleted with the images."""
-        paths = (self.site.spool.root / file for kind, file in self.row.files.items() if FORMATS[kind].has_pixels)
-        return next(filter(Path.exists, paths), None)
+        file = self.row.files.get("picture")
+        return path if file and (path := self.site.spool.root / file).exists() else None
 
 
 @routes.get("/studies/{study}")

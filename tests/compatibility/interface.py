@@ -107,7 +107,7 @@ def _metrics():
     with TemporaryDirectory() as folder:
         config, spool = NodeConfig(storage=folder), Spool(Path(folder))
         with paired_ledger(config, spool) as ledger:
-            for family in Collector(Site(config, None, ledger, spool, None)).collect():
+            for family in Collector(Site(config, None, ledger, spool, None, None)).collect():
                 yield f"{family.type} {family.name}{{{', '.join(family._labelnames)}}}"
 
 

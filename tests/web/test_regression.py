@@ -72,7 +72,7 @@ def test_a_measurement_is_kept_shown_labelled_and_suspended(rig, scorers):
         refusal = send(value=typed)
         assert (refusal.status_code, f'value="{typed}"' in refusal.text) == (422, True)
         assert "Give one number in months, from 0 to 240." in refusal.text
-    assert "Write 1200 or 1.200" in send(value="1,200").text
+    assert "The comma in 1,200 may mark thousands" in send(value="1,200").text
     assert "Give the true value" in send(value=" ").text
     inside = f"{record['estimate']:.2f}"
     assert "ruled_out" in record["findings"].values()
@@ -87,7 +87,9 @@ def test_a_measurement_is_kept_shown_labelled_and_suspended(rig, scorers):
     later = rig.current(rig.score(study(1, PatientSex="F", StudyInstanceUID="1.9", SOPInstanceUID="1.9.1")))[0].record
     assert later["interval"] is None
     assert "ruled_out" not in later["findings"].values()
-    assert "any value remains possible" in texts(client)["/"]
+    triage = texts(client)["/"]
+    assert "any value remains possible" in triage
+    assert ("Interval in doubt" in triage, re.search(MEASURED, triage)) == (True, None)
 
 
 def test_a_withdrawal_and_a_recovered_ledger(tmp_path, scorers, users):
@@ -107,10 +109,15 @@ def test_a_withdrawal_and_a_recovered_ledger(tmp_path, scorers, users):
 
 def test_a_model_without_findings_is_listed_as_measured(tmp_path, users):
     with running_rig(tmp_path, opened(tmp_path / "bundle", ("pred",), findings={}), users) as rig:
-        rig.score(study(1))
-        shown = texts(rig.client("jane"))
+        rig.score(study(1, PatientSex="F"))
+        shown = texts(client := rig.client("jane"))
+        rig.raise_alarm("sex F", [("sex", "F")])
+        in_alarm = texts(client)
     assert re.search(f"(?s)Measured.*{MEASURED}", shown["/"])
     assert "Study 1" not in shown["/review"]
+    assert re.search(r'recent_mean_width\{.*unit="months"\} 2\d\.', shown["/metrics"])
+    assert "Do not rely on it" in in_alarm["/"]
+    assert not re.search(MEASURED, in_alarm["/"] + in_alarm["/studies"])
 
 
 def test_larger_errors_raise_an_alarm_and_recalibration_widens_the_interval(rig, scorers, tmp_path):

@@ -17,6 +17,7 @@ from monai_conformal.node.store.ledger import Revision
 from monai_conformal.node.store.schema import DAY, cases, monitors, read_rows, studies, tallies, visits
 from monai_conformal.node.store.worklist import check_labels
 
+DOUBLES = "<f8"  # how `logits` are packed
 WAITING = 0  # the turn of a drawn case that does not count yet
 NOBODY = ""  # the `person` of a case that has no patient id of its own
 _MOST_PERSONS = 5  # under one id: a patient's name may be spelt in several ways, and a year of birth be off by one
@@ -229,7 +230,9 @@ def _scored_again(old: StoredCase, new: StoredCase) -> StoredCase:
         return old
     kept = ("id", "monitor", "study", "time", "label", "answers", "reference", "turn")
     aligned = old.aligned if old.draft == new.draft else None
-    return replace(new, aligned=aligned, **{key: getattr(old, key) for key in kept})
+    case = replace(new, aligned=aligned, **{key: getattr(old, key) for key in kept})
+    # All that is kept of a true mask is how the earlier scores fared on it.
+    return replace(case, label=None) if "structures" in new.decision and old.logits != new.logits else case
 
 
 def _key(writer: CaseWriter, name: str) -> str:

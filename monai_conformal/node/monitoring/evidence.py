@@ -17,7 +17,7 @@ from monai_conformal.calibration.decision import Decision
 from monai_conformal.calibration.scope import SCOPE_COLUMNS
 from monai_conformal.dicom.header import text_of
 from monai_conformal.dicom.history import first_study_cell, is_first_study, without_first_study
-from monai_conformal.node.monitoring.cases import NOBODY, StoredCase, StoredDraft
+from monai_conformal.node.monitoring.cases import DOUBLES, NOBODY, StoredCase, StoredDraft
 from monai_conformal.node.monitoring.history import person_of
 from monai_conformal.node.monitoring.rates import StoredDecision
 from monai_conformal.node.monitoring.state import Monitor
@@ -25,15 +25,13 @@ from monai_conformal.pipeline.drafts import WRITTEN_PARTS, Drafted, StudyDrafter
 from monai_conformal.pipeline.study import Evidence
 from monai_conformal.reports.report import Report
 from monai_conformal.tables.groups import FIRST_STUDY, Group, assign_groups, group_name
-from monai_conformal.tasks.records import Arrays
 from monai_conformal.tasks.truth import Truth
 
 _IDENTIFIERS = ("id", "study_uid", "patient_id")
-_DOUBLES = "<f8"
 
 
 def packed(logits: Tensor) -> bytes:
-    return logits.double().numpy().astype(_DOUBLES).tobytes()
+    return logits.double().numpy().astype(DOUBLES).tobytes()
 
 
 def fits(calibration: Calibration, case: StoredCase) -> bool:
@@ -43,13 +41,14 @@ def fits(calibration: Calibration, case: StoredCase) -> bool:
 
 
 def scored_cases(calibration: Calibration, monitor: Monitor, rows: Sequence[StoredCase]) -> ScoredCases:
-    numbers = np.frombuffer(b"".join(row.logits for row in rows if row.logits), _DOUBLES)
-    logits = torch.tensor(numbers.reshape(len(rows), len(monitor.classes)))
+    numbers = np.frombuffer(b"".join(row.logits for row in rows if row.logits), DOUBLES)
+    task = calibration.task
+    logits = torch.tensor(numbers.reshape(len(rows), task.width if task.structures else len(monitor.classes)))
     outliers = [nan if row.outlier_score is None else row.outlier_score for row in rows]
     wanted = ("age", *SCOPE_COLUMNS, *without_first_study(calibration.policy.attributes))
     attributes = {name: [row.attributes.get(name) for row in rows] for name in wanted}
     return ScoredCases(
-        calibration.task.array_evidence(Arrays(logits, None, monitor.classes)),
+        task.row_evidence(logits, monitor.classes),
         lambda row: f"study {rows[row].study}",
         attributes | {FIRST_STUDY: [first_study_cell(row.first_study) for row in rows]},
         ids=[row.uid for row in rows],
@@ -95,7 +94,7 @@ def new_cases(
 
     def new(case: Evidence, header: Dataset, decision: Decision) -> StoredCase:
         patient, outlier_score = case.attributes["patient_id"], case.outlier_score
-        is_unscored = task.unscored(task.array_evidence(Arrays(case.logits[None], None, classes))).item()
+        is_unscored = task.unscored(task.row_evidence(case.logits[None], classes)).item()
         return StoredCase(
             uid=decision.id,
             series=text_of(header, "SeriesInstanceUID"),

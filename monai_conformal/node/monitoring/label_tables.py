@@ -15,19 +15,20 @@ from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.errors import InputError, listed
 from monai_conformal.gate.drafts import read_verdicts
 from monai_conformal.node.monitoring.calibrations import load_calibration
-from monai_conformal.node.monitoring.cases import GivenTruth, writing_cases
-from monai_conformal.node.monitoring.labels import WantedCase, bare_numbers, given_truth, wanted_cases
+from monai_conformal.node.monitoring.cases import GivenTruth, StoredCase, writing_cases
+from monai_conformal.node.monitoring.labels import WantedCase, bare_numbers, for_log, given_truth, wanted_cases
 from monai_conformal.node.monitoring.state import Monitor, find_monitor, is_waiting
+from monai_conformal.node.monitoring.true_masks import MaskReducer, ReducedMask
 from monai_conformal.node.store.actions import log_action
-from monai_conformal.node.store.schema import cases, studies
+from monai_conformal.node.store.schema import cases, read_rows, studies
 from monai_conformal.node.store.worklist import HAS_TRUTH
+from monai_conformal.pipeline.labels import MASK, _from_folder
 from monai_conformal.tables.table import Table, naming, read_table, write_table
 from monai_conformal.tasks.truth import NO_ANSWER, answer_columns, is_answer_column
 
 Period = tuple[float, float]
 _Item = TypeVar("_Item")
 
-_TRUTHS = ("label", "reference", "aligned")
 _AT_ONCE = 200  # the node waits while they are written
 
 
@@ -46,35 +47,56 @@ def export_wanted(engine: Engine, model: str | None, out: Path, complete: Period
         which = _in_period(monitor, complete) & ~HAS_TRUTH
     wanted = wanted_cases(engine, monitor, which)
     blanks = [f"label_{name}" for name in calibration.findings]
-    blanks += ["label"] * (calibration.has_label or monitor.judged_by == "label")
+    label = _label_column(calibration)
+    blanks += [label] * (calibration.has_label or monitor.judged_by == "label")
     blanks += {monitor.judged_by} - {"", "label"}
 
     def row(one: WantedCase) -> list[str]:
         day = time.strftime("%Y-%m-%d", time.localtime(one.case.time))
-        return [one.case.uid, one.study_uid, one.accession, day, " and ".join(one.needs), *[""] * len(blanks)]
+        needs = " and ".join(label if need == "label" else need for need in one.needs)
+        return [one.case.uid, one.study_uid, one.accession, day, needs, *[""] * len(blanks)]
 
     write_table(out, ["id", "study_uid", "accession", "scored", "needs", *blanks], map(row, wanted))
     return len(wanted)
 
 
-def import_labels(engine: Engine, model: str | None, path: Path, user: str, complete: Period | None = None) -> Imported:
-    """Nothing is written unless the whole table is sound. An empty cell changes nothing."""
+def _label_column(calibration: Calibration) -> str:
+    return MASK if calibration.task.structures else "label"
+
+
+def import_labels(
+    engine: Engine,
+    model: str | None,
+    path: Path,
+    user: str,
+    complete: Period | None = None,
+    reducer: MaskReducer | None = None,
+) -> Imported:
+    """Nothing is written unless the whole table is sound. An empty cell changes nothing. Masks need a `reducer`."""
     table, monitor = read_table(path), find_monitor(engine, model)
     calibration = load_calibration(engine, monitor)
-    if not (any(map(table.has, _TRUTHS)) or any(map(is_answer_column, table.columns))):
-        wanted = listed([*_TRUTHS, *(f"label_{name}" for name in calibration.findings)], 8)
+    task, columns = calibration.task, (_label_column(calibration), "reference", "aligned")
+    if not (any(map(table.has, columns)) or any(map(is_answer_column, table.columns))):
+        wanted = listed([*columns, *(f"label_{name}" for name in calibration.findings)], 8)
         raise InputError(f"{path} has none of the columns {wanted}. It has {listed(table.columns, 12)}.")
     with naming(path):
-        truths = _by_case(engine, monitor, table, _truths(table, calibration))
+        truths = _by_case(engine, monitor, table, _truths(table, calibration), bool(task.structures))
+        drawn = _usable_masks(reducer, table, truths) if reducer and task.structures else []
         whole = _checked_whole(engine, _in_period(monitor, complete), truths) if complete else set()
+    masks: dict[int, ReducedMask] = {one.case.id: one for one in reducer.reduce_all(drawn)} if reducer else {}
     corrected = 0
     for some in _batches(sorted(truths.keys() | whole)):
         with writing_cases(engine, monitor.id) as writer:
             for case in writer.cases(cases.c.id.in_(some)):
                 given = truths.get(case.id, {})
-                if earlier := case.overruled_by(given):
+                if task.structures and given.pop("label", ()):
+                    if masks[case.id].holds_for(case):
+                        given["label"] = masks[case.id].label
+                    else:
+                        warnings.warn(f"Study {case.study} was scored again. Give its mask again.", stacklevel=2)
+                if earlier := for_log(task, case.overruled_by(given)):
                     corrected += 1
-                    told = {"model": monitor.model, "earlier": {case.uid: earlier}, **given}
+                    told = {"model": monitor.model, "earlier": {case.uid: earlier}, **for_log(task, given)}
                     log_action(writer.connection, user, "label", case.study, **told)
                 if case.id in whole:
                     writer.let_count(case, replace(case.given(given), sample=case.sample or "complete"))
@@ -89,16 +111,21 @@ def import_labels(engine: Engine, model: str | None, path: Path, user: str, comp
 
 
 def _truths(table: Table, calibration: Calibration) -> dict[int, GivenTruth]:
-    """Per row that is filled in, its label, answers, reference and verdict."""
+    """Per row that is filled in, its label, answers, reference and verdict. A mask's path stands in for its label."""
     cells, references = (table.column(key) if table.has(key) else [""] * len(table) for key in ("label", "reference"))
     verdicts = read_verdicts(table) if table.has("aligned") else [None] * len(table)
     task, columns = calibration.task, {name: table.column(name) for name in table.columns if is_answer_column(name)}
+    if task.structures and any(cells):
+        raise InputError(f"it has a column label, but a segmentation's label is a mask. Name its file under {MASK}.")
     if task.measurand:
         cells = bare_numbers(cells, task.measurand, table.where)
     truth = task.truth([cell or None for cell in cells], table.where, answer_columns(columns, task.policy_findings))
     answers = {name: column.tolist() for name, column in truth.answers.items()}
-    truths = {}
-    for row, label in enumerate(task.labels(truth)):
+    truths, labels = {}, task.labels(truth)
+    if task.structures and table.has(MASK):
+        cells = table.column(MASK)
+        labels = [[str(_from_folder(table.path.parent, cell))] for cell in cells]
+    for row, label in enumerate(labels):
         own = {name: bool(column[row]) for name, column in answers.items() if column[row] != NO_ANSWER}
         try:
             if given := given_truth(label if cells[row] else None, own, references[row], verdicts[row]):
@@ -120,7 +147,30 @@ def _merged(one: GivenTruth, other: GivenTruth) -> GivenTruth:
     return one | other | {"answers": answers} if answers else one | other
 
 
-def _by_case(engine: Engine, monitor: Monitor, table: Table, truths: dict[int, GivenTruth]) -> dict[int, GivenTruth]:
+def _usable_masks(reducer: MaskReducer, table: Table, truths: dict[int, GivenTruth]) -> list[tuple[StoredCase, Path]]:
+    """The others are taken out of `truths`. A table that grows over the months has rows whose images are gone."""
+    files = {number: Path(given["label"][0]) for number, given in truths.items() if "label" in given}
+    usable, lost = [], defaultdict(list)
+    for some in _batches(sorted(files)):
+        for case in read_rows(reducer.ledger.engine, StoredCase, select(cases).where(cases.c.id.in_(some))):
+            if obstacle := reducer.obstacle(case):
+                lost[obstacle].append(f"{files[case.id].name} (study {case.study})")
+                del truths[case.id]["label"]
+                if not truths[case.id]:
+                    del truths[case.id]
+            else:
+                usable.append((case, files[case.id]))
+    lines = [f"can't use {listed(names)}. {obstacle}" for obstacle, names in lost.items()]
+    if not truths:
+        raise InputError(lines[0])
+    for line in lines:
+        warnings.warn(f"{table.path}: {line}", stacklevel=2)
+    return usable
+
+
+def _by_case(
+    engine: Engine, monitor: Monitor, table: Table, truths: dict[int, GivenTruth], has_masks: bool
+) -> dict[int, GivenTruth]:
     ids = table.column("id")
     # A file that is named by its UID will do.
     names = {row: re.sub(r"(?i)^(?:.*[/\\])?([\d.]+)\.dcm$", r"\1", ids[row]) for row in sorted(truths)}
@@ -130,6 +180,11 @@ def _by_case(engine: Engine, monitor: Monitor, table: Table, truths: dict[int, G
     for row, name in names.items():
         if len(set(named[name].values())) > 1:
             raise InputError(f"{table.where(row)}: the id {name!r} fits several patients. Give the study's UID.")
+        if has_masks and "label" in truths[row] and len(named[name]) > 1:
+            raise InputError(
+                f"{table.where(row)}: the id {name!r} names {len(named[name])} cases, and a mask is for one. Give the "
+                "UID of its series or image, as `labels export` lists it."
+            )
         for case in named[name]:
             other, earlier = first_row.setdefault(case, row), given.get(case, {})
             given[case] = _merged(earlier, truths[row])

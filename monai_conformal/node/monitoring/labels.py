@@ -10,16 +10,18 @@ from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.errors import InputError, listed
 from monai_conformal.node.monitoring.cases import GivenTruth, StoredCase, writing_cases
 from monai_conformal.node.monitoring.state import Monitor, current_monitors, find_monitor, is_waiting, newest
+from monai_conformal.node.monitoring.true_masks import ReducedMask
 from monai_conformal.node.store.actions import log_action
 from monai_conformal.node.store.calibrations import read_calibration
 from monai_conformal.node.store.schema import cases, monitors, read_rows, studies
+from monai_conformal.tables.table import refuse_thousands
+from monai_conformal.tasks.base import AnyTask
 
 if TYPE_CHECKING:
     from monai_conformal.tasks.records import Measurand
 
 LONGEST_REFERENCE = 20_000
 _NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
-_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
 
 
 class LabelledStudy(NamedTuple):
@@ -48,10 +50,12 @@ def record_label(
     reference: str | None = None,
     aligned: bool | None = None,
     case: str | None = None,
+    mask: ReducedMask | None = None,
 ) -> None:
     """Label one case, or all of a study. What is not given stays. A label counts only if the study was drawn.
 
-    `answers` says by finding whether the case has it, or with None that this is not known.
+    `answers` says by finding whether the case has it, or with None that this is not known. A segmentation
+    takes a `mask` in place of a label.
     """
     if not (monitor := _monitor_of(engine, study, model)):
         raise InputError(f"Study {study} has no case that {model} scored, so there is nothing to label.")
@@ -60,18 +64,37 @@ def record_label(
         if strangers := sorted((answers or {}).keys() - calibration.task.policy_findings.keys()):
             raise InputError(f"This model has no finding {strangers[0]!r:.80}. Answer for its own.")
         label = None if label is None else _checked_label(label, calibration)
+        label, case = (mask.label, mask.case.uid) if mask else (label, case)
         given = given_truth(label, answers or {}, reference or "", aligned)
         own = [one for one in writer.cases(cases.c.study == study) if one.standing and case in (None, one.uid)]
         if not own:
             raise InputError(f"Study {study} has no case {case!r:.80}. Give one of its own.")
+        if mask and not all(map(mask.holds_for, own)):
+            raise InputError("Nothing was recorded: the study has been scored again meanwhile. Give the mask again.")
         says_something = given.keys() - {"answers"} or set(given.get("answers", {}).values()) - {None}
         if not (says_something or any(one.overruled_by(given) for one in own)):
             raise InputError("Nothing was given. Give a label, a yes or no for a finding, or a reference report.")
         for one in own:
             writer.save(one, one.given(given))
         writer.admit()
-        earlier = {one.uid: {key: getattr(one, key) for key in given} for one in own}
-        log_action(writer.connection, user, "label", study, model=model, earlier=earlier, **given)
+        task = calibration.task
+        earlier = {one.uid: for_log(task, {key: getattr(one, key) for key in given}) for one in own}
+        log_action(writer.connection, user, "label", study, model=model, earlier=earlier, **for_log(task, given))
+
+
+def for_log(task: AnyTask, truth: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a mask's many numbers, the log gets only the sizes."""
+    if not (task.structures and truth.get("label")):
+        return dict(truth)
+    return {"mask": true_sizes(task, truth["label"])} | {key: one for key, one in truth.items() if key != "label"}
+
+
+def true_sizes(task: AnyTask, label: Sequence[str]) -> str:
+    """A mask's voxels of each structure, in words."""
+    counts = task.read_labels(["|".join(label)], str)[0, :, 0].tolist()
+    return ", ".join(
+        f"{count:,.0f} voxels of {task.class_title(name)}" for name, count in zip(task.structures, counts, strict=True)
+    )
 
 
 def given_truth(
@@ -98,8 +121,11 @@ def checked_reference(text: str) -> str | None:
 
 def _checked_label(label: Sequence[str], calibration: Calibration) -> list[str]:
     task = calibration.task
+    if task.structures:
+        raise InputError("The label of a segmentation is a mask. Give its file.")
     if task.measurand:
         label = bare_numbers(["|".join(label)], task.measurand, lambda _: "Nothing was recorded")
+        refuse_thousands(label)
     try:
         return task.labels(task.truth(["|".join(label)], str))[0]
     except InputError:
@@ -110,17 +136,13 @@ def _checked_label(label: Sequence[str], calibration: Calibration) -> list[str]:
 
 
 def bare_numbers(cells: Sequence[str], measurand: "Measurand", where: Callable[[int], str]) -> list[str]:
-    """Typed values without their unit. Another unit is refused, and so is a comma that may mark thousands."""
+    """Typed values without their unit. Another unit is refused."""
     words = measurand.unit_words
     units = {measurand.unit, words, words.removesuffix("s")} - {"", "1"}
     numbers = [min((cell.removesuffix(unit) for unit in {"", *units}), key=len).strip() for cell in cells]
-    has_decimal_comma = any("," in number and not _THOUSANDS.fullmatch(number) for number in numbers)
     for row, (cell, number) in enumerate(zip(cells, numbers, strict=True)):
         if cell and not _NUMBER.fullmatch(number):
             raise InputError(f"{where(row)}: the label is {cell!r:.40}. {_ask(measurand)}")
-        if _THOUSANDS.fullmatch(number) and not has_decimal_comma:
-            either = f"{number.replace(',', '')} or {number.replace(',', '.')}"
-            raise InputError(f"{where(row)}: the comma in {number} may mark thousands. Write {either}.")
     return numbers
 
 

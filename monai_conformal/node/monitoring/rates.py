@@ -3,18 +3,19 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict, cast
 
 from sqlalchemy import Engine, select
 
 from monai_conformal.node.monitoring.state import find_monitor
-from monai_conformal.node.store.calibrations import read_calibration, read_result
+from monai_conformal.node.store.calibrations import read_calibration
 from monai_conformal.node.store.schema import DAY, tallies
 
 if TYPE_CHECKING:  # a listener imports this module, and must not load torch
+    from monai_conformal.calibration.decision import DecisionRecord
     from monai_conformal.tasks.base import AnyTask
     from monai_conformal.tasks.policy import Policy
-    from monai_conformal.tasks.records import Loss, Measurand
+    from monai_conformal.tasks.records import Loss, Measurand, Structure
 
 _EVERYONE = "all patients"
 STATES = ("ruled_in", "ruled_out", "undetermined")
@@ -30,6 +31,7 @@ class StoredDecision(TypedDict):
     group: NotRequired[dict[str, str]]
     estimate: NotRequired[float | None]
     interval: NotRequired[list[float] | None]
+    structures: NotRequired[dict[str, "Structure"]]
 
 
 class Quoted(NamedTuple):
@@ -43,8 +45,10 @@ class Tally(Counter[str]):
     """Sums over cases.
 
     The keys are "cases", "labelled", "non_diagnostic", "suspended" and "<state> <finding>". A loss has its sum under
-    "loss <name> <finding>", and the cases for which it counts under "of <name> <finding>".
+    "loss <name> <finding>", and the cases for which it counts under "of <name> <finding>". A structure takes
+    the finding's place.
     The name "class" is for the coverage of one class. "width" is summed over the cases that "intervals" counts.
+    Those two and "accepted" are also kept per structure, whose name then follows them.
     """
 
     def quoted(self, loss: "Loss") -> Quoted:
@@ -53,14 +57,25 @@ class Tally(Counter[str]):
         total, of = self[_key("loss", loss)], self[_key("of", loss)]
         return Quoted(of - total if loss.name in QUOTED_AS_GAIN else total, of)
 
+    def squares(self, loss: "Loss") -> float | None:
+        """The sum of a loss's squares, if it takes other values than 0 and 1."""
+        from monai_conformal.tasks.records import MISSED_VOXELS
+
+        return self[_key("squares", loss)] if loss.name == MISSED_VOXELS else None
+
     def covered(self, name: str) -> Quoted:
         """Of the cases of one class, which are counted where coverage is promised for each."""
         of = self[f"of class {name}"]
         return Quoted(of - self[f"loss class {name}"], of)
 
-    @property
-    def mean_width(self) -> float | None:
-        return self["width"] / self["intervals"] if self["intervals"] else None
+    def intervals(self, structure: str = "") -> int:
+        return self[f"intervals {structure}".rstrip()]
+
+    def mean_width(self, structure: str = "") -> float | None:
+        return self[f"width {structure}".rstrip()] / count if (count := self.intervals(structure)) else None
+
+    def accepted(self, structure: str) -> int:
+        return self[f"accepted {structure}"]
 
     def in_state(self, state: str, finding: str) -> int:
         return self[f"{state} {finding}"]
@@ -79,6 +94,8 @@ class LiveFigures(NamedTuple):
     groups: list[GroupTallies]
     classes: list[str]  # those whose own coverage has been counted
     measurand: "Measurand | None"
+    structures: list[str]
+    unit: str  # of the intervals' width, in words
 
 
 class GroupComparison(TypedDict):
@@ -110,7 +127,7 @@ class CalibrationComparison(TypedDict):
     cases: dict[str, int]  # by their use: calibrate, gate or compare
     promises: str
     warnings: list[str]
-    losses: list[tuple[str, str | None]]
+    losses: list[tuple[str, str | None] | tuple[str, str | None, str | None]]  # the fields of each `Loss`
     groups: list[GroupComparison]
     gate: GateComparison | None
     unit: NotRequired[str]  # of the intervals' width, in words
@@ -118,6 +135,14 @@ class CalibrationComparison(TypedDict):
 
 def _key(kind: str, loss: "Loss") -> str:
     return " ".join(filter(None, (kind, *loss)))
+
+
+def width_unit(task: "AnyTask") -> str:
+    from monai_conformal.tasks.segmentation_policy import SegmentationPolicy
+
+    if isinstance(task.policy, SegmentationPolicy):
+        return (task.policy.unit or "pixels").replace("mm2", "mm²")
+    return task.measurand.unit_words if task.measurand else ""
 
 
 def watched_losses(task: "AnyTask") -> dict["Loss", float | None]:
@@ -141,21 +166,35 @@ def contribution(
     task: "AnyTask", decision: StoredDecision, label: list[str] | None = None, answers: dict[str, bool] | None = None
 ) -> dict[str, float]:
     """What one case adds to a tally. Give its label and answers only if they count."""
+    from monai_conformal.reports.revisions import stored_result
+    from monai_conformal.tasks.records import MISSED_VOXELS
+
     keys = ["cases", *(f"{state} {name}" for name, state in decision["findings"].items())]
     keys += ["non_diagnostic"] * (decision["confidence"] == "non_diagnostic") + ["suspended"] * decision["suspended"]
     added: dict[str, float] = dict.fromkeys(keys, 1)
-    if interval := decision.get("interval"):
-        added |= {"intervals": 1, "width": interval[1] - interval[0]}
+    added |= _measures(decision)
     if label is None and not answers:
         return added
-    added["labelled"], watched, result = 1, watched_losses(task), read_result(decision)
+    added["labelled"], watched, result = 1, watched_losses(task), stored_result(cast("DecisionRecord", decision))
     for loss, value in task.case_losses(result, label, answers).items():
         if loss in watched:
             added |= {_key("of", loss): 1, _key("loss", loss): value}
+            if loss.name == MISSED_VOXELS:
+                added[_key("squares", loss)] = value**2
     if label is not None:
         for name, missed in task.class_losses(task.as_batch([result]), task.truth(["|".join(label)], str)).items():
             if not missed.isnan():
                 added |= {f"of class {name}": 1, f"loss class {name}": float(missed)}
+    return added
+
+
+def _measures(decision: StoredDecision) -> dict[str, float]:
+    structures = decision.get("structures", {})
+    added: dict[str, float] = {f"accepted {name}": 1 for name, one in structures.items() if one["accepted"]}
+    intervals = {"": decision.get("interval")} | {f" {name}": one["interval"] for name, one in structures.items()}
+    for ending, interval in intervals.items():
+        if interval:
+            added |= {f"intervals{ending}": 1, f"width{ending}": interval[1] - interval[0]}
     return added
 
 
@@ -182,4 +221,5 @@ def live_figures(engine: Engine, model: str | None, days: int = 182, step: int =
         for name, total in by_group(part for parts in periods.values() for part in parts).items()
     ]
     classes = [name for name in task.classes if groups and groups[-1].total.covered(name).of]
-    return LiveFigures(monitor.model, list(task.findings), watched_losses(task), groups, classes, task.measurand)
+    measured = task.measurand, list(task.structures), width_unit(task)
+    return LiveFigures(monitor.model, list(task.findings), watched_losses(task), groups, classes, *measured)

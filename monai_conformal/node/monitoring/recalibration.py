@@ -33,6 +33,7 @@ from monai_conformal.node.monitoring.rates import (
     contribution,
     tallied_groups,
     watched_losses,
+    width_unit,
 )
 from monai_conformal.node.monitoring.state import PREVALENCE, Monitor, find_monitor, newest
 from monai_conformal.node.store.actions import log_action
@@ -40,7 +41,7 @@ from monai_conformal.node.store.schema import actions, alarms, cases, read_rows,
 from monai_conformal.pipeline.drafts import TopClass
 from monai_conformal.tables.groups import group_name
 from monai_conformal.tables.names import comparable
-from monai_conformal.tasks.records import NPV, PPV, Loss, Tuning
+from monai_conformal.tasks.records import MISSED_VOXELS, NPV, PPV, SIZE_COVERAGE, WRONGLY_ACCEPTED, Loss, Tuning
 
 # A patient's key fixes their part for good, so no calibration or gate is ever fitted on those who compare.
 _GATE_FROM, _COMPARE_FROM = 0.45, 0.8
@@ -48,7 +49,7 @@ _GATE_FROM, _COMPARE_FROM = 0.45, 0.8
 _PROPOSE = "propose calibration"
 _MORE = "Label the cases that `labels export` lists, or import a complete period."
 _WORDS = {"coverage": "covered", "miss_rate": "missed", "false_alarm_rate": "false alarms"}
-_WORDS |= {PPV: "rule-ins right", NPV: "rule-outs right"}
+_WORDS |= {PPV: "rule-ins right", NPV: "rule-outs right", SIZE_COVERAGE: "size covered"}
 
 
 def propose(engine: Engine, model: str | None, user: str, since: float = 0) -> str:
@@ -133,12 +134,12 @@ def _made(
         "cases": {"calibrate": len(fitting), "gate": len(for_gate), "compare": len(held)},
         "promises": summary(new),
         "warnings": [],
-        "losses": [loss[:2] for loss in watched_losses(new.task)],
+        "losses": [loss if loss.structure else loss[:2] for loss in watched_losses(new.task)],
         "groups": [{"name": name, "old": before[name], "new": after[name]} for name in before],
         "gate": None,
     }
-    if measurand := new.task.measurand:
-        comparison["unit"] = measurand.unit_words
+    if unit := width_unit(new.task):
+        comparison["unit"] = unit
     if like:
         tried, in_use = _part(referenced, _COMPARE_FROM, 1), load_gate(engine, monitor)[0]
         old_gate = in_use if in_use and in_use.inputs.drafter == like.inputs.drafter else None
@@ -176,7 +177,7 @@ def _losses(old: Calibration, new: Calibration) -> Iterator[str]:
     if lost := [name for name in old.findings if name not in new.findings]:
         yield f"No longer decided, since no new case has an answer for it: {listed(lost, 20)}."
     if old.has_label and not new.has_label:
-        lacking = "interval" if new.task.measurand else "differential"
+        lacking = "interval" if new.task.measurand else "possible mask" if new.task.structures else "differential"
         yield f"Reports would have no {lacking}: too few new cases have a label, and not only answers for findings."
 
 
@@ -194,7 +195,7 @@ def _figures(calibration: Calibration, monitor: Monitor, rows: Sequence[StoredCa
         return {}
     task, scored = calibration.task, scored_cases(calibration, monitor, rows)
     decisions, parts = list(decide(calibration, scored)), []
-    has_sets = task.has_label and not task.measurand
+    has_sets = task.has_label and not (task.measurand or task.structures)
     sizes = task.sizes(task.as_batch(decisions)).tolist()
     for case, group, decision, size in zip(rows, groups_of(calibration, scored), decisions, sizes, strict=True):
         kept = tallied(replace(decision, group=group))  # spelled alike for the old calibration and the new
@@ -290,22 +291,37 @@ def comparison_lines(comparison: CalibrationComparison) -> Iterator[str]:
 
 
 def _cells(tally: Tally, losses: list[Loss], unit: str) -> Iterator[tuple[str, str]]:
-    def rates(finding: str | None) -> Iterator[tuple[str, str]]:
-        own = (loss for loss in losses if loss.finding == finding)
-        return ((_WORDS.get(loss.name, loss.name.replace("_", " ")), _share(*tally.quoted(loss))) for loss in own)
-
     cases = tally["cases"]
-    yield from rates(None)
+
+    def rates(finding: str | None = None, structure: str | None = None) -> Iterator[tuple[str, str]]:
+        for loss in losses:
+            if (loss.finding, loss.structure) == (finding, structure):
+                cell = (_mean if loss.name == MISSED_VOXELS else _share)(*tally.quoted(loss))
+                yield _WORDS.get(loss.name, loss.name.replace("_", " ")), cell
+
+    yield from rates()
     if "size" in tally:
         yield "mean set size", f"{tally['size'] / cases:.2f}"
-    if tally.mean_width is not None:
-        yield "mean width", f"{tally.mean_width:.4g} {unit}".rstrip()
-    if 0 < tally["intervals"] < cases:
-        yield "with an interval", _share(tally["intervals"], cases)
+    yield from _widths(tally, unit)
+    for name in dict.fromkeys(loss.structure for loss in losses if loss.structure):
+        yield from ((f"{name}: {words}", cell) for words, cell in (*rates(structure=name), *_widths(tally, unit, name)))
+        if Loss(WRONGLY_ACCEPTED, structure=name) in losses:
+            yield f"{name}: accepted", _share(tally.accepted(name), cases)
     yield "non-diagnostic", _share(tally["non_diagnostic"], cases)
     for name in dict.fromkeys(loss.finding for loss in losses if loss.finding):
         yield from ((f"{name}: {words}", cell) for words, cell in rates(name))
         yield f"{name}: decided", _share(cases - tally.in_state("undetermined", name), cases)
+
+
+def _widths(tally: Tally, unit: str, structure: str = "") -> Iterator[tuple[str, str]]:
+    if (width := tally.mean_width(structure)) is not None:
+        yield "mean width", f"{width:.4g} {unit}".rstrip()
+    if 0 < tally.intervals(structure) < tally["cases"]:
+        yield "with an interval", _share(tally.intervals(structure), tally["cases"])
+
+
+def _mean(total: float, of: int) -> str:
+    return f"{total / of:.1%} on average, in {of:,}" if of else "no cases"
 
 
 def _share(count: float, of: int) -> str:

@@ -26,6 +26,7 @@ LONGEST_WAIT_AFTER_REFUSAL = 600
 _FRESH_SECONDS = 3600  # a peer in trouble may refuse instead of going silent, so at first that counts as an outage
 _POLL_SECONDS = 1
 _PER_ASSOCIATION = 20
+_PIXEL_BYTES_AT_ONCE = 2**27  # the SEG of a whole body can be larger than that
 
 
 @contextmanager
@@ -77,8 +78,10 @@ class Courier:
         return None if next_try is None else max(0, next_try - time.time())
 
     def _read(self, deliveries: list[Delivery]) -> dict[Delivery, Dataset]:
-        datasets = {}
+        datasets: dict[Delivery, Dataset] = {}
         for delivery in deliveries:
+            if sum(len(one.get("PixelData") or b"") for one in datasets.values()) > _PIXEL_BYTES_AT_ONCE:
+                break
             try:
                 dataset = read_file(self._spool.root / delivery.file)
                 datasets[delivery] = self._fitted(delivery, dataset) if delivery.kind == "sr" else dataset

@@ -13,7 +13,7 @@ from sqlalchemy import ColumnElement, Engine, case, exists, func, select
 
 from monai_conformal.node.store.schema import UNSENT, deliveries, read_values, reports
 from monai_conformal.pacs.destinations import Destination
-from monai_conformal.reports.formats import SR_CLASSES
+from monai_conformal.reports.formats import SR_CLASSES, format_name
 
 _other, _other_report = deliveries.alias(), reports.alias()
 _SAME_CHAIN = (_other_report.c.study == reports.c.study) & (_other_report.c.model == reports.c.model)
@@ -95,7 +95,8 @@ class Outbox:
             connection.execute(this.values(files=files | {file_key(delivery.kind, self._destination): file}))
 
     def keep_only(self, kinds: Sequence[str]) -> None:
-        unwanted = self._waiting & deliveries.c.kind.not_in(kinds)
+        waiting = read_values(self._engine, select(deliveries.c.kind).where(self._waiting).distinct())
+        unwanted = self._waiting & deliveries.c.kind.in_([key for key in waiting if format_name(key) not in kinds])
         self._change(unwanted, state="superseded", reason="the destination no longer asks for this kind")
 
     def make_all_due(self) -> None:
@@ -132,10 +133,13 @@ def file_key(kind: str, destination: str) -> str:
 def outgoing(
     destinations: Mapping[str, Destination], files: dict[str, Path]
 ) -> tuple[dict[str, Path], list[tuple[str, str]]]:
-    """A report's files by kind, with the forms that destinations ask for, and each (destination, kind) to send."""
+    """A report's files by key, with the forms that destinations ask for, and each (destination, key) to send.
+
+    They go in the order of `files`, which has a SEG before the SR that cites it.
+    """
     from monai_conformal.reports.formats.sr import sr_form  # it needs torch, and a listener must not
 
-    sends = [(name, kind) for name, one in destinations.items() for kind in dict.fromkeys(one.kinds) if kind in files]
+    sends = [(name, key) for name, one in destinations.items() for key in files if format_name(key) in one.kinds]
     forms = {
         file_key("sr", name): sr_form(files["sr"], SR_CLASSES[one.sr_class])
         for name, one in destinations.items()

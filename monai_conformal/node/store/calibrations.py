@@ -1,14 +1,12 @@
-"""The ledger's calibrations and results, read back as the objects that a task works with.
+"""The ledger's calibrations read back, and what its reports measure.
 
-They need torch, which a listener and `status` must not load, so it is imported on first use.
+A calibration needs torch, which a listener and `status` must not load, so it is imported on first use.
 """
 
 import json
 from collections.abc import Mapping
-from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from pydantic import TypeAdapter
 from sqlalchemy import Connection, ScalarResult, select
 
 from monai_conformal.node.store.schema import calibrations
@@ -16,7 +14,7 @@ from monai_conformal.node.store.schema import calibrations
 if TYPE_CHECKING:
     from monai_conformal.calibration.calibration import Calibration
     from monai_conformal.reports.report import ReportRecord
-    from monai_conformal.tasks.records import Result
+    from monai_conformal.tasks.records import Structure
 
 
 class Outline(NamedTuple):
@@ -25,6 +23,7 @@ class Outline(NamedTuple):
     has_label: bool = True
     unlabelled: tuple[str, ...] = ()
     predictive: frozenset[str] = frozenset()  # the findings with a `ppv` or an `npv`
+    accepts: bool = False  # whether it has a gate for masks
 
     def calibrated(self, states: Mapping[str, str]) -> dict[str, str]:
         return {name: state for name, state in states.items() if name not in self.unlabelled}
@@ -48,7 +47,8 @@ def read_outline(connection: Connection, name: str) -> Outline:
         stored = json.loads(content)
         findings = stored["policy"].get("findings", {})
         predictive = frozenset(key for key, one in findings.items() if one.get("ppv") or one.get("npv"))
-        _outlines[name] = Outline(stored.get("has_label", True), tuple(stored.get("unlabelled", ())), predictive)
+        labelled = stored.get("has_label", True), tuple(stored.get("unlabelled", ()))
+        _outlines[name] = Outline(*labelled, predictive, bool(stored["policy"].get("accept")))
     return _outlines.get(name, Outline())
 
 
@@ -56,21 +56,20 @@ def _contents(connection: Connection, name: str) -> ScalarResult[str]:
     return connection.scalars(select(calibrations.c.content).filter_by(id=name).limit(1))
 
 
-def read_result(stored: Mapping[str, object]) -> "Result":
-    """From a case's stored decision or a report's record, without the probabilities."""
-    measurement = (stored["estimate"], stored["interval"]) if "estimate" in stored else None
-    return _result_reader().validate_python({**stored, "probabilities": None, "measurement": measurement})
-
-
 def measurement_line(record: "ReportRecord") -> str:
-    """A report's estimate and interval in its own words. It is empty for a classifier, and without a label."""
-    if "estimate" not in record or not (heading := record["wording"]["set_heading"]):
+    """A report's estimate or sizes, with intervals, in its own words. Empty for a classifier, and without a label."""
+    if not ({"estimate", "structures"} & record.keys() and (heading := record["wording"]["set_heading"])):
         return ""
     return f"{heading}: {'; '.join(record['wording']['set_lines'])}"
 
 
-@cache
-def _result_reader() -> "TypeAdapter[Result]":
-    from monai_conformal.tasks.records import Result
+def structures_in(record: "ReportRecord") -> list["Structure"]:
+    """Those of all of a report's cases."""
+    return [one for decision in record.get("decisions", ()) for one in decision.get("structures", {}).values()]
 
-    return TypeAdapter(Result)
+
+def is_bounded(record: "ReportRecord") -> bool:
+    """Whether a report has an interval, a possible mask or an accepted one, all of which an alarm puts in doubt."""
+    return bool(record.get("interval")) or any(
+        one["interval"] or one["accepted"] or one["possible_from"] is not None for one in structures_in(record)
+    )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from sqlalchemy import ColumnElement, Engine, exists, false, func, or_, select
 from sqlalchemy.exc import OperationalError
 
-from monai_conformal.node.store.calibrations import measurement_line, read_calibration
+from monai_conformal.node.store.calibrations import read_calibration
 from monai_conformal.node.store.ledger import KeptDraft, Revision
 from monai_conformal.node.store.schema import (
     DAY,
@@ -74,6 +74,7 @@ class WorklistEntry(NamedTuple):
     model: str
     report: int
     triage: str
+    in_alarm: bool
     is_clear: bool  # whether everything is ruled out, and nothing casts doubt on that
 
 
@@ -96,6 +97,7 @@ class ListedReport(NamedTuple):
     accession: str
     state: str
     failed: bool
+    in_alarm: bool
     record: "ReportRecord"
 
 
@@ -126,8 +128,8 @@ class DashboardQueries:
         total = self._first(select(func.count()).select_from(found.limit(MOST_COUNTED).subquery()))
         record = select(reports.c.record).where(reports.c.id == worklist.c.report).scalar_subquery().label("record")
         shown = found.add_columns(*worklist.c["study", "model", "time"], *studies.c["accession", "state"], record)
-        shown = shown.add_columns(_HAS_FAILED.label("failed")).where(worklist.c.report < before)
-        rows = read_rows(self.engine, ListedReport, shown.limit(most + 1))
+        shown = shown.add_columns(_HAS_FAILED.label("failed"), _in_alarm(scopes).label("in_alarm"))
+        rows = read_rows(self.engine, ListedReport, shown.where(worklist.c.report < before).limit(most + 1))
         return Listing(rows[:most], total, rows[most - 1].report if len(rows) > most else None)
 
     def studies_before(self, number: int, most: int) -> list[StudySummary]:
@@ -144,13 +146,13 @@ class DashboardQueries:
 
     def entries(self, numbers: Sequence[int], scopes: Sequence[AlarmScope] = ()) -> list[WorklistEntry]:
         """How each model's current report lists these studies."""
-        query = select(*worklist.c[WorklistEntry._fields[:-1]], _belongs("ruled_out", scopes).label("is_clear"))
+        doubts = _in_alarm(scopes).label("in_alarm"), _belongs("ruled_out", scopes).label("is_clear")
+        query = select(*worklist.c[WorklistEntry._fields[:-2]], *doubts)
         return read_rows(self.engine, WorklistEntry, query.select_from(_LISTED).where(worklist.c.study.in_(numbers)))
 
-    def measurements(self, numbers: Sequence[int]) -> dict[int, str]:
-        """The `measurement_line` of each of these reports."""
+    def records(self, numbers: Sequence[int]) -> dict[int, "ReportRecord"]:
         query = select(*reports.c[NumberedReport._fields]).where(reports.c.id.in_(numbers))
-        return {one.id: measurement_line(one.record) for one in read_rows(self.engine, NumberedReport, query)}
+        return {one.id: one.record for one in read_rows(self.engine, NumberedReport, query)}
 
     def report(self, number: int) -> NumberedReport | None:
         query = select(*reports.c[NumberedReport._fields]).filter_by(id=number)
@@ -208,11 +210,12 @@ def _in_alarm(scopes: Sequence[AlarmScope]) -> ColumnElement[bool]:
 
 def _belongs(name: str, scopes: Sequence[AlarmScope]) -> ColumnElement[bool]:
     """The condition for a list. "ruled_out" takes only studies on which nothing at all casts doubt."""
-    cleared, in_alarm = worklist.c.triage == "ruled_out", _in_alarm(scopes)
+    cleared, measured, in_alarm = worklist.c.triage == "ruled_out", worklist.c.triage == "measured", _in_alarm(scopes)
     # The concatenation keeps the database off the index by state, which nearly all studies would match.
     settled = (studies.c.state.concat("") == "done") & ~_HAS_FAILED & ~_ANOTHER_MODEL_DIFFERS
     return {
-        "in_alarm": cleared & in_alarm,
+        "in_alarm": worklist.c.triage.in_(["ruled_out", "measured"]) & in_alarm,
+        "measured": measured & ~in_alarm,
         "ruled_out": cleared & settled & ~in_alarm,
         "drafts": (worklist.c.awaits == "draft") & ~_BLIND,
         "labels": (worklist.c.awaits == "label") & _CASE.where(~HAS_TRUTH) & ~_BLIND,

@@ -1,4 +1,4 @@
-"""Delete images, and the pictures that show them, when their time is up. Decisions stay."""
+"""Delete images, and the pictures and masks that show them, when their time is up. Decisions stay."""
 
 import logging
 import shutil
@@ -13,7 +13,7 @@ from monai_conformal.node.store.actions import log_action
 from monai_conformal.node.store.ledger import Ledger
 from monai_conformal.node.store.schema import DAY, UNSENT, arrivals, deliveries, read_values, reports, runs, studies
 from monai_conformal.node.store.spool import Spool
-from monai_conformal.reports.formats import FORMATS
+from monai_conformal.reports.formats import FORMATS, format_name
 
 log = logging.getLogger(__name__)
 
@@ -80,11 +80,12 @@ def _delete_images(connection: Connection, spool: Spool, study: int, expired: Co
         return False
     own_arrivals, own_reports = arrivals.c.study == study, reports.c.study == study
     connection.execute(arrivals.update().where(own_arrivals, arrivals.c.state == "kept").values(state="deleted"))
-    pictures = deliveries.c.report.in_(select(reports.c.id).where(own_reports)) & deliveries.c.kind.in_(_WITH_PIXELS)
+    written = connection.scalars(select(reports.c.files).where(own_reports)).all()
+    shown = [(key, file) for files in written for key, file in files.items() if format_name(key) in _WITH_PIXELS]
+    pictures = deliveries.c.report.in_(select(reports.c.id).where(own_reports)) & deliveries.c.kind.in_([*dict(shown)])
     connection.execute(deliveries.update().where(pictures, deliveries.c.state == "sent").values(state="expired"))
     images = [spool.root / file for file in connection.scalars(select(arrivals.c.file).where(own_arrivals))]
-    written = connection.scalars(select(reports.c.files).where(own_reports)).all()
-    for file in (*images, *(spool.root / files[kind] for files in written for kind in _WITH_PIXELS if kind in files)):
+    for file in (*images, *(spool.root / file for _, file in shown)):
         file.unlink(missing_ok=True)
     for folder in {file.parent for file in images}:
         _remove_if_empty(folder)

@@ -154,7 +154,7 @@ deliveries = Table(
     metadata,
     Column("id", Integer, primary_key=True),
     Column("report", ForeignKey("reports.id"), nullable=False, index=True),
-    *_required(Text, "destination", "kind"),
+    *_required(Text, "destination", "kind"),  # the kind is a key of the report's files, such as sr or seg-2
     Column("state", Text, nullable=False),  # pending, refused, sent, superseded or expired (sent, then deleted)
     Column("attempts", Integer, nullable=False),
     Column("next_try", Double, nullable=False),
@@ -220,7 +220,7 @@ cases = Table(
     Column("series", Text, nullable=False, index=True),
     Column("patient", Text, nullable=False),  # a keyed hash
     Column("person", Text),  # a hash of name, birth date and sex, which tells apart people who share an id
-    Column("logits", LargeBinary),  # little-endian doubles; null if it could not be scored
+    Column("logits", LargeBinary),  # little-endian doubles, or a segmentation's evidence; null if not scored
     Column("outlier_score", Double),
     Column("attributes", JSON, nullable=False),
     *_required(Text, "group", "calibration"),
@@ -230,7 +230,7 @@ cases = Table(
     Column("standing", Boolean, nullable=False),  # until it leaves its study, or the report is withdrawn
     Column("first", Boolean, nullable=False),  # the one case that stands for its patient
     Column("sample", Text, nullable=False),  # drawn, complete or empty
-    Column("label", JSON(none_as_null=True)),  # the true classes, or one number as text
+    Column("label", JSON(none_as_null=True)),  # the true classes, one number as text, or a reduced mask
     Column("answers", JSON(none_as_null=True)),  # by finding, whether the case has it; they overrule the label
     Column("first_study", Boolean),  # as `visits` has it now, which may differ from what it was decided as
     Column("reference", Text),

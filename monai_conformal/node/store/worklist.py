@@ -7,9 +7,10 @@ from sqlalchemy import Connection, select
 
 from monai_conformal.node.store.calibrations import (
     Outline,
+    is_bounded,
     read_calibration,
     read_outline,
-    read_result,
+    structures_in,
 )
 from monai_conformal.node.store.schema import calibrations, cases, monitors, reports, worklist
 
@@ -33,6 +34,8 @@ def list_report(
 
 def check_labels(connection: Connection, study: int, model: str) -> None:
     """List the study as missed if, and only if, a label contradicts one of its current report's rule-outs."""
+    from monai_conformal.reports.revisions import stored_result  # it needs torch, and a listener must not
+
     own = select(*cases.c["label", "answers", "monitor"]).where(cases.c.study == study, cases.c.standing)
     labelled = connection.execute(own.where(HAS_TRUTH)).all()
     listed = (worklist.c.study == study) & (worklist.c.model == model)
@@ -43,7 +46,7 @@ def check_labels(connection: Connection, study: int, model: str) -> None:
     if not (report := connection.execute(current).first()):
         return
     is_missed = any(
-        read_calibration(connection, report.calibration).task.wrongly_ruled(read_result(report.record), *truth)
+        read_calibration(connection, report.calibration).task.wrongly_ruled(stored_result(report.record), *truth)
         for *truth, monitor in labelled
         if monitor == report.monitor
     )
@@ -61,7 +64,7 @@ def _triage(record: "ReportRecord", outline: Outline) -> str:
         return "verified"
     if record.get("confidence") == "non_diagnostic":
         return "no_result"
-    if not states and record.get("interval"):
+    if not states and is_bounded(record):
         return "measured"
     return "ruled_out" if states == {"ruled_out"} else "undetermined"
 
@@ -71,5 +74,6 @@ def _awaits(record: "ReportRecord", outline: Outline) -> str:
         return "draft"
     states = outline.calibrated(record.get("findings", {})).values()
     is_open = "undetermined" in states or record.get("confidence") == "non_diagnostic"
-    is_narrowed = len(record.get("set", ())) == 1 or record.get("interval")
+    is_open |= outline.accepts and any(one["size"] != 0 and not one["accepted"] for one in structures_in(record))
+    is_narrowed = len(record.get("set", ())) == 1 or is_bounded(record)
     return "label" if is_open or not (states or is_narrowed) else ""

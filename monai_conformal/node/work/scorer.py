@@ -32,7 +32,7 @@ from monai_conformal.notes import Note
 from monai_conformal.pipeline.drafts import Gated, GatedDrafter, TopClass, open_drafter, open_gate
 from monai_conformal.pipeline.study import open_model, report_study
 from monai_conformal.reports.formats import write_report
-from monai_conformal.reports.report import Report, ReportRecord
+from monai_conformal.reports.report import Report, ReportedImage, ReportRecord
 from monai_conformal.reports.revisions import withdrawal
 from monai_conformal.tables.groups import Group
 
@@ -231,6 +231,16 @@ def _reported(
     return ScoredStudy(kept, reason, cases=cases, write=partial(write_report, report))
 
 
+def _masks_digest(image: ReportedImage) -> str:
+    """A corrected series may give masks of the same sizes in another place."""
+    own, possible = image.decision.masks, image.decision.possible
+    place = own.shape, None if own.affine is None else own.affine.tolist(), text_of(image.header, "FrameOfReferenceUID")
+    digest = hashlib.sha256(ascii(place).encode())
+    for mask in filter(None, (*own.packed.values(), *possible.packed.values())):
+        digest.update(mask.bits.data)
+    return digest.hexdigest()
+
+
 def _digest(report: Report, draft: KeptDraft | None) -> str:
     """Leaves out our UIDs, times and probabilities, so that an image sent again gives a report only if it matters."""
     images = [
@@ -238,6 +248,7 @@ def _digest(report: Report, draft: KeptDraft | None) -> str:
         for image in report.images
     ]
     said: list[Any] = [report.model.fingerprint, report.calibration.id, images]
+    said += [_masks_digest(image) for image in report.images if image.has_masks]
     if report.draft and draft:  # with a withheld text too, so that the ledger's is that of the current images
         said += [report.draft.record(), draft["draft"]["text"]]
     return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()
