@@ -74,7 +74,7 @@ class LabelTable:
             self._warn(f"left out the column label, since a segmentation's is {MASK}.")
         self.columns = {MASK if header_key(name) == MASK else name: cells for name, cells in self.columns.items()}
         if cells := self.columns.get(MASK):
-            files = {cell: _from_folder(self.table.path.parent, cell) for cell in cells if cell}
+            files = {cell: from_folder(self.table.path.parent, cell) for cell in cells if cell}
             self.masks = {file: cell for cell, file in files.items()}
             self.columns[MASK], self.is_labelled = [str(files.get(cell, "")) for cell in cells], True
 
@@ -217,7 +217,7 @@ def _spelled(column: str) -> str:
     return "label" if header_key(column) == "label" else FIRST_STUDY if is_first_study(column) else column
 
 
-def _from_folder(folder: Path, cell: str) -> Path:
+def from_folder(folder: Path, cell: str) -> Path:
     """With either separator, and with accents composed or not: a table and its files may be from different systems."""
     path = cell.strip('"').replace("\\", "/")  # Windows copies a path with quotes
     spellings = [folder.absolute() / each for each in (path, as_name(path), unicodedata.normalize("NFD", path))]

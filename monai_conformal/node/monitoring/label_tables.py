@@ -22,7 +22,7 @@ from monai_conformal.node.monitoring.true_masks import MaskReducer, ReducedMask
 from monai_conformal.node.store.actions import log_action
 from monai_conformal.node.store.schema import cases, read_rows, studies
 from monai_conformal.node.store.worklist import HAS_TRUTH
-from monai_conformal.pipeline.labels import MASK, _from_folder
+from monai_conformal.pipeline.labels import MASK, from_folder
 from monai_conformal.tables.table import Table, naming, read_table, write_table
 from monai_conformal.tasks.truth import NO_ANSWER, answer_columns, is_answer_column
 
@@ -124,7 +124,7 @@ def _truths(table: Table, calibration: Calibration) -> dict[int, GivenTruth]:
     truths, labels = {}, task.labels(truth)
     if task.structures and table.has(MASK):
         cells = table.column(MASK)
-        labels = [[str(_from_folder(table.path.parent, cell))] for cell in cells]
+        labels = [[str(from_folder(table.path.parent, cell))] for cell in cells]
     for row, label in enumerate(labels):
         own = {name: bool(column[row]) for name, column in answers.items() if column[row] != NO_ANSWER}
         try:
