@@ -74,7 +74,7 @@ def give_random_weights(root: Path) -> None:
     if "endoscopic_tool" in root.name:  # or its mask would be the same everywhere
         torch.optim.swa_utils.update_bn([torch.rand(2, 3, 128, 128)], network)
     (root / "models").mkdir(exist_ok=True)
-    torch.save(network.state_dict(), root / "models/model.pt")
+    torch.save(network.state_dict(), root / "models" / ("dynunet_FT.pt" if "pediatric" in root.name else "model.pt"))
 
 
 def make_cases(root: Path, folder: Path) -> list[dict]:
