@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import length_hint
 from pathlib import Path
 from typing import Any
@@ -130,6 +130,7 @@ def predict(
     """
     calibration, given = as_calibration(calibration), Arrays(logits, probabilities, classes, spacing)
     if calibration.policy.has_masks:
+        ids = list(ids) if isinstance(ids, Iterator) else ids
         return decide_maps(
             calibration,
             ArrayMaps(calibration.task.policy, given, calibration.classes),

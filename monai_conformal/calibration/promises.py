@@ -146,6 +146,8 @@ def _group_lines(calibration: Calibration, own: Thresholds) -> list[str]:
         said = state(one.rate, one.cases, side, one.is_made)
         if enough and one.loss.name in ON_AVERAGE:  # no count of cases is sure to give it
             said = "promised, on average" if one.is_made else "NOT promised: no threshold shows it"
+        if enough and one.loss.name == SIZE_COVERAGE and not one.is_made:
+            said = "NOT promised: no case has it"
         rows.append((label, said + blocked))
     width = max(len(label) for label, _ in rows)
     remarks = calibration.task.remarks(own) if enough else [_WITHOUT_OWN[of_cell(calibration, own.group).basis]]

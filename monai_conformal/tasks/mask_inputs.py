@@ -75,7 +75,9 @@ def read_label_text(text: str) -> NDArray[np.float64] | None:
     except (ValueError, IndexError):
         return None
     row[TRUE_SCORES] = row[TRUE_SCORES].astype(np.float32)
-    is_whole = len(numbers) > 1 and np.isfinite(row).all() and (np.diff(row[TRUE_SCORES]) >= 0).all()
+    is_whole = (
+        len(numbers) > 1 and row[0].is_integer() and np.isfinite(row).all() and (np.diff(row[TRUE_SCORES]) >= 0).all()
+    )
     return row if is_whole and row[: TRUE_SCORES.start].min() >= 0 and row[[DICE, OWN_MISSED]].max() <= 1 else None
 
 
@@ -104,7 +106,15 @@ def table_structures(table: Table) -> list[str]:
 def table_evidence(table: Table, classes: Sequence[str]) -> Tensor:
     if set(map(header_key, names := table_structures(table))) != set(map(header_key, classes)):
         raise InputError(f"The table is for the structures {listed(names)}, and the calibration for {listed(classes)}.")
-    return torch.from_numpy(np.stack([table.numbers(name) for name in evidence_columns(classes)], axis=1))
+    columns = {name: table.numbers(name) for name in evidence_columns(classes)}
+    for name in (f"voxels_{structure}" for structure in classes):
+        counts = columns[name]
+        if len(rows := np.flatnonzero((counts < 0) | (np.floor(counts) < counts))):
+            raise InputError(
+                f"{table.where(int(rows[0]))}: {name} is {table.column(name)[rows[0]]!r:.40}, which is no count of "
+                "voxels. Save the table without marks for thousands."
+            )
+    return torch.from_numpy(np.stack([*columns.values()], axis=1))
 
 
 def table_labels(table: Table, classes: Sequence[str], evidence: Tensor, may_lack: bool) -> tuple[Tensor, Tensor]:
@@ -156,8 +166,9 @@ class ArrayMaps(Iterable[LogitMaps]):
         self._guard = LogitGuard("The scores", "Give them as `probabilities`.", is_declared=not self._are_logits)
 
     def __iter__(self) -> Iterator[LogitMaps]:
-        is_one = self._spacing is None or np.ndim(next(iter(_each(self._spacing, "`spacing`")), 0)) == 0
-        spacings = repeat(self._spacing) if is_one else iter(self._spacing)
+        given = None if self._spacing is None else list(_each(self._spacing, "`spacing`", "axis or case"))
+        is_one = given is None or all(each is not None and np.ndim(each) == 0 for each in given)
+        spacings = repeat(given) if is_one else iter(given or ())
         for row, case in enumerate(self._cases):
             values = _array(case, row)
             if len(values) not in self._widths:
@@ -165,11 +176,13 @@ class ArrayMaps(Iterable[LogitMaps]):
                     f"case {row}: the scores have the shape {values.shape}, for the structures {listed(self.classes)}. "
                     f"Give {min(self._widths)} channels first{', starting with the background' * self.is_softmax}."
                 )
-            if not self._guard.is_settled and (ends := torch.tensor([values.min(), values.max()])).diff() > 0:
-                self._guard.check(ends[None], extremes=())
+            if not self._guard.is_settled and (low := float(values.min())) < (high := float(values.max())):
+                self._guard.check(torch.tensor([[low, high]]), extremes=())
             logits = values if self._are_logits else self._as_logits(values, row)
             spacing = _spacing(case, next(spacings, ()), values.ndim - 1, row)
             yield LogitMaps(logits, len(self.classes), self.is_softmax, spacing)
+        if not is_one and next(spacings, _END) is not _END:
+            raise InputError("`spacing` has more entries than there are cases. Give one for all cases, or for each.")
 
     def _as_logits(self, chances: NDArray[Any], row: int) -> NDArray[Any]:
         if chances.min() < 0 or chances.max() > 1 or (self.is_softmax and abs(chances.sum(axis=0) - 1).max() > 0.02):
@@ -206,9 +219,9 @@ def array_truth(
     return list(values[-len(classes) :].astype(bool))
 
 
-def _each(values: Any, name: str) -> Iterator[Any]:
+def _each(values: Any, name: str, entry: str = "case") -> Iterator[Any]:
     if isinstance(values, str) or hasattr(values, "keys") or not isinstance(values, Iterable):
-        raise InputError(f"{name} must be a list, an array or another iterable, with an entry for each case.")
+        raise InputError(f"{name} must be a list, an array or another iterable, with an entry for each {entry}.")
     return iter(values)
 
 

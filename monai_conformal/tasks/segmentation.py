@@ -178,11 +178,17 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         policy, scores, answers = self.policy, self.finding_scores(evidence), self.answers(truth)
         errors = (self._true_sizes(truth.label).log1p() - self._sizes(evidence).log1p()).abs().cpu().numpy()
         labels, is_known = truth.label.cpu().numpy(), (truth.is_labelled & self.has_label).cpu().numpy()
+        has_or_shows = (labels[..., 0] > 0) | (self._parts(evidence)[0] > 0).cpu().numpy()
 
         def of_structure(place: int, rows: np.ndarray) -> StructureThresholds:
-            ranked, own = labels[rows[labels[rows, place, 0] > 0], place, TRUE_SCORES], errors[rows, place]
-            below, own = allowed_steps(len(ranked), RANKS, policy.alpha, policy.confidence), own[~np.isnan(own)]
-            j = tail_rank(len(own), policy.alpha, policy.confidence)
+            ranked = labels[rows[labels[rows, place, 0] > 0], place, TRUE_SCORES]
+            below = allowed_steps(len(ranked), RANKS, policy.alpha, policy.confidence)
+            measured = rows[~np.isnan(errors[rows, place])]
+            # Cases rightly left empty have no error, and would shrink a rare structure's intervals to a point.
+            # Without them the margin only grows, so the promise over all cases stands.
+            own = errors[measured[has_or_shows[measured, place]], place]
+            has_grounds = len(own) and len(measured) >= cases_needed(policy.alpha, policy.confidence)
+            j = max(1, tail_rank(len(own), policy.alpha, policy.confidence)) if has_grounds else 0
             return StructureThresholds(
                 cases_with=len(ranked),
                 possible_from=None if below is None else float(np.partition(ranked.ravel(), below)[below]),
@@ -250,7 +256,7 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         ruled_in, ruled_out = beyond_thresholds(self.finding_scores(evidence), table[:, ::2], table[:, 1::2])
         members = self._members.to(evidence.device)
         ruled_in = ruled_in & touches(intervals[..., 1] != 0, members)
-        ruled_out = consistent(ruled_in, ruled_out, voxels > 0, members)[1]
+        ruled_out = consistent(ruled_in, ruled_out, voxels > 0, self._included.to(evidence.device))[1]
         structures = StructureResults(sizes, intervals, lowest, (certainty > above) & (voxels > 0))
         return Results(ruled_in.narrow(1, 0, 0), ruled_in, ruled_out, evidence, structures=structures)
 
@@ -304,7 +310,7 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
     def withdrawn(self, result: Result, findings: Sequence[str]) -> Result:
         batch, stays = self.as_batch([result]), torch.tensor([name not in findings for name in self.findings]).bool()
         nothing = torch.zeros(1, len(self.classes))
-        ruled_out = consistent(batch.ruled_in, batch.ruled_out & stays, nothing, self._members)[1]
+        ruled_out = consistent(batch.ruled_in, batch.ruled_out & stays, nothing, self._included)[1]
         states = self._states((batch.ruled_in & stays)[0].tolist(), ruled_out[0].tolist())
         return replace(self._result(result.structures, states), masks=result.masks, possible=result.possible)
 
@@ -353,7 +359,7 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         return touches(label[..., 0] > 0, self._members.to(label.device))
 
     def parts(self, finding: str) -> tuple[str, ...]:
-        included = are_parts(self._members)[list(self.findings).index(finding)].tolist()
+        included = are_parts(self._included)[list(self.findings).index(finding)].tolist()
         return tuple(name for name in compress(self.findings, included) if name != finding)
 
     def promises(self, thresholds: MaskThresholds | None) -> list[Promise]:
@@ -433,6 +439,20 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
             members[row, [places[comparable(one)] for one in names]] = True
         return members
 
+    @cached_property
+    def _included(self) -> Tensor:
+        """`_members`, and the structures that lie within those by their `values`, as a tumour does in its kidney."""
+        values = [{*(self.policy.entry(name).values or (place,))} for place, name in enumerate(self.classes, 1)]
+        rows = ([*compress(values, row)] for row in self._members.tolist())
+        within = [[own <= whole for own in values] for whole in (set().union(*parts) for parts in rows)]
+        return torch.tensor(within, dtype=torch.bool).reshape(self._members.shape)
+
+    @cached_property
+    def _findings_of(self) -> dict[str, list[str]]:
+        """By structure, the findings whose rule-out rules it out too."""
+        columns = zip(self.classes, self._included.T.tolist(), strict=True)
+        return {name: [*compress(self.findings, column)] for name, column in columns}
+
     def _each(self, thresholds: MaskThresholds | None) -> list[StructureThresholds]:
         return [thresholds.structures[name] if thresholds else _NO_CASES for name in self.classes]
 
@@ -453,11 +473,16 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         return listed(map(self.class_title, names), 20)
 
     def _result(self, structures: dict[str, Structure], findings: dict[str, State]) -> Result:
-        """Only a gate or a finding can make a result sure. A mask that is shown and not accepted leaves it open."""
+        """Only a gate or a finding can make a result sure. A mask that is shown and not accepted leaves it open.
+
+        Nor is a result sure with an empty mask, which is never accepted, unless its structure is ruled out.
+        """
         shown = [one for one in structures.values() if one["size"] != 0 and self.has_label]
         undetermined = sum(findings[name] == "undetermined" for name in self.findings)
         left_open = undetermined + sum(not one["accepted"] for one in shown)
         has_grounds = bool(self.findings or shown) and all(one["possible_from"] is not None for one in shown)
+        empty = (name for name, one in structures.items() if one["size"] == 0 and self.has_label)
+        has_grounds &= all(any(findings[own] == "ruled_out" for own in self._findings_of[name]) for name in empty)
         confidence = confidence_of(has_grounds and not left_open, left_open if self.policy.accept else undetermined)
         return Result((), findings, confidence, None, structures=structures)
 

@@ -168,6 +168,52 @@ def test_what_the_own_mask_shows_is_not_ruled_out_and_an_empty_mask_is_not_accep
     assert combine(calibration, [empty, faint]).findings == faint.findings
 
 
+def rare(count, absent):
+    logits, labels = discs(count, 0, absent=absent)
+    logits[:, 1:][np.repeat(~labels.any(axis=(1, 2))[:, None], 2, axis=1)] -= 19
+    return logits, labels
+
+
+def test_cases_rightly_left_empty_do_not_shrink_the_intervals_of_a_rare_structure():
+    logits, labels = rare(400, 0.93)
+    has_it = labels.any(axis=(1, 2))
+
+    def margin(rows):
+        return calibrate(POLICY, logits=logits[rows], labels=labels[rows]).pooled.structures["core"].margin
+
+    assert margin(slice(None)) == margin(has_it) > 0.1
+    errors = abs(np.log1p((logits.argmax(axis=1) == 1).sum(axis=(1, 2))) - np.log1p((labels == 1).sum(axis=(1, 2))))
+    assert margin(slice(60)) == pytest.approx(errors[:60].max())  # fewer than 9 of these have it
+    unseen = calibrate(POLICY, logits=logits[~has_it], labels=labels[~has_it])
+    assert predict(unseen, logits=logits[has_it])[0].structures["core"]["interval"] is None
+    assert "NOT promised: no case has it" in summary(unseen)
+
+
+def test_an_empty_mask_that_nothing_rules_out_is_not_highly_confident():
+    (_, labels), calibration = discs(1, 0), calibrated(100, policy=POLICY | ACCEPT)
+    both = 10 * np.moveaxis(np.eye(3)[labels[0]], -1, 0)
+    whole, partial = predict(calibration, logits=[both, both - np.array([0, 0, 30])[:, None, None]])
+    assert [told["accepted"] for told in partial.structures.values()] == [True, False]
+    assert (whole.confidence, partial.confidence) == ("highly_confident", "cautionary")
+
+
+def test_a_structure_is_not_ruled_out_while_one_within_it_is_shown():
+    logits, labels = rare(100, 0.3)
+    classes = [{"name": "kidney", "values": [1, 2]}, {"name": "tumour", "values": [1]}]
+    policy = POLICY | {"classes": classes, "findings": {"kidney": {"miss_rate": 0.1}}}
+    calibration = calibrate(policy, logits=logits[:, :0:-1] - logits[:, :1], labels=labels)
+    new = np.full((2, 2, 16, 16), -9.0)
+    new[1, 1, 4:8, 4:8] = 9
+    assert [one.findings["kidney"] for one in predict(calibration, logits=new)] == ["ruled_out", "undetermined"]
+
+
+def test_spacings_and_ids_from_generators_stay_with_their_cases():
+    calibration, ([case], _) = calibrated(spacing=(1, 1)), discs(1, 1)
+    decisions = predict(calibration, logits=[case] * 3, spacing=iter([None, (1, 1), (2, 3)]), ids=iter("abc"))
+    count = (case.argmax(axis=0) == 1).sum()
+    assert {one.id: one.structures["core"]["size"] for one in decisions} == {"a": None, "b": count, "c": 6 * count}
+
+
 def test_cases_in_other_forms_give_the_same_calibration():
     logits, labels = discs(30, 0)
     one_hot, expected = np.moveaxis(np.eye(3)[labels], -1, 1), calibrated(30).pooled.structures
@@ -234,6 +280,11 @@ def test_a_table_gives_what_the_arrays_give_and_tells_the_growth(tmp_path, endin
     growth = task.structure_figures(decide(calibration, cases).results, truth)["growth"][:, 1].numpy()
     real = np.array([one.possible["rim"].sum() / (one.masks["rim"].sum() or np.nan) for one in decisions])
     assert np.nanmean(growth) == pytest.approx(np.nanmean(real), rel=0.03)
+    for column, message in ((4, "row 2: voxels_core is '1,157'"), (10, "row 2: the columns true_voxels_core")):
+        first = [*cells[0][:column], "1,157", *cells[0][column + 1 :]]
+        write_table(path, read_table(path).columns, [first])
+        with pytest.raises(InputError, match=message):
+            calibrate_table(path, policy)
     cells[3][-1] = cells[3][-1][:50] or "1"
     write_table(path, read_table(path).columns, cells)
     with pytest.raises(InputError, match=r"row 5: the columns true_voxels_rim"):
@@ -255,6 +306,8 @@ def test_a_table_gives_what_the_arrays_give_and_tells_the_growth(tmp_path, endin
         (lambda x, y: {"logits": np.where(np.arange(12)[:, None, None, None] == 3, np.nan, x)}, "case 3: a score is"),
         (lambda x, y: {"logits": [], "labels": []}, "no cases"),
         (lambda x, y: {"classes": ["core", "edge"]}, "Make them agree"),
+        (lambda x, y: {"logits": np.moveaxis(np.eye(3, dtype=int)[y], -1, 1)}, "logits are expected"),
+        (lambda x, y: {"spacing": [(1, 1)] * 13}, "more entries than there are cases"),
         (lambda x, y: {"spacing": (1, 0)}, "2 lengths in mm"),
         (lambda x, y: {"policy": POLICY | {"unit": "ml"}}, "no size in mL is known"),
         (lambda x, y: {"policy": POLICY | {"findings": {"cyst": {"miss_rate": 0.1}}}}, "Give it `classes`"),
