@@ -94,7 +94,8 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
     def of_table(
         cls, policy: SegmentationPolicy, table: Table, classes: Sequence[str] | None
     ) -> tuple[Self, Tensor, Truth]:
-        classes = tuple(classes or structures_of(policy, mask_inputs.table_structures(table)))
+        found = classes or structures_of(policy, mask_inputs.table_structures(table))
+        classes = tuple(classes or policy.class_names or found)  # a table's columns may have been moved
         evidence = mask_inputs.table_evidence(table, classes)
         columns = {name: table.column(name) for name in table.columns if is_answer_column(name)}
         answers = {

@@ -273,6 +273,9 @@ def test_a_table_gives_what_the_arrays_give_and_tells_the_growth(tmp_path, endin
     calibrate_table(path, policy).save(tmp_path / "c.json")
     calibration = Calibration.load(tmp_path / "c.json")
     assert calibration.pooled == calibrate(policy, logits=logits, labels=labels, spacing=(1, 3)).pooled
+    write_table(moved := path.with_stem("moved"), read_table(path).columns[::-1], [row[::-1] for row in cells])
+    assert calibrate_table(moved, policy).classes == ("core", "rim")
+    assert calibrate_table(moved, policy).pooled == calibration.pooled
     decisions = predict(calibration, logits=logits, spacing=[(1, 3)] * 60)
     assert list(predict_table(path, calibration)) == list(decisions)
     task, cases, truth = labelled_cases(read_table(path), policy)
