@@ -18,6 +18,12 @@ classes: # an image has the first that applies
     title: Other finding
   - name: no_finding
     title: No finding
+report_labels: # for `labels from-reports`: the labeler's labels that make each class
+  pneumothorax: [Pneumothorax]
+  effusion: [Pleural Effusion]
+  airspace: [Pneumonia, Consolidation, Edema, Atelectasis, Lung Opacity]
+  other: [Cardiomegaly, Lung Lesion, Pleural Other, Unlisted] # it has none for emphysema or hernia
+  no_finding: [No Finding]
 findings:
   pneumothorax:
     title: Pneumothorax

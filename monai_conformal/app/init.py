@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 from string import Template
@@ -18,17 +19,23 @@ from monai_conformal.models.bundle import (
     shipped_folder,
 )
 from monai_conformal.models.fingerprint import read_inference_config
+from monai_conformal.pacs.destinations import Destination
+from monai_conformal.settings import validated
 from monai_conformal.tables.names import comparable
+from monai_conformal.tasks.class_policy import denies
 from monai_conformal.tasks.segmentation_policy import without_background
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _OUR_POLICIES = {"Breast density classification": "breast_density"}  # by the name in the model zoo's metadata
 _BRATS = {"tumorcore": [1, 4], "wholetumor": [1, 2, 4], "enhancingtumor": [4]}
 _MODALITIES = {"ct": "CT", "mr": "MR", "mri": "MR", "pet": "PT", "us": "US"}
+_HEALTHY = re.compile(r"normal|healthy|benign|negative|absent|no[_-]?findings?")
+_ADDRESS = re.compile(r"(?P<ae_title>.+)@\[?(?P<host>.+?)\]?:(?P<port>\d{1,5})")
 
 
-def write_starting_files(bundle: str, out: Path) -> str:
+def write_starting_files(bundle: str, out: Path, pacs: str | None = None) -> str:
     """Writes both files or neither, and returns a text on what to do next."""
+    destination = "" if pacs is None else f"\n  - {_destination(pacs.strip())}"
     root = find_bundle(bundle)
     metadata = read_metadata(root)
     if out.exists() and not out.is_dir():
@@ -44,7 +51,13 @@ def write_starting_files(bundle: str, out: Path) -> str:
     kind = found.name if (found := kind_of(root, metadata)) else ""
     texts = {
         policy: _policy(root, metadata, kind),
-        node: _filled("node.yaml", bundle=_quoted(named), calibration=calibration, modality=_modality(metadata)),
+        node: _filled(
+            "node.yaml",
+            bundle=_quoted(named),
+            calibration=calibration,
+            modality=_modality(metadata),
+            destination=destination,
+        ),
     }
     out.mkdir(parents=True, exist_ok=True)
     for file, text in texts.items():
@@ -59,6 +72,18 @@ def write_starting_files(bundle: str, out: Path) -> str:
         f"  monai-conformal calibrate scores.csv --policy {at['policy.yaml']} --out {at['calibration.json']}\n"
         f"  monai-conformal check --config {at['node.yaml']}"
     )
+
+
+def _destination(pacs: str) -> str:
+    if "://" in pacs:
+        keys = {"name": "pacs", "url": pacs}
+    elif address := _ADDRESS.fullmatch(pacs):
+        keys = address.groupdict()
+    else:
+        raise InputError("--pacs: give AE_TITLE@HOST:PORT, like ORTHANC@127.0.0.1:4242, or a DICOMweb URL.")
+    checked = validated(keys, Destination, "--pacs").model_dump(exclude_defaults=True)
+    values = {key: _quoted(value) if isinstance(value, str) else value for key, value in checked.items()}
+    return f"{{{', '.join(f'{key}: {value}' for key, value in values.items())}}}"
 
 
 def _policy(root: Path, metadata: Metadata, kind: str) -> str:
@@ -82,7 +107,7 @@ def _policy(root: Path, metadata: Metadata, kind: str) -> str:
         "policy.yaml",
         task="multilabel  # a guess, since the postprocessing has a sigmoid" if is_multilabel else "multiclass",
         classes=f"classes: {names}" if len(classes) > 1 else f"# classes: {_lacking(classes)}",
-        findings=_findings(classes, is_multilabel),
+        findings=_findings(classes, classes if is_multilabel else _diseases(classes)),
     )
 
 
@@ -109,7 +134,7 @@ def _segmentation_policy(metadata: Metadata, postprocessing: str) -> str:
         "segmentation_policy.yaml",
         classes=classes if entries else f"# classes: {_lacking(())}",
         activation=activation,
-        findings=_findings(structures, is_multilabel=False),
+        findings=_findings(structures),
         modality=_modality(metadata),
     )
 
@@ -124,10 +149,18 @@ def _outputs(metadata: Metadata) -> str:
     return "# outputs: [pred, sigma]  # FILL THIS IN: the bundle's metadata does not say which output is which"
 
 
-def _findings(classes: tuple[str, ...], is_multilabel: bool) -> str:
-    """Labels are written out as findings, since those that a policy leaves implied have no ppv."""
-    if is_multilabel:
-        return "\n".join(["findings:", *(line for name in classes for line in _finding(_quoted(name), name, 0.1))])
+def _diseases(classes: tuple[str, ...]) -> tuple[str, ...]:
+    """The classes to rule in or out, where the names tell which one means that nothing is there."""
+    healthy = [name for name in classes if _HEALTHY.fullmatch(comparable(name))]
+    if not healthy and len(classes) == 2:
+        healthy = [name for name, other in (classes, classes[::-1]) if denies(name, other)]
+    return tuple(name for name in classes if name not in healthy) if len(healthy) == 1 else ()
+
+
+def _findings(classes: tuple[str, ...], wanted: tuple[str, ...] = ()) -> str:
+    """A finding for each wanted class, or else an example. Labels that a policy leaves implied would have no ppv."""
+    if wanted:
+        return "\n".join(["findings:", *(line for name in wanted for line in _finding(_quoted(name), name, 0.1))])
     example = _finding("my_finding", classes[-1] if classes else "second", 0.05)
     return "\n".join(f"#{line}" for line in ["findings:", *example])
 

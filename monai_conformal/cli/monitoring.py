@@ -1,4 +1,4 @@
-"""The commands for a node's labels and calibrations. They need its ledger, and a model only for true masks."""
+"""The commands for labels and for a node's calibrations. They need a model only for true masks."""
 
 import getpass
 from datetime import datetime, timedelta
@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from monai_conformal.cli.console import check_out, progress
+from monai_conformal.cli.console import check_out, progress, say
 from monai_conformal.cli.ledger import NodeFile, ledger_of
 from monai_conformal.errors import InputError
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
 
-labels = typer.Typer(no_args_is_help=True, help="Give a node the true labels of its cases.")
+labels = typer.Typer(no_args_is_help=True, help="Read labels from reports, or give a node those of its cases.")
 calibrations = typer.Typer(no_args_is_help=True, help="Compare a node's calibrations, switch, or go back.")
 
 _DAYS = ["%Y-%m-%d"]
@@ -24,6 +24,21 @@ _Complete = Annotated[
     tuple[datetime, datetime] | None,
     typer.Option(formats=_DAYS, metavar="FIRST LAST", help="Every case scored on these days, like 2026-01-31."),
 ]
+
+
+@labels.command()
+def from_reports(
+    table: Annotated[Path, typer.Argument(metavar="TABLE", help="Chest reports in English: CSV, TSV or xlsx.")],
+    column: Annotated[list[str], typer.Option(help="The column with the text. Repeat it for a report in parts.")],
+    policy: Annotated[Path, typer.Option(help="The policy, whose classes and findings are looked for.")],
+    out: Annotated[Path, typer.Option(help="The table to write, for infer --labels.")],
+    gate_policy: Annotated[Path | None, typer.Option(help="Use its labeler in place of the strict rules.")] = None,
+) -> None:
+    """Have a program read the labels from report texts. What a report leaves open stays unknown."""
+    from monai_conformal.gate.report_table import label_from_reports
+
+    check_out(out, *filter(None, (table, policy, gate_policy)))
+    say(f"{label_from_reports(table, column, policy, out, gate_policy)}\nWrote {out}.")
 
 
 @labels.command("import")

@@ -12,11 +12,14 @@ from monai_conformal.cli.console import say
 def init(
     bundle: Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle's folder, or the name of a shipped one.")],
     out: Annotated[Path, typer.Option(help="The folder to write to. No file in it is replaced.")] = Path(),
+    pacs: Annotated[
+        str | None, typer.Option(help="Where to fetch from and report to: AE_TITLE@HOST:PORT, or a DICOMweb URL.")
+    ] = None,
 ) -> None:
     """Write a commented policy.yaml and node.yaml for a bundle."""
     from monai_conformal.app.init import write_starting_files
 
-    say(write_starting_files(bundle, out))
+    say(write_starting_files(bundle, out, pacs))
 
 
 def check(

@@ -12,9 +12,16 @@ from pydantic import (
 )
 
 from monai_conformal.settings import AnyCase, OneOrMore, Settings
+from monai_conformal.tables.names import comparable
 from monai_conformal.tasks.policy import Code, Finding, Name, Policy, check_distinct
 
 MAX_CLASSES = 2000
+
+
+def denies(name: str, other: str) -> bool:
+    """Whether, of two classes, the first is named as the absence of the second."""
+    name, other = ("".join(filter(str.isalnum, comparable(each))) for each in (name, other))
+    return name in ("other", "negative", "absent", f"no{other}", f"not{other}", f"non{other}")
 
 
 def _or_auto(expected: str) -> WrapValidator:
@@ -54,6 +61,11 @@ class ClassPolicy(Policy):
     temperature: Annotated[Annotated[float, Field(gt=0)] | Literal["auto"], _or_auto("a number above 0")] = 1.0
     raps_lambda: Annotated[Annotated[float, Field(ge=0)] | Literal["auto"], _or_auto("a number from 0 up")] = 0.01
     raps_k_reg: Annotated[Annotated[int, Field(ge=0)] | Literal["auto"], _or_auto("a whole number from 0 up")] = 1
+    # How labels are read from reports is no part of what is calibrated, so it is neither stored nor compared.
+    report_labels: Annotated[dict[Name, Annotated[tuple[Name, ...], OneOrMore]], Field(exclude=True)] = {}  # noqa: RUF012
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ClassPolicy) and self.model_dump() == other.model_dump()
 
     @field_validator("task", mode="wrap")
     @classmethod
@@ -80,11 +92,24 @@ class ClassPolicy(Policy):
         if self.task == "multilabel" and self.model and self.model.outputs == "softmax":
             raise ValueError("a softmax lets labels exclude each other. Use task multiclass, or correct model.outputs")
         check_distinct("classes", self.class_names)
+        check_distinct("report_labels", self.report_labels)
         return self
 
     @property
     def class_names(self) -> tuple[str, ...]:
         return tuple(entry.name for entry in self.classes)
+
+    @property
+    def ranked_classes(self) -> tuple[str, ...]:
+        """A case that fits several classes has the first of these. Of grades it has the highest."""
+        return self.class_names[::-1] if self.task == "ordinal" else self.class_names
+
+    @property
+    def finding_classes(self) -> dict[str, tuple[str, ...]]:
+        """Each finding's classes. Where a multi-label policy lists no findings, each label is one."""
+        if self.has_independent_labels and not self.findings:
+            return {name: (name,) for name in self.class_names}
+        return {name: finding.classes for name, finding in self.findings.items()}
 
     @property
     def has_independent_labels(self) -> bool:

@@ -6,6 +6,8 @@ import re
 import pytest
 
 from monai_conformal.app.init import write_starting_files
+from monai_conformal.errors import InputError
+from monai_conformal.node.config import read_config
 from monai_conformal.tasks import as_policy
 from tests.foreign_bundles import make_foreign
 
@@ -56,3 +58,37 @@ def test_a_segmentation_gets_its_structures_and_activation(tmp_path, names, step
     policy = as_policy(tmp_path / "policy.yaml")
     assert (policy.activation, {entry.name: entry.values for entry in policy.classes}) == (activation, structures)
     assert "select: {modality: MR}" in (tmp_path / "node.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("classes", "findings"),
+    [
+        (["Normal", "edema", "effusion"], ["edema", "effusion"]),
+        (["effusion", "no_effusion"], ["effusion"]),
+        (["normal", "benign", "malignant"], []),
+    ],
+)
+def test_the_classes_beside_a_healthy_one_become_findings(tmp_path, classes, findings):
+    write_starting_files(str(make_foreign(tmp_path / "theirs", classes=classes)), tmp_path)
+    assert list(as_policy(tmp_path / "policy.yaml").findings) == findings
+
+
+@pytest.mark.parametrize(
+    ("pacs", "keys"),
+    [
+        ("MY #PACS@127.0.0.1:4242", {"ae_title": "MY #PACS", "host": "127.0.0.1", "port": 4242}),
+        ("A@[::1]:104", {"ae_title": "A", "host": "::1", "port": 104}),
+        ("http://127.0.0.1:8042/dicom-web", {"name": "pacs", "url": "http://127.0.0.1:8042/dicom-web"}),
+    ],
+)
+def test_the_pacs_becomes_the_destination(tmp_path, pacs, keys):
+    write_starting_files("chest_xray", tmp_path, pacs)
+    [destination] = read_config(tmp_path / "node.yaml").destinations
+    assert destination.model_dump(exclude_defaults=True) == keys
+
+
+@pytest.mark.parametrize("pacs", ["", "127.0.0.1:4242", "A@127.0.0.1:99999", "A@a b:1", "ftp://127.0.0.1"])
+def test_a_bad_address_leaves_no_file(tmp_path, pacs):
+    with pytest.raises(InputError, match="--pacs"):
+        write_starting_files("chest_xray", tmp_path, pacs)
+    assert not list(tmp_path.iterdir())

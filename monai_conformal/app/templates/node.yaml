@@ -22,6 +22,6 @@ models:
 #    select: {modality: $modality}  # in place of the selection of the bundle or the policy
 
 # Where reports are sent. Without a destination they are only kept in the storage.
-destinations:
+destinations:$destination
 #  - {ae_title: PACS, host: 127.0.0.1, port: 4242}
 #  - {url: "https://pacs.example.org/dicom-web"}

@@ -21,6 +21,10 @@ groups:
 #   ppv               of those ruled in, at least this share has it
 $findings
 
+# For `labels from-reports`: the labeler's labels that make a class. One that is named like a label needs no entry.
+#report_labels:
+#  my_class: [Consolidation, Pneumonia]
+
 # How the bundle is run. These settings go into the calibration, where report and serve find them.
 model:
 #  loader: grey      # grey or rgb if the bundle was written for PNG or JPEG, own if for DICOM
