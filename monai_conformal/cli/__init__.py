@@ -17,7 +17,7 @@ from monai_conformal.errors import InputError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _OFFLINE = (images.infer, tables.calibrate, tables.predict, tables.evaluate, images.report, images.draft)
-_SETUP = (images.fit_outliers, setup.init, setup.check, node.serve)
+_SETUP = (images.fit_outliers, setup.wrap, setup.init, setup.check, node.serve)
 _UPKEEP = (ledger.status, ledger.resend, ledger.retry, ledger.dismiss, ledger.recover, monitoring.recalibrate)
 for command in (*_OFFLINE, *_SETUP, *_UPKEEP, node.demo):
     app.command()(command)

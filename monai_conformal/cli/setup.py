@@ -22,6 +22,29 @@ def init(
     say(write_starting_files(bundle, out, pacs))
 
 
+def wrap(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="A Python file that defines network and preprocessing, or a Hugging Face classifier's name or folder.",
+        ),
+    ],
+    out: Annotated[Path, typer.Option(help="The bundle's folder, which must be new or empty.")],
+    weights: Annotated[Path | None, typer.Option(help="A state dict, a checkpoint or a safetensors file.")] = None,
+    classes: Annotated[str | None, typer.Option(help="The outputs' names in the network's order: a,b,c.")] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(help="multiclass, ordinal, multilabel, regression or segmentation. By default the source tells."),
+    ] = None,
+) -> None:
+    """Make a bundle from a training script or a Hugging Face image classifier. Nothing is trained."""
+    from monai_conformal.models.wrap import wrapping
+
+    names = [name.strip() for name in classes.split(",")] if classes is not None else []
+    say(wrapping.wrap(source, out, weights, names, task))
+
+
 def check(
     config: Annotated[Path | None, typer.Option(help="The node file. Without one: the defaults of serve.")] = None,
 ) -> None:

@@ -1,0 +1,1 @@
+"""From a training script or a Hugging Face classifier to a bundle."""

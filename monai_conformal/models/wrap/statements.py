@@ -1,0 +1,213 @@
+"""Which of a script's top-level statements build its network and preprocessing. Nothing here runs the script."""
+
+import ast
+import re
+import symtable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from copy import deepcopy
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_TRAINS = re.compile(
+    r".*\.(backward|step)|.*train\w*(\(.*\))?\.(fit|run)|trainer\.train|(network|model|net)\.fit", re.I
+)
+_SAVES = re.compile(r"(.*\.)?(save\w*|to_csv|to_onnx|to_torchscript|dump|export)")
+_LOADS = re.compile(r"torch\.load|(.*\.)?load_file")
+_LEAVE_AS_IS = {"eval", "train", "zero_grad", "requires_grad_", "requires_grad", "set_random_state", "freeze"}
+_CHANGE_ARGUMENT = {"setattr", "replace_modules", "weight_norm", "spectral_norm"}
+
+
+class Script:
+    """`functions` are those of the script and of the modules beside it, by which a call is judged."""
+
+    def __init__(self, tree: ast.Module, others: Iterable[ast.Module]) -> None:
+        self.statements = list(_unguarded(tree.body))
+        nodes = [node for module in (*others, tree) for node in _unguarded(module.body)]
+        self._functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+        imports = [node for node in self.statements if isinstance(node, ast.Import | ast.ImportFrom)]
+        self._modules = {name for node in imports if isinstance(node, ast.Import) for name in bound(node)}
+        self._definitions = {node.name: node for node in self.statements if isinstance(node, _DEFINITIONS)}
+
+    def trains(self, statement: ast.stmt) -> bool:
+        return any(_TRAINS.fullmatch(name) for name in self._calls(statement))
+
+    def needed(self, statements: Sequence[ast.stmt], names: Collection[str]) -> list[ast.stmt]:
+        """Those that give these names their last values, without any that trains or saves."""
+        at_end = set(names)
+        while True:
+            wanted, kept = set(at_end), []
+            for one in reversed(statements):
+                is_wanted = _concerns_all(one) or self.written(one) & wanted
+                if is_wanted and not self.trains(one) and not any(map(_SAVES.fullmatch, self._calls(one))):
+                    kept.append(one)
+                    if isinstance(one, (ast.Assign, ast.AnnAssign, *_DEFINITIONS)):
+                        wanted -= bound(one)
+                    wanted |= self.reads(one)
+            # A function reads its globals when it is called, which may be long after the last statement.
+            late = {name for one in kept for node in ast.walk(one) if _is_deferred(node) for name in read(node)}
+            if late <= at_end:
+                return kept[::-1]
+            at_end |= late
+
+    def reads(self, statement: ast.stmt) -> set[str]:
+        names = read(statement)
+        while (
+            more := {name for one in names & self._definitions.keys() for name in read(self._definitions[one])} - names
+        ):
+            names |= more
+        return names
+
+    def written(self, statement: ast.stmt) -> set[str]:
+        """The names that it binds, or whose objects it may change."""
+        changed = set(self._changed(statement, ()))
+        if changed:  # as in `for layer in network.modules(): layer.eps = 0.1`
+            loops = (node for node in _run_now(statement) if isinstance(node, ast.For))
+            changed |= {_root(loop.iter) for loop in loops if changed & _names(loop.target)}
+        return bound(statement) | changed
+
+    def _changed(self, statement: ast.AST, within: tuple[str, ...]) -> Iterator[str]:
+        for node in _run_now(statement):
+            if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+                if getattr(node, "attr", "") not in _LEAVE_AS_IS:
+                    yield _root(node)
+            elif isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+                name = ast.unparse(call.func).rpartition(".")[2]
+                if name in _CHANGE_ARGUMENT or self._changes_arguments(name, within):
+                    yield from map(_root, (*call.args, *(one.value for one in call.keywords)))
+                elif isinstance(call.func, ast.Attribute) and name not in _LEAVE_AS_IS:
+                    yield from {_root(call.func)} - self._modules
+
+    def _changes_arguments(self, name: str, within: tuple[str, ...]) -> bool:
+        if name in within or not (function := self._functions.get(name)):
+            return False
+        changed = {one for part in function.body for one in self._changed(part, (*within, name))}
+        loops = (node for node in ast.walk(function) if isinstance(node, ast.For))
+        changed |= {_root(loop.iter) for loop in loops if changed & _names(loop.target)}
+        return any(one.arg in changed for one in function.args.args)
+
+    def _calls(self, statement: ast.stmt) -> set[str]:
+        """What running it calls, through the functions that we can read."""
+        names: set[str] = set()
+        waiting: list[ast.AST] = [statement]
+        while waiting:
+            new = {ast.unparse(node.func) for node in _run_now(waiting.pop()) if isinstance(node, ast.Call)} - names
+            names |= new
+            for name in new:
+                owner, _, last = name.rpartition(".")
+                if last in self._functions and (not owner or owner in self._modules):
+                    waiting += self._functions[last].body
+        return names
+
+
+def bound(statement: ast.stmt) -> set[str]:
+    names = set()
+    if isinstance(statement, ast.ImportFrom) and _concerns_all(statement):
+        return set()
+    for one in symtable.symtable(ast.unparse(statement), "", "exec").get_symbols():
+        if one.is_assigned() or one.is_imported():
+            names.add(one.get_name())
+    return names
+
+
+def read(node: ast.AST) -> set[str]:
+    """The global names that it refers to."""
+
+    def of(table: symtable.SymbolTable) -> set[str]:
+        own = {one.get_name() for one in table.get_symbols() if one.is_referenced() and one.is_global()}
+        return own.union(*map(of, table.get_children()))
+
+    changed = {
+        one.target.id for one in _run_now(node) if isinstance(one, ast.AugAssign) and isinstance(one.target, ast.Name)
+    }
+    return of(symtable.symtable(ast.unparse(node), "", "exec")) | changed
+
+
+def loads_weights(statement: ast.AST) -> bool:
+    return any(isinstance(node, ast.Attribute) and node.attr == "load_state_dict" for node in ast.walk(statement))
+
+
+def changes_search_path(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr | ast.AugAssign) and ast.unparse(statement).startswith("sys.path")
+
+
+def without_loading(statement: ast.stmt) -> ast.stmt:
+    """A copy that reads no checkpoint. A bundle's loader fills in every weight."""
+    copy: ast.stmt = _Replacing(_is_load).visit(deepcopy(statement))  # type: ignore[assignment]
+    for function in [node for node in ast.walk(copy) if isinstance(node, ast.FunctionDef)]:
+        used = {node.id for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+        _Replacing(lambda node, used=used: _reads_checkpoint(node) and not bound(node) & used).visit(function)  # type: ignore[misc]
+    return copy
+
+
+def on_any_device(statement: ast.stmt) -> ast.stmt:
+    """A copy that leaves the network where it was built, since this machine may have no GPU."""
+
+    class Staying(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> ast.AST:
+            if _is_deferred(node):
+                return node
+            self.generic_visit(node)
+            if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+                moves = node.func.attr == "to" and re.search(
+                    "device|cuda", ast.unparse(node).rpartition(".to(")[2], re.I
+                )
+                if (moves and len(node.args) + len(node.keywords) == 1) or node.func.attr == "cuda":
+                    return node.func.value
+            return node
+
+    result: ast.stmt = Staying().visit(deepcopy(statement))  # type: ignore[assignment]
+    return result
+
+
+class _Replacing(ast.NodeTransformer):
+    def __init__(self, is_unwanted: Callable[[ast.stmt], bool]) -> None:
+        self.is_unwanted = is_unwanted
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        if isinstance(node, ast.stmt) and self.is_unwanted(node):
+            return ast.copy_location(ast.Pass(), node)
+        return self.generic_visit(node)
+
+
+def _is_load(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Expr) and loads_weights(node)
+
+
+def _reads_checkpoint(node: ast.stmt) -> bool:
+    calls = (ast.unparse(one.func) for one in ast.walk(node) if isinstance(one, ast.Call))
+    return isinstance(node, ast.Assign) and any(map(_LOADS.fullmatch, calls))
+
+
+def _unguarded(statements: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
+    for one in statements:
+        is_guard = isinstance(one, ast.If) and ast.unparse(one.test) == "__name__ == '__main__'"
+        yield from one.body if isinstance(one, ast.If) and is_guard else [one]
+
+
+def _concerns_all(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.ImportFrom):
+        return statement.module == "__future__" or statement.names[0].name == "*"
+    return changes_search_path(statement)
+
+
+def _is_deferred(node: ast.AST) -> bool:
+    return isinstance(node, (*_DEFINITIONS, ast.Lambda))
+
+
+def _run_now(node: ast.AST) -> Iterator[ast.AST]:
+    if not _is_deferred(node):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from _run_now(child)
+
+
+def _names(node: ast.AST) -> set[str]:
+    return {one.id for one in ast.walk(node) if isinstance(one, ast.Name)}
+
+
+def _root(node: ast.expr) -> str:
+    """The `network` of `network.layers[0].eps` and of `list(network.children())`."""
+    if isinstance(node, ast.Call):
+        return _root(node.args[0] if isinstance(node.func, ast.Name) and node.args else node.func)
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return _root(node.value)
+    return node.id if isinstance(node, ast.Name) else ""
