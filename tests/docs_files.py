@@ -37,3 +37,9 @@ def mask_pipeline():
             nibabel.save(nibabel.Nifti1Image(array.astype(np.float32), np.diag([1.5, 1.5, 1.5, 1])), file)
     Path("masks.json").write_text(json.dumps({"calibration": cases[:10], "test": cases[10:]}))
     torch.save(UNet(3, 1, 2, (4, 8), (2,)).state_dict(), "spleen.pt")
+
+
+def bundle_weights():
+    save(radiograph(), "chest.dcm")
+    Path("by_hand/models").mkdir()
+    torch.save(Classifier((1, 64, 64), 3, (8, 16), (2, 2)).state_dict(), "by_hand/models/model.pt")

@@ -101,12 +101,14 @@ def _policy(root: Path, metadata: Metadata, kind: str) -> str:
         raise InputError(f"The inference config of {root} could not be read: {error}") from None
     if kind == SEGMENTATION:
         return _segmentation_policy(metadata, postprocessing)
-    is_multilabel = '"sigmoid": true' in postprocessing and len(classes) > 1
+    stated = metadata.conformal.task
+    is_multilabel = stated == "multilabel" if stated else '"sigmoid": true' in postprocessing and len(classes) > 1
+    guess = "multilabel  # a guess, since the postprocessing has a sigmoid" if is_multilabel else "multiclass"
     names = f"[{', '.join(map(_quoted, classes))}]"
     return _filled(
         "policy.yaml",
-        task="multilabel  # a guess, since the postprocessing has a sigmoid" if is_multilabel else "multiclass",
-        classes=f"classes: {names}" if len(classes) > 1 else f"# classes: {_lacking(classes)}",
+        task=stated or guess,
+        classes=f"classes: {names}" if len(classes) > 1 or is_multilabel else f"# classes: {_lacking(classes)}",
         findings=_findings(classes, classes if is_multilabel else _diseases(classes)),
     )
 

@@ -29,6 +29,7 @@ _METADATA = "configs/metadata.json"
 class ConformalSettings(ModelSettings):
     """The `conformal` key of a bundle's metadata."""
 
+    task: Literal["multiclass", "ordinal", "multilabel", "regression", "segmentation"] | None = None
     classes: tuple[str, ...] = ()
     selection: Selection = Selection()  # type: ignore[assignment]
     input: Input = Input()  # type: ignore[assignment]
@@ -216,7 +217,9 @@ CLASSIFICATION, REGRESSION, SEGMENTATION = "classification", "regression", "segm
 
 
 def kind_of(root: Path, metadata: Metadata) -> Kind | None:
-    """None if nothing tells. The words of its output's description count before any other sign."""
+    """None if nothing tells. After a stated task, the words of its output's description count first."""
+    if stated := metadata.conformal.task:
+        return Kind(stated if stated in (REGRESSION, SEGMENTATION) else CLASSIFICATION, "its conformal.task says so")
     output = f"{metadata.described('outputs', 'type')} {metadata.described('outputs', 'format')}"
     if said := re.search("segmentation|regression", output.lower()):
         return Kind(said[0], "its metadata says so of its output")

@@ -1,15 +1,12 @@
 """`wrap` on training scripts as people write them."""
 
-import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from monai.networks.nets import UNet
 from PIL import Image
-from safetensors.torch import save_file
 
 from monai_conformal.app.init import write_starting_files
 from monai_conformal.errors import InputError
@@ -28,7 +25,8 @@ import torch
 from monai.transforms import *
 from layers import small
 
-preprocessing = Compose([LoadImaged("image", ensure_channel_first=True), ScaleIntensityd("image"), Resized("image", (16, 16))])
+preprocessing = Compose([
+    LoadImaged("image", ensure_channel_first=True), ScaleIntensityd("image"), Resized("image", (16, 16))])
 """
 TRAINING = """
 import argparse, csv
@@ -219,7 +217,7 @@ inferer = SlidingWindowInferer(32)
         (
             HEAD + "def network():\n    torch.save({}, 'weights.pt')\n    return small(3)",
             {},
-            "line 8, would train or save",
+            "line 9, would train or save",
         ),
     ],
 )

@@ -42,7 +42,7 @@ def _install_hook() -> None:
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if _watching and event in ("open", "os.listdir", "os.scandir") and isinstance(arguments[0], str | Path):
-            path = os.path.abspath(arguments[0])
+            path = str(Path(arguments[0]).absolute())
             is_import = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
             if not (is_import or is_library(path) or path.startswith(_SYSTEM) or path.endswith(".py")):
                 _watching[-1].reads.append(path)

@@ -96,20 +96,18 @@ def _try_bundle(root: Path, trial: Trial, outputs: Outputs, cases: Path) -> floa
     try:
         with chdir(cases), watched() as seen:
             model = Model(root, "cpu", as_policy(keys), outputs.names)
-            needs = [one for one in seen.reads if not Path(one).is_relative_to(root)]
             difference = largest_difference(model, trial)
     except Stopped:
         raise InputError("It would train or save when it is loaded. Take that out of the network's code.") from None
-    needs += [
-        one for one in seen.reads if os.path.exists(one) and not any(map(Path(one).is_relative_to, (root, cases)))
-    ]
-    if needs := [one for one in needs if one == COMMAND_LINE or os.path.isfile(one) or not _is_scratch(one)]:
+    if needs := [one for one in dict.fromkeys(seen.reads) if _is_elsewhere(one, root, cases)]:
         raise InputError(
-            f"It would still read {listed(dict.fromkeys(needs), 3)}. Write what the network and the preprocessing "
-            "take from there into the code."
+            f"It would still read {listed(needs, 3)}. Write what the network and the preprocessing take from there "
+            "into the code."
         )
     return difference
 
 
-def _is_scratch(path: str) -> bool:
-    return path == gettempdir() or not os.path.exists(path)
+def _is_elsewhere(read: str, *ours: Path) -> bool:
+    """What is gone again was a scratch file."""
+    is_lasting = os.path.lexists(read) and read != gettempdir()
+    return read == COMMAND_LINE or (is_lasting and not any(map(Path(read).is_relative_to, ours)))

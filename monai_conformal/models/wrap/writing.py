@@ -78,7 +78,7 @@ def _postprocessing(trial: Trial, outputs: Outputs) -> list[str]:
 
 def _metadata(name: str, source: Source, trial: Trial, outputs: Outputs) -> dict[str, object]:
     channels, *sides = trial.input_shape
-    settings: dict[str, object] = {"input": "volume" if trial.form == "volume" else "image"}
+    settings: dict[str, object] = {"task": outputs.task, "input": "volume" if trial.form == "volume" else "image"}
     if trial.form != "volume" and not trial.has_own_loader:
         settings["loader"] = "own" if trial.form == "dicom" else trial.form
     if outputs.task != REGRESSION:

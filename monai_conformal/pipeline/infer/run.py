@@ -14,7 +14,7 @@ from monai_conformal.dicom.header import find_files
 from monai_conformal.errors import InputError, listed
 from monai_conformal.files import content_digest
 from monai_conformal.metrics.distributed import is_first_rank
-from monai_conformal.models.bundle import SEGMENTATION, find_bundle, kind_of, read_metadata
+from monai_conformal.models.bundle import REGRESSION, SEGMENTATION, find_bundle, kind_of, read_metadata
 from monai_conformal.models.model import Model
 from monai_conformal.pipeline.first_studies import mark_first_studies
 from monai_conformal.pipeline.infer import torchrun
@@ -89,6 +89,8 @@ def _implied_policy(bundle: str | Path) -> Policy | None:
         metadata = read_metadata(root := find_bundle(bundle))
     except InputError:
         return None  # told when the model is opened
+    if metadata.conformal.task == REGRESSION:  # no value depends on the rate or the unit
+        return as_policy({"task": REGRESSION, "alpha": 0.1, "unit": "1", "outputs": metadata.own_outputs})
     if not (kind := kind_of(root, metadata)) or kind.name != SEGMENTATION:
         return None
     if (own := root / "policy.yaml").is_file():
