@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from monai_conformal import __version__
-from monai_conformal.cli import gate, images, ledger, monitoring, node, setup, tables
+from monai_conformal.cli import fetch, gate, images, ledger, monitoring, node, setup, tables
 from monai_conformal.cli.console import say
 from monai_conformal.errors import InputError
 
@@ -21,6 +21,7 @@ _SETUP = (images.fit_outliers, setup.wrap, setup.init, setup.check, node.serve)
 _UPKEEP = (ledger.status, ledger.resend, ledger.retry, ledger.dismiss, ledger.recover, monitoring.recalibrate)
 for command in (*_OFFLINE, *_SETUP, *_UPKEEP, node.demo):
     app.command()(command)
+app.command()(fetch.fetch)
 app.add_typer(gate.app, name="gate")
 app.add_typer(monitoring.labels, name="labels")
 app.add_typer(monitoring.calibrations, name="calibration")

@@ -1,15 +1,60 @@
 """Whether a study is its patient's first. `infer` and the node mean the same by it."""
 
+import hashlib
 import re
 from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
 
+from pydantic import TypeAdapter, ValidationError
 from pydicom import Dataset
 
 from monai_conformal.dicom.attributes import read_date
 from monai_conformal.dicom.header import text_of
+from monai_conformal.errors import InputError
 from monai_conformal.tables.groups import FIRST_STUDY, attribute_key
 
+HISTORY_FILE = "fetch-history.json"
+
 _TIME = re.compile(r"([01]\d|2[0-3])([0-5]\d){0,2}")
+
+
+class Exam(NamedTuple):
+    """What a PACS lists of a series. Either may be unknown."""
+
+    modality: str = ""
+    body_part: str = ""
+
+
+class ListedStudy(NamedTuple):
+    """A study that the PACS holds, whether or not it was fetched."""
+
+    uid: str
+    time: str
+    exams: tuple[Exam, ...]
+
+
+def history_text(patients: list[list[ListedStudy]]) -> str:
+    return TypeAdapter(list[list[ListedStudy]]).dump_json(patients).decode()
+
+
+def read_history(path: Path) -> dict[str, list[ListedStudy]]:
+    """For each study's UID, all the studies of its patient."""
+    try:
+        patients = TypeAdapter(list[list[ListedStudy]]).validate_json(path.read_bytes())
+    except ValidationError:
+        raise InputError(f"{path} is damaged, and it tells which studies are first ones. Fetch them again.") from None
+    return {study.uid: studies for studies in patients for study in studies}
+
+
+def hashed_name(uid: str) -> str:
+    """The name of a fetched study's folder, or of an object's file. A UID from outside is no safe path."""
+    return hashlib.sha256(uid.encode(errors="replace")).hexdigest()[:24]
+
+
+def modality_family(modality: str) -> str:
+    """A radiograph is CR or DX, by the device that took it."""
+    return "DX" if modality == "CR" else modality
 
 
 def study_time(header: Dataset) -> str:

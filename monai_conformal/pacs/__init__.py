@@ -1,1 +1,1 @@
-"""Other DICOM systems: where they are, and how to send to them by DIMSE or DICOMweb."""
+"""Other DICOM systems: where they are, and how to send to them and fetch from them by DIMSE or DICOMweb."""

@@ -40,13 +40,13 @@ class _Listing(NamedTuple):
 @contextmanager
 def web_connected(peer: Destination) -> Iterator[Callable[[Dataset], None]]:
     """Yields the function that stores one object."""
-    with _client(peer) as client:
+    with open_client(peer) as client:
         yield partial(_store, client, f"{peer.url}/studies")
 
 
 def knock(peer: Destination) -> None:
     """A request without an object, as DICOMweb has no echo. It meets the same address, TLS and login."""
-    with _client(peer) as client:
+    with open_client(peer) as client:
         answer = _post(client, f"{peer.url}/studies", [])
     if answer.is_success and _listing(answer) is None:
         raise PeerRefusedError(
@@ -54,11 +54,9 @@ def knock(peer: Destination) -> None:
         )
 
 
-def _client(peer: Destination) -> httpx2.Client:
+def open_client(peer: Destination) -> httpx2.Client:
     """A client that talks only to the destination's URL, without a proxy or redirects."""
-    headers = {"Accept": "application/dicom+json"}
-    if peer.credentials:
-        headers["Authorization"] = peer.credentials.authorization()
+    headers = {"Accept": "application/dicom+json"} | authorization(peer)
     return httpx2.Client(
         headers=headers, verify=peer.tls_context(), timeout=_TIMEOUT, trust_env=False, follow_redirects=False
     )
@@ -75,22 +73,36 @@ def _post(client: httpx2.Client, url: str, files: list[bytes]) -> httpx2.Respons
     start = f"--{boundary}\r\nContent-Type: application/dicom\r\n\r\n".encode()
     body = b"".join(start + file + b"\r\n" for file in files) + f"--{boundary}--\r\n".encode()
     headers = {"Content-Type": f'multipart/related; type="application/dicom"; boundary={boundary}'}
-    try:
+    with reaching():
         answer = client.post(url, content=body, headers=headers)
+    if not answer.is_success and answer.status_code not in _ABOUT_THE_OBJECT:
+        raise unavailable(answer)
+    return answer
+
+
+def authorization(peer: Destination) -> dict[str, str]:
+    return {"Authorization": peer.credentials.authorization()} if peer.credentials else {}
+
+
+@contextmanager
+def reaching() -> Iterator[None]:
+    try:
+        yield
     except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
         raise UnavailableError(f"it can't be reached ({error})") from None
     except httpx2.RequestError as error:  # its text may quote the server
         raise DroppedError(f"the connection was lost ({type(error).__name__})") from None
+
+
+def unavailable(answer: httpx2.Response) -> UnavailableError:
     code = answer.status_code
-    if not answer.is_success and code not in _ABOUT_THE_OBJECT:
-        remedy = _REMEDIES.get(code // 100, "") if code != 429 else ""
-        raise UnavailableError(f"it answered with HTTP {code}{remedy}", _retry_after(answer))
-    return answer
+    remedy = _REMEDIES.get(code // 100, "") if code != 429 else ""
+    return UnavailableError(f"it answered with HTTP {code}{remedy}", retry_after(answer))
 
 
 def _check_answer(answer: httpx2.Response, instance: str) -> None:
     """200 and 202 mean that the one object is stored (PS3.18 10.5.3), unless the body says otherwise."""
-    code, listing, wait = answer.status_code, _listing(answer), _retry_after(answer)
+    code, listing, wait = answer.status_code, _listing(answer), retry_after(answer)
     if listing and listing.failure_reasons:
         for reason in listing.failure_reasons:
             check_status(reason, reason != _ALREADY_STORED, wait)
@@ -141,7 +153,7 @@ def _xml_listing(root: ElementTree.Element) -> _Listing | None:
     return _Listing(list(values((_STORED,), _INSTANCE, "")), list(map(int, reasons)))
 
 
-def _retry_after(answer: httpx2.Response) -> float:
+def retry_after(answer: httpx2.Response) -> float:
     """In seconds. A date counts from the server's own, since our clock may differ."""
     asked = answer.headers.get("Retry-After", "").strip()
     seconds = float(asked) if asked.isdecimal() else 0

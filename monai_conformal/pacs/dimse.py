@@ -11,7 +11,7 @@ from itertools import product
 from weakref import WeakSet
 
 from pydicom import Dataset, uid
-from pynetdicom import AE, _config, build_context, evt
+from pynetdicom import AE, _config, build_context, build_role, evt
 from pynetdicom.association import Association
 from pynetdicom.pdu import A_ASSOCIATE_RJ
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
@@ -26,7 +26,7 @@ _config.LOG_HANDLER_LEVEL = "none"
 _config.VALIDATORS["UI"] = lambda value: (bool(value), "must not be empty")
 
 
-_MOST_CONTEXTS = 128
+MOST_CONTEXTS = 128
 _DUPLICATE = 0x0111
 
 
@@ -87,14 +87,14 @@ def connected(caller: Endpoint, peer: Destination, datasets: Iterable[Dataset]) 
         for dataset in datasets
         for syntax in (dataset.file_meta.TransferSyntaxUID, uid.ImplicitVRLittleEndian)
     }
-    with _associated(caller, peer, sorted(offers)[:_MOST_CONTEXTS]) as association:
+    with associated(caller, peer, sorted(offers)[:MOST_CONTEXTS]) as association:
         yield partial(_store, association)
 
 
 def echo(caller: Endpoint, peer: Destination, sop_classes: Sequence[uid.UID]) -> None:
     """C-ECHO, and whether the peer would take objects of these classes. Nothing is stored."""
     syntaxes = (uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian)
-    with _associated(caller, peer, list(product([Verification, *sop_classes], syntaxes))) as association:
+    with associated(caller, peer, list(product([Verification, *sop_classes], syntaxes))) as association:
         accepted = {context.abstract_syntax for context in association.accepted_contexts}
         if refused := [one.name for one in (Verification, *sop_classes) if one not in accepted]:
             raise PeerRefusedError(f"it does not take {' or '.join(refused)}")
@@ -104,7 +104,11 @@ def echo(caller: Endpoint, peer: Destination, sop_classes: Sequence[uid.UID]) ->
 
 
 @contextmanager
-def _associated(caller: Endpoint, peer: Destination, offers: Iterable[tuple[str, str]]) -> Iterator[Association]:
+def associated(
+    caller: Endpoint, peer: Destination, offers: Iterable[tuple[str, str]], received: Iterable[str] = ()
+) -> Iterator[Association]:
+    """Objects of the `received` classes come to us over it, as C-GET has them."""
+    roles = [build_role(one, scp_role=True) for one in received]
     contexts = [build_context(*offer) for offer in offers]
     host, port, title = peer.host or "", peer.port or 0, peer.ae_title or ""
     failures: list[str] = []
@@ -118,7 +122,9 @@ def _associated(caller: Endpoint, peer: Destination, offers: Iterable[tuple[str,
 
     handlers: list[evt.EventHandlerType] = [*caller.handlers, (evt.EVT_PDU_RECV, note_rejection)]
     try:
-        association = caller.associate(host, port, contexts, title, tls_args=tls, evt_handlers=handlers)
+        association = caller.associate(
+            host, port, contexts, title, ext_neg=[*roles], tls_args=tls, evt_handlers=handlers
+        )
     except OSError as error:
         raise UnavailableError(f"its host can't be reached ({error.strerror})") from None
     if rejections:
