@@ -131,6 +131,9 @@ def associated(
         raise UnavailableError(f"it turned {caller.ae_title} away ({rejections[0].to_primitive().reason_str})")
     if not association.is_established and not association.rejected_contexts:
         raise UnavailableError(f"TLS failed ({failures[0]})" if failures else "it does not answer")
+    # Between two requests, pynetdicom's own thread may wake late and take the next answer, for which we would wait.
+    take = association.dimse.get_msg
+    association.dimse.get_msg = lambda block=False: take(block) if block else (None, None)  # type: ignore[method-assign]
     try:
         yield association
     finally:
