@@ -5,14 +5,17 @@ from typing import TYPE_CHECKING
 from monai_conformal.exports import lazy_exports
 
 if TYPE_CHECKING:
+    from monai_conformal.audit.api import Evaluation, evaluate
+    from monai_conformal.audit.gate import GateEvaluation, evaluate_gate
     from monai_conformal.calibration.api import calibrate, predict
     from monai_conformal.calibration.calibration import Calibration
     from monai_conformal.calibration.decision import Decision, Decisions
+    from monai_conformal.calibration.planning import cases_needed
     from monai_conformal.errors import InputError
     from monai_conformal.gate.drafts import Draft
     from monai_conformal.gate.gate import Gate, calibrate_gate
     from monai_conformal.gate.labels import label_reports
-    from monai_conformal.gate.release import Release, apply_gate
+    from monai_conformal.gate.release import Release, Releases, apply_gate
     from monai_conformal.reports.formats.sr_reader import read_sr
 
 __version__ = "0.1.0"
@@ -21,12 +24,18 @@ __all__ = [
     "Decision",
     "Decisions",
     "Draft",
+    "Evaluation",
     "Gate",
+    "GateEvaluation",
     "InputError",
     "Release",
+    "Releases",
     "apply_gate",
     "calibrate",
     "calibrate_gate",
+    "cases_needed",
+    "evaluate",
+    "evaluate_gate",
     "label_reports",
     "predict",
     "read_sr",
@@ -34,6 +43,9 @@ __all__ = [
 
 # Imported on first use, so that `--help` needs no torch.
 _HOMES = {
+    "monai_conformal.audit.api": ["Evaluation", "evaluate"],
+    "monai_conformal.audit.gate": ["GateEvaluation", "evaluate_gate"],
+    "monai_conformal.calibration.planning": ["cases_needed"],
     "monai_conformal.calibration.api": ["calibrate", "predict"],
     "monai_conformal.calibration.calibration": ["Calibration"],
     "monai_conformal.calibration.decision": ["Decision", "Decisions"],
@@ -41,7 +53,7 @@ _HOMES = {
     "monai_conformal.gate.drafts": ["Draft"],
     "monai_conformal.gate.gate": ["Gate", "calibrate_gate"],
     "monai_conformal.gate.labels": ["label_reports"],
-    "monai_conformal.gate.release": ["Release", "apply_gate"],
+    "monai_conformal.gate.release": ["Release", "Releases", "apply_gate"],
     "monai_conformal.reports.formats.sr_reader": ["read_sr"],
 }
 __getattr__, __dir__ = lazy_exports(__name__, _HOMES)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Self, get_args
@@ -13,6 +14,14 @@ from monai_conformal.files import read_text, write_text
 from monai_conformal.settings import validated
 
 MAX_MEGABYTES = 100
+_MOST_SHOWN = 12
+
+
+def in_lines(head: str, groups: Iterable[str]) -> str:
+    """How a calibration or a gate shows itself."""
+    lines = list(groups)
+    rest = [f"and {len(lines) - _MOST_SHOWN:,} more groups"] * (len(lines) > _MOST_SHOWN)
+    return "\n  ".join([head, *lines[:_MOST_SHOWN], *rest])
 
 
 class Stored(BaseModel):

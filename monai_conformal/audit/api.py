@@ -1,10 +1,12 @@
 """An audit as an object: its verdicts, its numbers, its figures and its folder."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
+from pandas import DataFrame
 
 from monai_conformal.audit.evaluation import measure
 from monai_conformal.audit.figures import MOST_GROUPS, audit_figures, method_names
@@ -12,10 +14,13 @@ from monai_conformal.audit.methods import FEWEST_PATIENTS
 from monai_conformal.audit.page import check_folder, house_style, write_audit
 from monai_conformal.audit.paper import RATE_COLUMNS, cohort_tables, rate_rows, size_tables, view_tables
 from monai_conformal.audit.rates import Record
+from monai_conformal.audit.splits import check_splits
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.files import write_text
 from monai_conformal.progress import Progress, quietly
+from monai_conformal.tables.frames import TableSource, as_table
 from monai_conformal.tables.table import Table, write_table
+from monai_conformal.tasks import as_policy
 from monai_conformal.tasks.policy import Policy
 
 _STATUS = {
@@ -39,6 +44,11 @@ class Evaluation:
 
     def __init__(self, metrics: Record, calibration: Calibration) -> None:
         self.metrics, self.calibration, self.methods_text = metrics, calibration, str(metrics["methods_text"])
+
+    def to_frame(self) -> DataFrame:
+        """A row for each group and figure, as in rates.csv: its `value`, `count`, `of`, `low`, `high` and `target`."""
+        frame = DataFrame(list(rate_rows(self.metrics)), columns=RATE_COLUMNS)
+        return frame.astype(dict.fromkeys(("value", "count", "low", "high", "target"), float) | {"of": "Int64"})
 
     @cached_property
     def figures(self) -> dict[str, Figure]:
@@ -77,6 +87,44 @@ class Evaluation:
                 name = group["name"] + ("" if view["calibrated"] else " (not calibrated on)")
                 lines += [f"{name}: {_STATUS[group['status']].lower()}", *(f"  {line}" for line in group["verdict"])]
         return "\n".join(lines)
+
+
+def evaluate(
+    policy: Policy | Calibration | Mapping[str, Any] | Path | str,
+    table: TableSource,
+    *,
+    by: Sequence[str] | str = (),
+    splits: int = 100,
+    seed: int = 0,
+) -> Evaluation:
+    """Audit what is promised and what is decided in each group.
+
+    Args:
+        policy: a policy file, or a mapping with its keys, which is tested by cross-validation over patients. Or a
+            `Calibration`, which is tested on the whole table: that must be of other patients.
+        table: a labelled score table, as a DataFrame or a path.
+        by: further attributes to audit by, such as "site" or "age=40,65".
+        splits: the number of folds, and of the random halves on which methods are compared.
+        seed: another gives other folds.
+
+    Returns:
+        The evaluation. Print it for the verdicts, or see its `to_frame()`, `figures` and `save(folder)`.
+
+    Raises:
+        InputError: if the policy or the table is not valid, or the table is the calibration's own.
+
+    Example:
+        >>> import numpy as np, pandas as pd
+        >>> sick = np.arange(200) % 2
+        >>> scores = np.random.default_rng(0).normal(size=200) + 2 * sick - 1
+        >>> table = pd.DataFrame({"patient_id": range(200), "label": sick, "logit_0": 0.0, "logit_1": scores})
+        >>> rates = evaluate({"alpha": 0.1}, table, splits=10).to_frame().set_index("measure")
+        >>> rates.loc["coverage", ["of", "status"]].tolist()
+        [np.int64(200), 'kept']
+    """
+    check_splits(splits)
+    audited = policy if isinstance(policy, Calibration) else as_policy(policy)
+    return evaluation_of(as_table(table), audited, [by] if isinstance(by, str) else by, splits, seed)
 
 
 def evaluation_of(

@@ -1,5 +1,6 @@
 """A few of an audit's cases with their contours. They are scored again, since a table keeps no voxels."""
 
+import warnings
 from pathlib import Path
 from typing import Literal
 
@@ -7,11 +8,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from nibabel import Nifti1Image
 from nibabel.orientations import apply_orientation, io_orientation
 from numpy.typing import NDArray
 from SimpleITK import GetArrayFromImage
 
-from monai_conformal.audit.page import house_style
+from monai_conformal.audit.page import Plot, house_style
 from monai_conformal.calibration.api import labelled_cases
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.calibration.decision import Decision, decide
@@ -42,10 +44,9 @@ def example_figure(table: Table, calibration: Calibration, bundle: str) -> Figur
         raise InputError("--bundle is for the example contours of a segmentation. Leave it out.")
     if not (table.has("file") and table.has("mask")):
         raise InputError(f"{table.path} names no images and masks, as after --hash-ids. Leave out --bundle.")
-    model, (task, cases, truth) = (
-        Model(bundle, None, policy, calibration.classes),
-        labelled_cases(table, policy, calibration.classes),
-    )
+    model = Model(bundle, None, policy, calibration.classes)
+    with warnings.catch_warnings(action="ignore"):  # the audit has given them
+        task, cases, truth = labelled_cases(table, policy, calibration.classes)
     decisions = decide(calibration, cases)
     missed = task.structure_losses(decisions.results, truth)[MISSED_VOXELS].numpy()
     assert decisions.results.structures is not None
@@ -55,7 +56,7 @@ def example_figure(table: Table, calibration: Calibration, bundle: str) -> Figur
     shown = shown[missed[*shown.T].argsort(kind="stable")]
     chosen = shown[np.unique(np.quantile(range(len(shown)), _QUANTILES).astype(int))].tolist()
     with house_style():
-        figure = Figure((9, 6.8))
+        figure = Plot((9, 6.8))
         for number, (row, place) in enumerate(chosen, 1):
             files = _files_of(Path(table.column("file")[row]), table.column("id")[row], model)
             [output] = score_cases(model, [files])
@@ -96,7 +97,11 @@ def _draw(
     lowest = decision.structures[name]["possible_from"]
     possible = own if lowest is None else own | (scores >= lowest)
     masks, aspect = [true, own, possible], 1.0
-    if len(maps.shape) == 2:
+    if len(maps.shape) == 2 and is_nifti(files[0]):
+        image, *masks = (
+            one.T for one in (stretched(Nifti1Image.load(files[0]).get_fdata().reshape(maps.shape)), *masks)
+        )
+    elif len(maps.shape) == 2:
         image, masks = load_pixels(files[0]).transpose(1, 2, 0).squeeze(), [mask.T for mask in masks]
     else:
         # To RAS, and then the axial slice that has most of the structure, as a radiologist would hang it.

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
+from monai_conformal.audit.page import Plot
 from monai_conformal.audit.paper import size_span
 from monai_conformal.audit.rates import Record
 from monai_conformal.tasks.records import MISSED_VOXELS
@@ -64,7 +65,7 @@ def method_names(comparison: Record) -> dict[str, str]:
 
 def _missed(rows: dict[str, Record], target: float) -> Figure:
     names = list(rows)[:_MOST_ROWS]
-    figure, places = Figure((9, 1.2 + 0.28 * len(names))), np.arange(len(names))
+    figure, places = Plot((9, 1.2 + 0.28 * len(names))), np.arange(len(names))
     axes = figure.subplots()
     for key, label, shift, colour in zip(
         (MISSED_VOXELS, "missed_by_own_mask"),
@@ -107,7 +108,7 @@ def _shown(comparison: Record) -> list[str]:
 
 def _coverage(comparison: Record) -> Figure:
     """Coverage less its target, since a few points are invisible on an axis from 50 to 100%."""
-    figure, alphas = Figure((9, 3.2)), _values(comparison["alphas"])
+    figure, alphas = Plot((9, 3.2)), _values(comparison["alphas"])
     panels = figure.subplots(1, len(comparison["methods"]), sharey=True, squeeze=False)[0]
     for axes, (method, own) in zip(panels, comparison["methods"].items(), strict=True):
         for name in _shown(comparison):
@@ -121,7 +122,7 @@ def _coverage(comparison: Record) -> Figure:
 
 def _against_alpha(comparison: Record, title: str, curves: Record) -> Figure:
     """For everyone against α, and beside it the splits' spread per group at the policy's α."""
-    figure, names = Figure((9, 3.2)), _shown(comparison)
+    figure, names = Plot((9, 3.2)), _shown(comparison)
     lines, boxes = figure.subplots(1, 2, width_ratios=[2, 3])
     width = 0.8 / len(curves)
     colours = dict(zip(METHODS, _colours(), strict=False))
@@ -162,7 +163,7 @@ def _boxes(axes: Axes, quantiles: Sequence[Sequence[float | None]], positions: A
 
 def _uncertainty(measures: Record) -> Figure:
     shown = list(measures.items())[:4]
-    figure = Figure((9, 3))
+    figure = Plot((9, 3))
     for axes, (name, own) in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
         by_size = dict(list(own["quantiles_by_set_size"].items())[:_MOST_SIZES])
         _boxes(axes, list(by_size.values()), range(len(by_size)), 0.6, _colours()[0])
@@ -174,7 +175,7 @@ def _uncertainty(measures: Record) -> Figure:
 
 def _errors(titles: dict[str, str], groups: Sequence[Record]) -> Figure:
     rows = [(name, group) for name in titles for group in groups][:_MOST_ROWS]
-    figure = Figure((9, 1.1 + 0.2 * len(rows)))
+    figure = Plot((9, 1.1 + 0.2 * len(rows)))
     panels = figure.subplots(1, 2, sharey=True)
     for axes, key, title in zip(panels, ("miss_rate", "false_alarm_rate"), ("Misses", "False alarms"), strict=True):
         rates = [group["findings"][name][key] for name, group in rows]

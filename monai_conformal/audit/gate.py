@@ -3,22 +3,26 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 from matplotlib.figure import Figure
+from pandas import DataFrame
 
-from monai_conformal.audit.page import check_folder, house_style, write_audit
+from monai_conformal.audit.page import Plot, check_folder, house_style, write_audit
+from monai_conformal.audit.splits import check_splits
 from monai_conformal.errors import InputError
 from monai_conformal.gate.advice import NO_RETRIES
 from monai_conformal.gate.alignment import judge
-from monai_conformal.gate.drafts import Draft, read_drafts
+from monai_conformal.gate.drafts import Draft, as_drafts
 from monai_conformal.gate.gate import FittedSplit, Referenced, Rows
 from monai_conformal.gate.policy import GatePolicy, PredictorName, as_gate_policy
 from monai_conformal.gate.similarity import Floats
-from monai_conformal.progress import Progress
+from monai_conformal.progress import Progress, quietly
+from monai_conformal.tables.frames import TableSource
 from monai_conformal.tables.groups import group_name
 from monai_conformal.tables.table import naming
 
@@ -151,17 +155,71 @@ _HEADINGS = {
 _MOST_CURVES = 8
 
 
-def evaluate_gate(table: Path, policy_file: Path, out: Path, splits: int, seed: int, progress: Progress) -> str:
-    check_folder(out)
-    policy, drafts = as_gate_policy(policy_file), read_drafts(table, referenced=True)
-    with naming(table):
-        metrics = gate_metrics(policy, drafts, splits, seed, progress)
-    advice = _advice(policy, metrics["gate"], metrics["on_average"], metrics["referenced_patients"])
-    with house_style():
-        figures = {kind: _figure(curves, metrics["baselines"]) for kind, curves in metrics["by"].items()}
-        words = {"headings": _HEADINGS, "baselines": _BASELINES, "advice": advice}
-        write_audit(out, "gate.html", metrics, figures, (), most=_MOST_CURVES, **words)
-    return "\n".join([_summary(metrics), *advice])
+class GateEvaluation:
+    """What `evaluate_gate` found. Printed, it gives the FDR and the power at each target.
+
+    Attributes:
+        metrics: all of its numbers, as metrics.json holds them.
+    """
+
+    def __init__(
+        self, policy: GatePolicy, drafts: Sequence[Draft], splits: int, seed: int, progress: Progress = quietly
+    ) -> None:
+        self.metrics = metrics = gate_metrics(policy, drafts, splits, seed, progress)
+        self._advice = _advice(policy, metrics["gate"], metrics["on_average"], metrics["referenced_patients"])
+
+    def to_frame(self) -> DataFrame:
+        """A row for each target: the means over the splits of `fdr`, `power` and `released`, with standard errors."""
+        return DataFrame(self.metrics["gate"])
+
+    @cached_property
+    def figures(self) -> dict[str, Figure]:
+        """Its matplotlib figures by name."""
+        with house_style():
+            return {kind: _figure(curves, self.metrics["baselines"]) for kind, curves in self.metrics["by"].items()}
+
+    def save(self, folder: Path | str) -> None:
+        """Write index.html, metrics.json and figures/."""
+        check_folder(out := Path(folder))
+        words = {"headings": _HEADINGS, "baselines": _BASELINES, "advice": self._advice}
+        with house_style():
+            write_audit(out, "gate.html", self.metrics, self.figures, (), most=_MOST_CURVES, **words)
+
+    def __repr__(self) -> str:
+        return "\n".join([_summary(self.metrics), *self._advice])
+
+
+def evaluate_gate(
+    policy: GatePolicy | Mapping[str, Any] | Path | str,
+    drafts: "Sequence[Draft] | TableSource",
+    *,
+    splits: int = 100,
+    seed: int = 0,
+) -> GateEvaluation:
+    """Measure the share of bad drafts among those released, and of good ones released, over random halves.
+
+    Args:
+        policy: a gate's policy file, or a mapping with its keys.
+        drafts: each with its `reference` or `aligned`; or a draft table, as a DataFrame or a path.
+        splits: how many times the patients are split in half.
+        seed: another gives other splits.
+
+    Returns:
+        The evaluation. Print it, or see its `to_frame()`, `figures` and `save(folder)`.
+
+    Raises:
+        InputError: if the policy or the table is not valid, or there are under 20 patients.
+
+    Example:
+        >>> known = [Draft(str(n), "No effusion.", score=n / 200, aligned=n >= 40) for n in range(200)]
+        >>> curve = evaluate_gate({"fdr": 0.1, "mode": "batch"}, known, splits=5).to_frame().set_index("target")
+        >>> bool(curve.loc[0.1, "power"] > 0.9)
+        True
+    """
+    check_splits(splits)
+    policy, given = as_gate_policy(policy), as_drafts(drafts, referenced=True)
+    with naming(drafts):
+        return GateEvaluation(policy, given, splits, seed)
 
 
 def _advice(policy: GatePolicy, curve: _Curve, on_average: _Curve | None, referenced: int) -> list[str]:
@@ -187,7 +245,7 @@ def _advice(policy: GatePolicy, curve: _Curve, on_average: _Curve | None, refere
 
 
 def _figure(curves: Mapping[str, _Curve], baselines: Mapping[str, float | None]) -> Figure:
-    figure = Figure((9, 3.6))
+    figure = Plot((9, 3.6))
     bad, good = figure.subplots(1, 2)
     for name, curve in list(curves.items())[:_MOST_CURVES]:
         column = {key: np.array([point[key] for point in curve]) for key in curve[0]}

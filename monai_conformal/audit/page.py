@@ -45,6 +45,15 @@ def house_style() -> Iterator[None]:
         yield
 
 
+class Plot(Figure):
+    """A figure that a notebook shows without pyplot having been set up."""
+
+    def _repr_png_(self) -> bytes:
+        with house_style():
+            self.savefig(content := BytesIO(), format="png", dpi=90)
+        return content.getvalue()
+
+
 def check_folder(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give a folder for the audit.")

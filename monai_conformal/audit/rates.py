@@ -15,7 +15,7 @@ from monai_conformal.calibration.decision import decide
 from monai_conformal.calibration.fitting import fit
 from monai_conformal.stats.metrics import disparity, mean_interval
 from monai_conformal.tables.groups import group_name
-from monai_conformal.tasks.records import QUOTED_AS_GAIN
+from monai_conformal.tasks.records import MISSED_VOXELS, QUOTED_AS_GAIN
 
 SIZE, NARROWED = "set_size", "narrowed"
 Record = dict[str, Any]
@@ -110,13 +110,20 @@ def outcomes(cohort: Cohort, calibration: Calibration, rows: Tensor) -> Outcomes
     promised, losses = {promise.loss.name for promise in task.promises(None)}, task.losses(results, truth)
     sizes, by_class = task.sizes(results), task.class_losses(results, truth)
     narrowed = ~sizes.isnan() if sizes.is_floating_point() else sizes < len(task.classes)
-    if task.findings:
-        narrowed = (results.ruled_in | results.ruled_out).any(dim=1)
+    is_ruled, of_structures = (results.ruled_in | results.ruled_out).any(dim=1), {}
+    if results.structures and task.has_label:
+        has_mask = ~results.structures.possible_from.isnan()
+        of_structures = task.structure_losses(results, truth) | task.structure_figures(results, truth)
+        # Where there is no possible mask, it would seem to miss nothing.
+        of_structures[MISSED_VOXELS] = of_structures[MISSED_VOXELS].where(has_mask, torch.nan)
+        narrowed = is_ruled | has_mask.any(dim=1)
+    elif task.findings:
+        narrowed = is_ruled
     return Outcomes(
         {SIZE: sizes, NARROWED: narrowed}
         | {name: one for name, one in losses.items() if one.ndim == 1 and name in promised},
         {name: one for name, one in losses.items() if one.ndim == 2},
-        task.structure_losses(results, truth) | task.structure_figures(results, truth) if task.has_label else {},
+        of_structures,
         {"coverage": torch.stack([*by_class.values()], dim=1)} if by_class else {},
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from monai_conformal.tasks.base import AnyTask
 from monai_conformal.tasks.truth import Truth
 
 _FEWEST_PATIENTS = 4
+_MOST_SPLITS = 10_000
 
 
 @dataclass(frozen=True)
@@ -83,3 +85,8 @@ def as_grouping(typed: str) -> Grouping:
     """`site`, or with the edges of bins, `age=40,65`."""
     attribute, _, edges = typed.partition("=")
     return validated({"attribute": attribute, "bins": edges.split(",") if edges else ()}, Grouping, f"--by {typed}")
+
+
+def check_splits(splits: int) -> None:
+    if not isinstance(splits, Integral) or not 2 <= splits <= _MOST_SPLITS:
+        raise InputError(f"splits is {splits!r}. Give a whole number from 2 to {_MOST_SPLITS:,}.")

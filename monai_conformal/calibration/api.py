@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from operator import length_hint
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from monai_conformal.calibration.decision import Decisions, decide
 from monai_conformal.calibration.fitting import fit
 from monai_conformal.calibration.masks import decide_maps
 from monai_conformal.errors import InputError, listed
+from monai_conformal.tables.frames import TableSource, as_table, index_of
 from monai_conformal.tables.groups import as_columns, as_list
 from monai_conformal.tables.names import as_text
-from monai_conformal.tables.table import Table, distinct_ids, header_key, naming, read_table
+from monai_conformal.tables.table import Table, distinct_ids, header_key, naming
 from monai_conformal.tasks import TASKS, as_policy
 from monai_conformal.tasks.base import AnyTask, as_tensor
 from monai_conformal.tasks.mask_inputs import ArrayMaps
@@ -31,10 +33,11 @@ _RESERVED = re.compile(r"(logit|prob|feature|uncertainty|true_scores)_.*|outlier
 
 def calibrate(
     policy: Policy | Mapping[str, Any] | Path | str,
+    table: "TableSource | None" = None,
     *,
     logits: Any = None,
     probabilities: Any = None,
-    labels: Any,
+    labels: Any = None,
     classes: Sequence[Any] | None = None,
     attributes: Any = None,
     ids: Any = None,
@@ -47,6 +50,7 @@ def calibrate(
 
     Args:
         policy: a policy file, or a mapping with its keys.
+        table: a labelled score table, as a DataFrame or a path, in place of all further arguments.
         logits: a (cases, classes) array or tensor. A single column is a binary task. A DataFrame's columns are matched
             to the classes by name. In a regression these are the outputs, such as `pred` and `sigma`. In a
             segmentation it is any iterable of (classes, *spatial) arrays, with the background first.
@@ -81,6 +85,13 @@ def calibrate(
         ('mel', 'nv', 'bkl')
     """
     policy = as_policy(policy)
+    if table is not None:
+        _check_alone(
+            logits, probabilities, labels, classes, attributes, ids, patient_ids, model, outlier_scores, spacing
+        )
+        return calibrate_table(table, policy)
+    if labels is None:
+        raise InputError("There are no labels. Give a labelled table, or `logits` and `labels`.")
     task, evidence, truth = TASKS[policy.task].of_arrays(
         policy, Arrays(logits, probabilities, classes, spacing), labels
     )
@@ -89,6 +100,7 @@ def calibrate(
 
 def predict(
     calibration: Calibration | Path | str,
+    table: "TableSource | None" = None,
     *,
     logits: Any = None,
     probabilities: Any = None,
@@ -103,6 +115,7 @@ def predict(
 
     Args:
         calibration: a calibration, or its file.
+        table: a score table, as a DataFrame or a path, in place of all further arguments.
         logits: a (cases, classes) array, tensor or DataFrame, or a segmentation's iterable of arrays.
         probabilities: the same after softmax or sigmoid, in place of `logits`.
         classes: the columns' names. By default they are in the calibration's order.
@@ -129,6 +142,9 @@ def predict(
         (('nv',), {'malignant': 'ruled_out'})
     """
     calibration, given = as_calibration(calibration), Arrays(logits, probabilities, classes, spacing)
+    if table is not None:
+        _check_alone(logits, probabilities, classes, attributes, ids, model, outlier_scores, spacing)
+        return predict_table(table, calibration)
     if calibration.policy.has_masks:
         ids = list(ids) if isinstance(ids, Iterator) else ids
         return decide_maps(
@@ -140,11 +156,17 @@ def predict(
             outlier_scores=_outlier_scores(outlier_scores, length_hint(outlier_scores)),
         )
     evidence = calibration.task.array_evidence(given)
-    return decide(calibration, _array_cases(evidence, attributes, ids, None, model, outlier_scores))
+    decisions = decide(calibration, _array_cases(evidence, attributes, ids, None, model, outlier_scores))
+    return replace(decisions, _frame_index=index_of(probabilities if logits is None else logits))
 
 
-def calibrate_table(path: Path, policy: Policy) -> Calibration:
-    table = read_table(path)
+def _check_alone(*arrays: Any) -> None:
+    if any(one is not None for one in arrays):
+        raise InputError("Give either a table or arrays. A table has its labels, attributes and ids as columns.")
+
+
+def calibrate_table(source: TableSource, policy: Policy) -> Calibration:
+    table = as_table(source)
     task, cases, truth = labelled_cases(table, policy)
     with naming(table.path):
         return fit(task, cases, truth)
@@ -162,14 +184,14 @@ def labelled_cases(
         return task, _table_cases(table, evidence), truth
 
 
-def predict_table(path: Path, calibration: Calibration) -> Decisions:
-    table = read_table(path)
+def predict_table(source: TableSource, calibration: Calibration) -> Decisions:
+    table = as_table(source)
     with naming(table.path):
         cases = _table_cases(table, calibration.task.table_evidence(table))
         decisions = decide(calibration, cases)
     if calibration.model and not cases.model:
-        warnings.warn(f"{path} has no model column, so nothing shows that the calibration fits it.", stacklevel=2)
-    return decisions
+        warnings.warn(f"{table.path} has no model column, so nothing shows that the calibration fits it.", stacklevel=2)
+    return replace(decisions, _frame_index=index_of(source))
 
 
 def _table_cases(table: Table, evidence: Tensor) -> ScoredCases:

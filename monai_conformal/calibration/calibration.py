@@ -9,11 +9,11 @@ from typing import Any, Literal, Self
 from pydantic import NonNegativeInt, PositiveFloat, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from monai_conformal.calibration.scope import Scope
-from monai_conformal.errors import InputError
+from monai_conformal.errors import InputError, listed
 from monai_conformal.fingerprints import same_model, without_code
 from monai_conformal.stats.ranks import cases_needed
-from monai_conformal.stored import StoredFile
-from monai_conformal.tables.groups import UNKNOWN, Group, group_key
+from monai_conformal.stored import StoredFile, in_lines
+from monai_conformal.tables.groups import UNKNOWN, Group, group_key, group_name
 from monai_conformal.tasks import TASKS, policy_type
 from monai_conformal.tasks.base import AnyTask
 from monai_conformal.tasks.policy import Finding, Policy
@@ -70,6 +70,26 @@ class Calibration(StoredFile):
         if not parts_fit or any(tuple(part.group) != self.policy.attributes for part in self.groups):
             raise ValueError("its thresholds don't fit its policy")
         return self
+
+    def __repr__(self) -> str:
+        """What is promised for each group, in a few lines."""
+        model = f"model {self.model}" if self.model else "no named model"
+        head = (
+            f"Calibration {self.id}: {self.policy.task}, α = {self.policy.alpha:g}, {self.pooled.cases:,} {self.unit}, "
+            f"{model}"
+        )
+        return in_lines(head, map(self._promised, self.groups))
+
+    __str__ = __repr__
+
+    def _promised(self, own: Thresholds) -> str:
+        asked, start = self.task.promises(own), f"{group_name(own.group)}: {own.cases:,} {self.unit_of(own.group)}"
+        if not self.has_enough(own):
+            return f"{start}, too few for any promise"
+        lacking = [" ".join(filter(None, reversed(one.loss))) for one in asked if not one.is_made or one.blocked_by]
+        return f"{start}, {len(asked) - len(lacking)} of {len(asked)} promises" + f"; not {listed(lacking, 2)}" * bool(
+            lacking
+        )
 
     @cached_property
     def task(self) -> AnyTask:

@@ -1,8 +1,10 @@
 """The one path from evidence to the decision for a case, and from those to a study's."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import NotRequired, Self, TypedDict, overload
+from math import nan
+from typing import TYPE_CHECKING, Any, NotRequired, Self, TypedDict, overload
 
 import torch
 from torch import Tensor
@@ -11,9 +13,13 @@ from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.calibration.cases import ScoredCases
 from monai_conformal.calibration.fallback import AppliedThresholds, Basis, thresholds_for
 from monai_conformal.notes import Note
+from monai_conformal.tables.frames import to_frame
 from monai_conformal.tables.groups import Group, assign_groups
 from monai_conformal.tasks.masks import Masks
 from monai_conformal.tasks.records import Confidence, Result, Results, State, Structure
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _ROWS_AT_ONCE = 64  # more would outlive the young generations, and have the collector walk all of torch
 _UNSCORED, _OUTLIER = Note("unscored"), Note("outlier")
@@ -96,6 +102,7 @@ class Decisions(Sequence[Decision]):
     _applied: Sequence[AppliedThresholds]
     _index: Tensor
     _masks: Sequence[tuple[Masks, Masks]] = ()  # the own and the possible ones
+    _frame_index: Any = None  # of the caller's DataFrame
 
     @property
     def sets(self) -> Tensor:
@@ -116,6 +123,27 @@ class Decisions(Sequence[Decision]):
     def intervals(self) -> Tensor | None:
         """In a regression, (cases, 2): each interval's bounds, which are infinite without grounds."""
         return self.results.intervals
+
+    def to_frame(self) -> "DataFrame":
+        """A row for each case, with the index of the DataFrame that was given, and a column for each finding.
+
+        The other columns are `id`, the group's attributes, `set` or the measurements, `confidence`, `basis` and
+        `notes`. One whose name a finding has taken gets an underscore at its end.
+        """
+        task, columns = self._calibration.task, defaultdict(list)
+        for one in (
+            self
+            if len(self)
+            else [undecided(self._calibration, "", dict.fromkeys(task.policy.attributes, ""), _UNSCORED)]
+        ):
+            last = {"confidence": one.confidence, "basis": one.basis, "notes": " ".join(one.notes)}
+            before, after = (
+                {f"{name}_" if name in one.findings else name: cell for name, cell in part.items()}
+                for part in ({"id": one.id} | one.group | _narrowed(one), last)
+            )
+            for name, cell in (before | one.findings | after).items():
+                columns[name].append(cell)
+        return to_frame({name: cells[: len(self)] for name, cells in columns.items()}, self._frame_index)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -158,6 +186,23 @@ class Decisions(Sequence[Decision]):
                 possible=possible.withdrawn() if unscored else possible,
                 basis=basis,
             )
+
+
+def _narrowed(result: Result) -> dict[str, object]:
+    """The set, or each measurement with its bounds, as cells. NaN stands where there are no grounds."""
+
+    def measured(
+        name: str, value: float | None, interval: Sequence[float] | None, ending: str = ""
+    ) -> dict[str, object]:
+        low, high = interval or (nan, nan)
+        return {name + ending: nan if value is None else value, f"low{ending}": low, f"high{ending}": high}
+
+    if result.measurement:
+        return measured("estimate", *result.measurement)
+    cells: dict[str, object] = {}
+    for name, one in result.structures.items():
+        cells |= measured("size", one["size"], one["interval"], f"_{name}") | {f"accepted_{name}": one["accepted"]}
+    return cells or {"set": result.set}
 
 
 def decide(calibration: Calibration, cases: ScoredCases) -> Decisions:

@@ -68,7 +68,16 @@ def evaluate(
     seed: Annotated[int, Option(min=0, help="Another seed gives other splits.")] = 0,
 ) -> None:
     """Measure the share of bad drafts released, and of good ones, over repeated splits."""
-    from monai_conformal.audit.gate import evaluate_gate
+    from monai_conformal.audit.gate import GateEvaluation
+    from monai_conformal.audit.page import check_folder
+    from monai_conformal.gate.drafts import read_drafts
+    from monai_conformal.gate.policy import as_gate_policy
+    from monai_conformal.tables.table import naming
 
-    print(evaluate_gate(table, policy, out, splits, seed, progress))
+    check_folder(out)
+    rules, drafts = as_gate_policy(policy), read_drafts(table, referenced=True)
+    with naming(table):
+        evaluation = GateEvaluation(rules, drafts, splits, seed, progress)
+    evaluation.save(out)
+    print(evaluation)
     say(f"Wrote {out / 'index.html'}.")

@@ -4,13 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self, cast, get_args
 
 from monai_conformal.errors import InputError, listed
 from monai_conformal.fingerprints import same_model
 from monai_conformal.stored import Stored
+from monai_conformal.tables.frames import TableSource, as_table, is_table
 from monai_conformal.tables.names import as_text, comparable
-from monai_conformal.tables.table import Table, distinct_ids, header_key, naming, read_table, write_table
+from monai_conformal.tables.table import Table, distinct_ids, header_key, naming, write_table
 from monai_conformal.tasks.records import State
 
 MAX_CHARACTERS = 20_000
@@ -66,9 +67,13 @@ _RESERVED = re.compile(
 VERDICTS = {"": None, "1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
-def read_drafts(path: Path | str, referenced: bool = False) -> list[Draft]:
+def as_drafts(given: "Sequence[Draft] | TableSource", referenced: bool = False) -> Sequence[Draft]:
+    return read_drafts(cast(TableSource, given), referenced) if is_table(given) else cast(Sequence[Draft], given)
+
+
+def read_drafts(source: TableSource, referenced: bool = False) -> list[Draft]:
     """The drafts of a table. `reference` and `aligned` are read only if `referenced`."""
-    table = read_table(path)
+    table = as_table(source)
     texts = table.column("draft")
     if referenced and not table.has("aligned"):
         table.column("reference")
@@ -77,7 +82,7 @@ def read_drafts(path: Path | str, referenced: bool = False) -> list[Draft]:
     def prefixed(prefix: str) -> dict[str, str]:
         return {key.removeprefix(prefix): key for key in keys if key.startswith(prefix) and _RESERVED.fullmatch(key)}
 
-    with naming(path):
+    with naming(table.path):
         samples = [table.column(key) for _, key in sorted(prefixed("sample_").items(), key=lambda item: int(item[0]))]
         features = {name: table.numbers(key).tolist() for name, key in prefixed("feature_").items()}
         findings = {name: list(map(header_key, table.column(key))) for name, key in prefixed("finding_").items()}

@@ -19,7 +19,7 @@ from monai_conformal.calibration.cases import one_row_each, patients_of
 from monai_conformal.errors import InputError
 from monai_conformal.gate.advice import NO_RETRIES, remedies
 from monai_conformal.gate.alignment import judge
-from monai_conformal.gate.drafts import Draft, Inputs, read_drafts
+from monai_conformal.gate.drafts import Draft, Inputs, as_drafts
 from monai_conformal.gate.eligibility import LABELER, LEGIBILITY, Examined, Examiner, Ranges, groups_of, ranges_of
 from monai_conformal.gate.labelers.rules import EARLIER_FINGERPRINTS, is_legible
 from monai_conformal.gate.policy import GatePolicy, as_gate_policy
@@ -27,7 +27,8 @@ from monai_conformal.gate.predictors import Predictor, fit_predictor
 from monai_conformal.gate.similarity import Floats
 from monai_conformal.stats.hashing import stable_uniform
 from monai_conformal.stats.selection import benjamini_hochberg, count_at_least, on_average_threshold, stream_threshold
-from monai_conformal.stored import Stored, StoredFile
+from monai_conformal.stored import Stored, StoredFile, in_lines
+from monai_conformal.tables.frames import TableSource
 from monai_conformal.tables.groups import Group, check_group_count, group_key, group_name
 from monai_conformal.tables.names import as_text
 from monai_conformal.tables.table import naming
@@ -121,6 +122,22 @@ class Gate(StoredFile):
     @cached_property
     def by_group(self) -> dict[tuple[str, ...], GroupGate]:
         return {group_key(part.group): part for part in self.groups}
+
+    def __repr__(self) -> str:
+        """Whether it is open for each group, in a few lines."""
+        policy = self.policy
+        kind = f"with {confidence:g} confidence" if (confidence := policy.stream_confidence) else "on average"
+        closed = "closed" if policy.mode == "stream" else f"closed for batches of under {SMALLEST_BATCH}"
+        return in_lines(
+            f"Gate {self.id}: {policy.mode} mode, at most {policy.fdr:g} of released drafts bad {kind}",
+            (
+                f"{group_name(own.group)}: {own.cases:,} drafts calibrate, {len(own.bad_scores):,} of them bad; "
+                + (closed if own.threshold is None else "open")
+                for own in self.groups
+            ),
+        )
+
+    __str__ = __repr__
 
     def advice(self) -> list[str]:
         """What would open the gate for each group whose drafts it withholds one at a time. Empty if there is none.
@@ -279,12 +296,14 @@ class FittedSplit:
         )
 
 
-def calibrate_gate(policy: GatePolicy | Mapping[str, Any] | Path | str, drafts: Sequence[Draft] | Path | str) -> Gate:
+def calibrate_gate(
+    policy: GatePolicy | Mapping[str, Any] | Path | str, drafts: "Sequence[Draft] | TableSource"
+) -> Gate:
     """Fit and calibrate a gate on drafts whose reference is known, from patients that the drafter was not trained on.
 
     Args:
         policy: a gate's policy file, or a mapping with its keys.
-        drafts: each with its `reference` or `aligned`; or a draft table.
+        drafts: each with its `reference` or `aligned`; or a draft table, as a DataFrame or a path.
 
     Returns:
         The gate. It releases nothing for a group that has too few good drafts, and its `advice()` says what would.
@@ -299,7 +318,7 @@ def calibrate_gate(policy: GatePolicy | Mapping[str, Any] | Path | str, drafts: 
         (0.1, 500)
     """
     policy = as_gate_policy(policy)
-    given = read_drafts(drafts, referenced=True) if isinstance(drafts, Path | str) else drafts
+    given = as_drafts(drafts, referenced=True)
     with naming(drafts):
         cases = Referenced.of(policy, given)
     examined = cases.examined

@@ -1,24 +1,28 @@
 """Release or withhold drafts, and say why and with what promise."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
-from typing import TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 
 from monai_conformal.errors import InputError
-from monai_conformal.gate.drafts import Draft, Inputs, read_drafts
+from monai_conformal.gate.drafts import Draft, Inputs, as_drafts
 from monai_conformal.gate.gate import BELOW_ALL_SCORES, SMALLEST_BATCH, Gate, GroupGate, as_gate, scores_of
 from monai_conformal.gate.labelers.base import LABELS
 from monai_conformal.gate.policy import GatePolicy
 from monai_conformal.notes import Note, percent
 from monai_conformal.stats.ranks import cases_needed
+from monai_conformal.tables.frames import TableSource, index_of, to_frame
 from monai_conformal.tables.groups import Group, group_key, group_name
 from monai_conformal.tables.names import as_text
 from monai_conformal.tables.table import naming
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 OUTDATED = Note("gate_outdated")
 
@@ -55,17 +59,31 @@ class Release:
         return ReleaseRecord(id=self.id, released=self.released, p_value=self.p_value, notes=list(map(str, self.notes)))
 
 
-def apply_gate(gate: Gate | Path | str, drafts: Sequence[Draft] | Path | str) -> list[Release]:
+class Releases(list[Release]):
+    """A list with a `Release` for each draft."""
+
+    def __init__(self, releases: Iterable[Release] = (), frame_index: Any = None) -> None:
+        super().__init__(releases)
+        self._frame_index = frame_index
+
+    def to_frame(self) -> "DataFrame":
+        """The columns `id`, `released`, `p_value` and `notes`, with the index of the DataFrame that was given."""
+        columns = {key: [getattr(one, key) for one in self] for key in ("id", "released", "p_value")}
+        frame = to_frame(columns | {"notes": [" ".join(one.notes) for one in self]}, self._frame_index)
+        return frame.astype({"released": bool, "p_value": float})
+
+
+def apply_gate(gate: Gate | Path | str, drafts: "Sequence[Draft] | TableSource") -> Releases:
     """Release or withhold each draft. In batch mode the drafts of one call are the batch.
 
     A group with under 100 eligible drafts in a batch is gated by the on-average rule, as a stream would be.
 
     Args:
         gate: a gate, or its file.
-        drafts: drafts made in the same way as those that calibrated the gate, or a draft table.
+        drafts: drafts made in the same way as those that calibrated the gate; or their table, as a DataFrame or path.
 
     Returns:
-        A `Release` for each draft, in their order.
+        A `Release` for each draft, in their order. `to_frame()` gives them as a DataFrame.
 
     Raises:
         InputError: if a file is not valid, or the drafts have another drafter or other parts than the gate knows.
@@ -78,11 +96,13 @@ def apply_gate(gate: Gate | Path | str, drafts: Sequence[Draft] | Path | str) ->
         >>> good.released, poor.released, poor.notes[0].code
         (True, False, 'draft_unreliable')
     """
-    gate = as_gate(gate)
-    given = read_drafts(drafts) if isinstance(drafts, Path | str) else drafts
+    return Releases(_releases(as_gate(gate), as_drafts(drafts), drafts), index_of(drafts))
+
+
+def _releases(gate: Gate, given: Sequence[Draft], source: object) -> list[Release]:
     if not given:
         return []
-    with naming(drafts):
+    with naming(source):
         gate.inputs.check(Inputs.of(given))
         if gate.is_outdated:
             return [withheld(gate, draft, OUTDATED) for draft in given]
@@ -107,7 +127,7 @@ def apply_gate(gate: Gate | Path | str, drafts: Sequence[Draft] | Path | str) ->
             f"The batch has fewer than {SMALLEST_BATCH} eligible drafts of a group, and this gate is of an earlier "
             "format, without a threshold for small batches. Over many of them, more than the target share of released "
             "drafts is bad. Run `monai-conformal gate calibrate` on its draft table again.",
-            stacklevel=2,
+            stacklevel=3,
         )
     if batches:
         _check_patients([as_text(draft.patient_id) for draft in compress(given, eligible)])
@@ -133,7 +153,7 @@ def _check_patients(patient_ids: Sequence[str]) -> None:
         warnings.warn(
             f"{repeated:,} drafts repeat a patient_id of this batch. The bound is for different patients, so it is "
             "only approximate here. Give one draft per patient.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

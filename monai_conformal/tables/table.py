@@ -22,7 +22,7 @@ MAX_COLUMNS = 16_384  # a spreadsheet's
 MAX_CELLS = 100_000_000
 
 _ROWS_AT_ONCE = 256  # more would keep the garbage collector busy
-_BETWEEN = "\0"  # in no text or workbook that is read
+BETWEEN = "\0"  # in no text or workbook that is read
 _FORMULA = re.compile(r"'*[=+\-@]")
 _PLAIN_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
 _THOUSANDS = re.compile(r"[-−+]?[1-9]\d{0,2},\d{3}")
@@ -51,7 +51,7 @@ class Table:
 
     path: Path
     columns: list[str]
-    _runs: dict[str, list[str]]  # cells joined by _BETWEEN: a string for each would take eight times the memory
+    _runs: dict[str, list[str]]  # cells joined by BETWEEN: a string for each would take eight times the memory
     _row_numbers: NDArray[np.int64]
     _cells: dict[str, list[str]] = field(default_factory=dict)
 
@@ -73,7 +73,7 @@ class Table:
         """A column with decimal points or commas. An empty cell is NaN."""
         runs, values, start = self._runs_of(name), np.empty(len(self)), 0
         for run in runs:
-            cells = run.replace(",", ".").split(_BETWEEN)
+            cells = run.replace(",", ".").split(BETWEEN)
             try:
                 values[start : start + len(cells)] = cells
             except ValueError:
@@ -114,7 +114,7 @@ class Table:
 
 def _cells_of(run: str) -> Iterable[str]:
     """Equal cells are one string."""
-    cells = run.split(_BETWEEN)
+    cells = run.split(BETWEEN)
     return map({cell: _unescaped(cell.strip()) for cell in set(cells)}.__getitem__, cells)
 
 
@@ -133,19 +133,19 @@ def read_table(path: Path | str) -> Table:
     path = Path(path)
     with open_rows(path) as rows:
         header = next(rows)[1]
-        names = _names(header, path)
+        names = column_names(header, path)
         runs: dict[int, list[str]] = {position: [] for position in names}
         row_numbers = [np.empty(0, np.int64)]
         for numbers, batch in _batches(rows, len(header), max(names) + 1, path):
             row_numbers.append(np.array(numbers))
             columns = list(zip(*batch, strict=False))
             for position, own in runs.items():
-                own.append(_BETWEEN.join(columns[position]))
+                own.append(BETWEEN.join(columns[position]))
     by_key = {header_key(name): runs[position] for position, name in names.items()}
     return Table(path, list(names.values()), by_key, np.concatenate(row_numbers))
 
 
-def _names(header: list[str], path: Path) -> dict[int, str]:
+def column_names(header: list[str], path: Path) -> dict[int, str]:
     """By position. A column without a name is an index that pandas or R wrote, or a spreadsheet's padding."""
     if len(header) > MAX_COLUMNS:
         raise InputError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns. Keep those that are needed.")

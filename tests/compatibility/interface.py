@@ -36,14 +36,27 @@ FILES = {
 }
 
 # Users get these from us and don't construct them.
-RESULTS = {"Calibration", "Decision", "Decisions", "Gate", "InputError", "Release"}
+RESULTS = {
+    "Calibration",
+    "Decision",
+    "Decisions",
+    "Evaluation",
+    "Gate",
+    "GateEvaluation",
+    "InputError",
+    "Release",
+    "Releases",
+}
 # What is promised of an object, beside how it is made and called.
 MEMBERS = {
     "Calibration": "load save id classes findings model policy",
     "Gate": "load save id policy advice",
     "Decision": "id group set findings confidence notes probabilities basis record "
     "estimate interval structures masks possible",
-    "Decisions": "sets ruled_in ruled_out",
+    "Decisions": "sets ruled_in ruled_out to_frame",
+    "Evaluation": "to_frame figures save metrics calibration methods_text",
+    "GateEvaluation": "to_frame figures save metrics",
+    "Releases": "to_frame",
     "Release": "id released p_value notes record",
     "Model": "classes device fingerprint inferer network preprocessing selection",
     "BundleDrafter": "device fingerprint network preprocessing selection",

@@ -1,0 +1,114 @@
+"""How many patients a policy needs, before any is labelled."""
+
+from collections.abc import Iterator, Mapping
+from math import ceil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from monai_conformal.errors import InputError, listed
+from monai_conformal.stats import ranks
+from monai_conformal.stats.selection import fewest_selected
+from monai_conformal.tables.frames import to_frame
+from monai_conformal.tasks import as_policy
+from monai_conformal.tasks.policy import Finding, Policy
+from monai_conformal.tasks.segmentation_policy import SegmentationPolicy
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_SURELY = 0.95
+
+_Need = tuple[str, str, int, str, float]  # subject, promise, cases, which cases, and their share of a group
+
+
+def cases_needed(
+    policy: Policy | Mapping[str, Any] | Path | str,
+    prevalence: float | Mapping[str, float] | None = None,
+    group_share: float = 1.0,
+) -> "DataFrame":
+    """The fewest patients with which each of a policy's promises can be made.
+
+    With so few, a threshold is one patient's score and little is decided. A predictive value, and the acceptance of
+    masks, also need a model that is good enough.
+
+    Args:
+        policy: a policy file, or a mapping with its keys.
+        prevalence: the share of patients who have a finding: one number for all, or one by name. A class may be
+            named too, for `per_class`, and a structure that not everyone has.
+        group_share: the smallest group's share of all patients. At 1, the numbers are for each group.
+
+    Returns:
+        A row for each promise: how many `cases` of which `kind` a group needs, the `patients` among whom there are
+        that many on average, and the `patients_surely` among whom there are in 95% of samples.
+
+    Raises:
+        InputError: if a finding's prevalence is missing, or a share is not above 0 and at most 1.
+
+    Example:
+        >>> policy = {"alpha": 0.1, "findings": {"malignant": {"classes": ["mel"], "miss_rate": 0.05}}}
+        >>> cases_needed(policy, prevalence=0.1)[["promise", "cases", "patients"]].to_numpy().tolist()
+        [['alpha', 9, 9], ['miss_rate', 19, 190]]
+    """
+    from scipy.stats import nbinom  # slow to import
+
+    policy = as_policy(policy)
+    everything = [*policy.findings] or [*policy.class_names] or ["each label"]
+    shares = (
+        dict(prevalence)
+        if isinstance(prevalence, Mapping)
+        else dict.fromkeys(everything, prevalence)
+        if prevalence is not None
+        else {}
+    )
+    for name, share in (shares | {"group_share": group_share}).items():
+        if not (isinstance(share, int | float) and 0 < share <= 1):
+            raise InputError(f"The share for {name} is {share!r}. Give a number above 0 and at most 1, like 0.05.")
+    subjects, promises, cases, kinds, parts = zip(*_needs(policy, shares), strict=True)
+    if min(parts) <= 0:
+        raise InputError("At a prevalence of 1 nobody is without the finding. Give a lower one.")
+    chances = [part * group_share * (1 - policy.tuning_share * policy.needs_tuning) for part in parts]
+    return to_frame(
+        {
+            "subject": subjects,
+            "promise": promises,
+            "cases": cases,
+            "kind": kinds,
+            "patients": [ceil(round(count / chance, 6)) for count, chance in zip(cases, chances, strict=True)],
+            "patients_surely": (nbinom.ppf(_SURELY, cases, chances) + cases).astype(int),
+        }
+    )
+
+
+def _needs(policy: Policy, shares: Mapping[str, float]) -> Iterator[_Need]:
+    needed = ranks.cases_needed(policy.alpha, policy.confidence)
+    findings = dict(policy.findings)
+    if policy.has_independent_labels and not findings:
+        findings = dict.fromkeys(
+            policy.class_names or shares, Finding(miss_rate=policy.alpha, false_alarm_rate=policy.alpha)
+        )
+    if lacking := [name for name in findings if name not in shares]:
+        raise InputError(f"The prevalence of {listed(lacking)} is missing. Give one number for all, or one by name.")
+    yield "group", "alpha", needed, "any", 1
+    if isinstance(policy, SegmentationPolicy):
+        for name in policy.class_names or [*shares] or ["each structure"]:
+            yield name, "possible mask", needed, "with it", shares.get(name, 1)
+            if policy.accept:
+                yield name, "accept", fewest_selected(policy.accept.fdr), "with it", shares.get(name, 1)
+    elif getattr(policy, "per_class", False):
+        classes = (name for name in shares if name in policy.class_names or name not in findings)
+        yield from ((name, "per_class", needed, "with it", shares[name]) for name in classes)
+    for name, finding in findings.items():
+        yield from _of_finding(name, finding, shares[name], policy.confidence)
+
+
+def _of_finding(name: str, finding: Finding, share: float, confidence: float | None) -> Iterator[_Need]:
+    has, has_not = ("with it", share), ("without it", 1 - share)
+    if finding.miss_rate:
+        yield name, "miss_rate", ranks.cases_needed(finding.miss_rate, confidence), *has
+    if finding.false_alarm_rate:
+        yield name, "false_alarm_rate", ranks.cases_needed(finding.false_alarm_rate, confidence), *has_not
+    if finding.npv:
+        yield name, "npv", ranks.cases_needed(ranks.complement(finding.npv)), *has_not
+    if finding.ppv:
+        rule_ins = fewest_selected(ranks.complement(finding.ppv))
+        yield name, "ppv", ceil(round(finding.ppv * (rule_ins + 1), 6)), *has
