@@ -2,13 +2,13 @@
 
 import warnings
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import nibabel
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from nibabel import Nifti1Image
 from nibabel.orientations import apply_orientation, io_orientation
 from numpy.typing import NDArray
 from SimpleITK import GetArrayFromImage
@@ -98,9 +98,8 @@ def _draw(
     possible = own if lowest is None else own | (scores >= lowest)
     masks, aspect = [true, own, possible], 1.0
     if len(maps.shape) == 2 and is_nifti(files[0]):
-        image, *masks = (
-            one.T for one in (stretched(Nifti1Image.load(files[0]).get_fdata().reshape(maps.shape)), *masks)
-        )
+        stored: Any = nibabel.loadsave.load(files[0])
+        image, *masks = (one.T for one in (stretched(stored.get_fdata().reshape(maps.shape)), *masks))
     elif len(maps.shape) == 2:
         image, masks = load_pixels(files[0]).transpose(1, 2, 0).squeeze(), [mask.T for mask in masks]
     else:

@@ -5,6 +5,8 @@ from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from monai_conformal.errors import InputError, listed
 from monai_conformal.stats import ranks
 from monai_conformal.stats.selection import fewest_selected
@@ -74,7 +76,7 @@ def cases_needed(
             "cases": cases,
             "kind": kinds,
             "patients": [ceil(round(count / chance, 6)) for count, chance in zip(cases, chances, strict=True)],
-            "patients_surely": (nbinom.ppf(_SURELY, cases, chances) + cases).astype(int),
+            "patients_surely": np.add(nbinom.ppf(_SURELY, cases, chances), cases).astype(int).tolist(),
         }
     )
 

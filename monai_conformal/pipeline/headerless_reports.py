@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from monai_conformal.calibration.calibration import Calibration, as_calibration
 from monai_conformal.calibration.decision import Decision, undecided
@@ -119,8 +120,8 @@ def _images(folder: Path, files: Sequence[Path], out: Path, model: Model) -> lis
 def _without_unknown(calibration: Calibration, lacking: Sequence[str]) -> Calibration:
     """Patients whose age was not recorded may be a group, but those whose age was merely not told are not of it."""
     groups = tuple(one for one in calibration.groups if all(one.group[name] != UNKNOWN for name in lacking))
-    own = {name: getattr(calibration, name) for name in Calibration.model_fields}
-    return Calibration.model_construct(**own | {"groups": groups})
+    own: dict[str, Any] = {name: getattr(calibration, name) for name in Calibration.model_fields} | {"groups": groups}
+    return Calibration.model_construct(**own)
 
 
 def _json_names(folder: Path, images: Sequence[Path], model: str) -> dict[Path, Path]:

@@ -61,12 +61,16 @@ def _of_frame(frame: "DataFrame") -> Table:
     """The levels of a named index count as columns. Without an `id`, a row is named by its index or its position."""
     path, known = Path("the DataFrame"), {header_key(str(name)) for name in frame.columns}
     levels = [name for name in frame.index.names if name is not None and header_key(str(name)) not in known]
-    series = [*(frame.index.get_level_values(str(name)) for name in levels), *(cells for _, cells in frame.items())]
+    series: list[Any] = [
+        *(frame.index.get_level_values(str(name)) for name in levels),
+        *(cells for _, cells in frame.items()),
+    ]
     header = [*map(str, (*levels, *frame.columns))]
     if "id" not in map(header_key, header):
         is_named = frame.index.is_unique and frame.index.nlevels == 1
         header, series = ["id", *header], [frame.index if is_named else frame.reset_index(drop=True).index, *series]
-    names, runs, arrays = column_names(header, path), {}, {}
+    names, arrays = column_names(header, path), {}
+    runs: dict[str, list[str]] = {}
     for position, name in names.items():
         cells, key = series[position], header_key(name)
         if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "iuf":

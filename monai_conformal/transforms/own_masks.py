@@ -18,7 +18,8 @@ from monai.transforms import (
     SaveImaged,
     SpatialResample,
 )
-from monai.utils import CommonKeys, MetaKeys, convert_to_tensor
+from monai.transforms.intensity import array as intensities
+from monai.utils import CommonKeys, MetaKeys, TraceKeys, convert_to_tensor
 from numpy.typing import NDArray
 
 from monai_conformal.errors import InputError, listed
@@ -108,7 +109,11 @@ class Postprocessing:
         """For one case's output. `values` are each structure's in a label map that a step has relabelled."""
         tracked = MetaTensor(output.clone() if self._may_overwrite else output)
         if isinstance(image, MetaTensor):  # as a network passes them on
-            tracked.meta, tracked.applied_operations = deepcopy(image.meta), deepcopy(image.applied_operations)
+            # Once ids are reset, a spatial step would take the record of an intensity step that is not undone.
+            moves = [one for one in image.applied_operations if not hasattr(intensities, one[TraceKeys.CLASS_NAME])]
+            moved = MetaTensor(image.as_tensor(), meta=image.meta, applied_operations=moves)
+            data = {name: moved if value is image else value for name, value in data.items()}
+            tracked.meta, tracked.applied_operations = deepcopy(image.meta), deepcopy(moves)
         tracker = Tracker(self.key, placement)
         saved = tracker(Compose(self.steps[self._first_chooses :]), {**data, self.key: tracked})[self.key]
         saved, placement = self._as_written(saved, tracker.placement or placement)

@@ -34,7 +34,7 @@ from monai_conformal.transforms import (
 )
 from tests.evaluators import MASK_POLICY, PLANE, run, simulated_masks
 from tests.foreign_bundles import run_stock
-from tests.mask_bundles import RESAMPLE, SPLEEN, WINDOW, after, make_mask_bundle, mask_model
+from tests.mask_bundles import CT, RESAMPLE, SPLEEN, WINDOW, after, make_mask_bundle, mask_model, step
 from tests.reports.examples import said_in
 from tests.volumes import ct_series, phantom, saved
 
@@ -126,7 +126,8 @@ def test_mistakes_are_refused(tmp_path, fitted):
 def site(tmp_path_factory):
     """Noisy CT series with their masks, and what the commands make of them with a bundle like the zoo's spleen."""
     folder = tmp_path_factory.mktemp("site")
-    root, rows, cases = make_mask_bundle(folder / "bundle"), ["id,mask"], []
+    normalise = step("NormalizeIntensityd", subtrahend=0.01, divisor=1.0)  # its record lies among the spatial ones
+    root, rows, cases = make_mask_bundle(folder / "bundle", [*CT, normalise]), ["id,mask"], []
     for n in range(6):
         noise = np.random.default_rng(n).integers(250, size=VOLUME.shape).astype(VOLUME.dtype)
         tags = {"StudyInstanceUID": f"1.{n}", "PatientID": f"p{n}", "PatientSex": "FM"[n % 2]}
