@@ -140,7 +140,6 @@ def test_the_cases_needed_are_the_fewest_that_give_each_promise(rates):
     row = mc.cases_needed(policy, {"sick": 0.1}).iloc[-1]
 
     def is_promised(cases):
-        """Beside three of the other kind, which is as many as such a `ppv` can spare."""
         labels = (np.arange(cases + 3) < cases) == (row["kind"] == "with it")
         own = mc.calibrate(policy, logits=(10.0 * labels - 5)[:, None], labels=1 * labels).pooled.findings["sick"]
         return (own.rule_out_below, own.rule_in_above) != (None, None)

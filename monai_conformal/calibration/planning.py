@@ -30,8 +30,8 @@ def cases_needed(
 ) -> "DataFrame":
     """The fewest patients with which each of a policy's promises can be made.
 
-    With so few, a threshold is one patient's score and little is decided. A predictive value, and the acceptance of
-    masks, also need a model that is good enough.
+    With so few, a threshold is one patient's score and little is decided. For a predictive value, and for the
+    acceptance of masks, the number is that of a model without errors.
 
     Args:
         policy: a policy file, or a mapping with its keys.
@@ -112,5 +112,4 @@ def _of_finding(name: str, finding: Finding, share: float, confidence: float | N
     if finding.npv:
         yield name, "npv", ranks.cases_needed(ranks.complement(finding.npv)), *has_not
     if finding.ppv:
-        rule_ins = fewest_selected(ranks.complement(finding.ppv))
-        yield name, "ppv", ceil(round(finding.ppv * (rule_ins + 1), 6)), *has
+        yield name, "ppv", fewest_selected(ranks.complement(finding.ppv)), *has

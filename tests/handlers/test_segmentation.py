@@ -126,7 +126,7 @@ def test_mistakes_are_refused(tmp_path, fitted):
 def site(tmp_path_factory):
     """Noisy CT series with their masks, and what the commands make of them with a bundle like the zoo's spleen."""
     folder = tmp_path_factory.mktemp("site")
-    normalise = step("NormalizeIntensityd", subtrahend=0.01, divisor=1.0)  # its record lies among the spatial ones
+    normalise = step("NormalizeIntensityd", subtrahend=0.0, divisor=1.0)  # its record lies among the spatial ones
     root, rows, cases = make_mask_bundle(folder / "bundle", [*CT, normalise]), ["id,mask"], []
     for n in range(6):
         noise = np.random.default_rng(n).integers(250, size=VOLUME.shape).astype(VOLUME.dtype)
