@@ -1,6 +1,5 @@
 """Fetch a cohort from one of the node file's destinations."""
 
-import re
 import ssl
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -19,9 +18,7 @@ from monai_conformal.pacs.download import Download, open_download
 from monai_conformal.pacs.web_archive import WebArchive
 from monai_conformal.progress import Progress, quietly
 from monai_conformal.tables.names import comparable
-from monai_conformal.tables.table import read_table
 
-_ACCESSION_COLUMNS = ("accession", "accessionnumber", "accessionno", "id")
 _FAILURES_AT_THE_START = 10
 
 
@@ -29,28 +26,6 @@ class Fetched(NamedTuple):
     cohort: Cohort
     earlier: int  # studies that an earlier run fetched
     failures: list[str]  # a reason for each study that did not come
-
-
-def read_accessions(path: Path) -> tuple[str, ...]:
-    table = read_table(path)
-    columns = {re.sub(r"[\W_]", "", name.casefold()): name for name in table.columns}
-    column = next((columns[key] for key in _ACCESSION_COLUMNS if key in columns), None)
-    if column is None and len(table.columns) > 1:
-        raise InputError(f"{path} has no column 'accession' or 'id'. Name one so. It has {listed(table.columns, 12)}.")
-    cells = table.column(column or table.columns[0])
-    for row, cell in enumerate(cells):
-        if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", cell):
-            raise InputError(
-                f"{path}, {table.where(row)}: the accession number is {cell}, so a spreadsheet has rounded its digits "
-                "away. Take the column from its source again, formatted as text."
-            )
-        if re.search(r"[*?\\]", cell) or not cell.isprintable() or len(cell) > 64:
-            raise InputError(f"{path}, {table.where(row)}: {cell!r:.40} is not an accession number. Correct it.")
-    # A bare list has no header, and its first number was taken for one.
-    first = [name for name in table.columns if column is None and re.fullmatch(r"[^\s*?\\]*\d[^\s*?\\]*", name)]
-    if not (numbers := {*first, *cells} - {""}):
-        raise InputError(f"{path} has no accession numbers. Give one in each row, under the header 'accession'.")
-    return tuple(sorted(numbers))
 
 
 def fetch_studies(

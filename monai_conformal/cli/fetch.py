@@ -38,8 +38,9 @@ def fetch(
     days = _day("--since", since), _day("--until", until)
     modalities = tuple(sorted(set(re.findall(r"\w+", " ".join(modality or ()).upper()))))
 
-    from monai_conformal.app.fetch import fetch_studies, read_accessions
+    from monai_conformal.app.fetch import fetch_studies
     from monai_conformal.node.config import read_config
+    from monai_conformal.pacs.accessions import read_accessions
     from monai_conformal.pacs.cohort import Request
     from monai_conformal.pacs.download import TABLE
 

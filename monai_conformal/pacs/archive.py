@@ -10,6 +10,7 @@ from pydicom import Dataset
 from monai_conformal.dicom.attributes import read_attribute, read_date
 from monai_conformal.dicom.header import text_of
 from monai_conformal.dicom.history import study_time
+from monai_conformal.pacs.dimse import DroppedError
 
 Level = Literal["STUDY", "SERIES"]
 
@@ -69,10 +70,17 @@ class Study:
         return date.fromisoformat(self.time[:8]) if self.time else None
 
 
+def _find(archive: Archive, level: Level, keys: Mapping[str, str]) -> Answer:
+    try:
+        return archive.find(level, keys)
+    except DroppedError:  # it may have closed an idle connection just then
+        return archive.find(level, keys)
+
+
 def find_studies(archive: Archive, **keys: str) -> Answer:
-    return archive.find("STUDY", dict.fromkeys(STUDY_KEYS, "") | keys)
+    return _find(archive, "STUDY", dict.fromkeys(STUDY_KEYS, "") | keys)
 
 
 def find_series(archive: Archive, study_uid: str) -> Answer:
     keys = dict.fromkeys(("SeriesInstanceUID", "Modality", "BodyPartExamined"), "")
-    return archive.find("SERIES", keys | {"StudyInstanceUID": study_uid})
+    return _find(archive, "SERIES", keys | {"StudyInstanceUID": study_uid})

@@ -78,10 +78,9 @@ class Survey:
                 studies += found
                 unmatched |= {} if found else {number: why_not}
         else:
-            for search in self._progress([self._search], "Listing studies", 1):
-                for study in self._listing.studies(search):
-                    self._by_id[study.patient_id].append(study)
-                    studies += [study] if self._has_modality(study) else []
+            for study in self._listing.studies(self._search, self._progress):
+                self._by_id[study.patient_id].append(study)
+                studies += [study] if self._has_modality(study) else []
         return Cohort(*draw(studies, request.patients, request.seed), unmatched)
 
     def _with_accession(self, number: str) -> tuple[list[Study], str]:

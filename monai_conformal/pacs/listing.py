@@ -6,12 +6,14 @@ An answer is whole if the PACS has given a longer one. Any other is asked for ag
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from datetime import date
+from itertools import pairwise
 from statistics import median_low
 from string import ascii_letters, digits
 from typing import NamedTuple
 
 from monai_conformal.pacs.archive import Archive, Study, find_studies
 from monai_conformal.pacs.dimse import PeerRefusedError
+from monai_conformal.progress import Progress, quietly
 
 
 class Span(NamedTuple):
@@ -36,6 +38,7 @@ class Span(NamedTuple):
 
 _EVER = Span(date(1901, 1, 1).toordinal(), date(2200, 1, 1).toordinal())
 _ALL_DAY = Span(0, 86_399)
+_STEPS = 10
 
 
 def period(since: date | None, until: date | None) -> Span:
@@ -98,9 +101,13 @@ class Listing:
         self._longest = 0
         self._is_capped = False
 
-    def studies(self, search: Search) -> list[Study]:
+    def studies(self, search: Search, progress: Progress | None = None) -> list[Study]:
         """In the order of their UIDs. A study without a date lies in no period."""
-        found = self._completed(search, self._ask(search))
+        parts, shown = (_steps(search), progress) if progress else ([search], quietly)
+        answers = [(part, self._ask(part)) for part in shown(parts, "Listing studies", len(parts))]
+        found: set[Study] = set()
+        for part, answer in shown(answers, "Checking the list", len(answers)):
+            found |= self._completed(part, answer)
         return sorted(one for one in found if one.uid and search.admits(one) and (one.day or search.days == _EVER))
 
     def _ask(self, search: Search) -> _Seen:
@@ -133,7 +140,7 @@ class Listing:
         """Ways to ask in parts, each with whether the parts are all that there can be."""
         # Under a cap, what was seen may be only the start of the span.
         guides = () if self._is_capped else seen
-        if search.days.first < search.days.last:
+        if search.days.first < search.days.last and (not seen or any(one.day for one in seen)):
             days = search.days.around([day for day in map(_day, guides) if day is not None])
             yield [replace(search, days=part) for part in days], True
         times = [second for second in map(_second, seen) if second is not None]
@@ -146,6 +153,16 @@ class Listing:
             are_digits = before <= set(digits)
             signs = digits if are_digits else sorted({*digits, *ascii_letters, *before} - set("*?\\"))
             yield [replace(search, id_ending=sign + search.id_ending) for sign in signs], are_digits
+
+
+def _steps(search: Search) -> list[Search]:
+    """A period in even parts, so that progress can be shown."""
+    first, last = search.days
+    length = min(last, date.today().toordinal()) - first
+    if first == _EVER.first or length < _STEPS:
+        return [search]
+    starts = [first + length * step // _STEPS for step in range(_STEPS)]
+    return [replace(search, days=Span(start, end - 1)) for start, end in pairwise([*starts, last + 1])]
 
 
 def _uids(studies: Set[Study]) -> set[str]:

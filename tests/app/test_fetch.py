@@ -211,7 +211,7 @@ def test_infer_knows_of_the_earlier_studies_that_the_period_left_out(pacs, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("way", "text"), [("C-GET", "id;Accession Number\n1;A0\n2;A4\n3;A4\n4;B 7\n"), ("WADO", "id\nA0\nA4\nB 7\n")]
+    ("way", "text"), [("C-GET", "id;Accession Number\n1;A0\n2;A4\n3;A4\n4;B 7\n"), ("WADO", "A0\nA4\nB 7\n")]
 )
 def test_accession_numbers_bring_their_studies_and_an_unknown_one_is_listed(pacs, tmp_path, way, text):
     (tmp_path / "list.csv").write_text(text)

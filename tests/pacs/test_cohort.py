@@ -13,6 +13,7 @@ from pydicom import Dataset
 from monai_conformal.pacs.archive import Answer, Study
 from monai_conformal.pacs.cohort import by_patient, draw
 from monai_conformal.pacs.listing import Listing, Search, UnlistedError, period
+from monai_conformal.progress import quietly
 
 
 class Capped:
@@ -48,7 +49,7 @@ def held(count, days=1, minutes=1, seed=0, patient="P{}"):
 
 
 def listed(archive, since=None):
-    return {study.uid for study in Listing(archive).studies(Search(period(since, None)))}
+    return {study.uid for study in Listing(archive).studies(Search(period(since, None)), quietly)}
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
