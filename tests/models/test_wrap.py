@@ -1,18 +1,26 @@
 """`wrap` on training scripts as people write them."""
 
+import argparse
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 from monai.networks.nets import UNet
 from PIL import Image
+from safetensors.torch import save_file
 
 from monai_conformal.app.init import write_starting_files
 from monai_conformal.errors import InputError
 from monai_conformal.models.model import Model
+from monai_conformal.models.wrap.checkpoints import load_weights
+from monai_conformal.models.wrap.hub_source import image_processor
 from monai_conformal.models.wrap.wrapping import wrap
+from monai_conformal.pipeline.infer.run import infer_folder
 from monai_conformal.settings import load_yaml
+from tests.images import radiograph, save
 
 LAYERS = """
 from torch import nn
@@ -233,3 +241,109 @@ def test_an_existing_folder_is_kept(project):
     with pytest.raises(InputError, match="never replaced"):
         wrap(script, weights.parent, weights)
     assert weights.exists()
+
+
+def test_a_part_that_is_changed_later_counts(project, picture):
+    script, out, weights = project(HEAD + "body = small(3)\nnetwork = body\nbody[1].eps = 0.5")
+    wrap(script, out, weights)
+    assert Model(out).network[1].eps == 0.5
+
+
+def test_a_script_for_dicom_keeps_its_reader(project):
+    script, out, weights = project(HEAD + "network = small(3)\nfiles = glob('*.dcm')\nplt.savefig('loss.png')")
+    wrap(script, out, weights)
+    assert Model(out).preparation.loader == "own"
+
+
+def test_infer_needs_no_policy_for_a_regression(project, tmp_path):
+    script, out, weights = project(HEAD + "network = small(2)", small(2))
+    wrap(script, out, weights, ["pred", "sigma"], "regression")
+    save(radiograph(), tmp_path / "dicom/a.dcm")
+    infer_folder(tmp_path / "dicom", out, tmp_path / "scores.csv")
+    assert {"pred", "sigma"} <= set((tmp_path / "scores.csv").read_text().splitlines()[0].split(","))
+
+
+def test_monai_runs_the_bundle_in_a_fresh_process(project, picture, tmp_path):
+    script, out, weights = project(HEAD + "network = small(3)")
+    wrap(script, out, weights)
+    shutil.rmtree(weights.parent)
+    run = ["run", "--config_file", "configs/inference.yaml", "--dataset_dir", str(tmp_path)]
+    subprocess.run([sys.executable, "-m", "monai.bundle", *run], cwd=out, check=True)
+    _, *chances = (out / "eval/predictions.csv").read_text().split(",")
+    assert list(map(float, chances)) == pytest.approx(small(3)(picture[1])[0].softmax(0).tolist(), abs=1e-5)
+
+
+def prefixed(prefix, state):
+    return {prefix + name: one for name, one in state.items()}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda state: prefixed("module.", state),
+        lambda state: prefixed("_orig_mod.", state),
+        lambda state: {"model": state, "epoch": 3, "auc": np.float64(0.9), "args": argparse.Namespace(size=16)},
+        lambda state: {"state_dict": prefixed("net.", state) | {"loss.weight": torch.ones(3)}},
+        None,
+    ],
+)
+def test_checkpoints_as_scripts_save_them(tmp_path, saved):
+    state, network = {name: one + 1 for name, one in small(3).state_dict().items()}, small(3)
+    torch.save(saved(state), tmp_path / "weights") if saved else save_file(state, tmp_path / "weights")
+    load_weights(network, tmp_path / "weights")
+    assert all(torch.equal(one, state[name]) for name, one in network.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (lambda state: small(3), "could run code"),
+        (lambda state: {"epoch": 3}, "holds no weights"),
+        (lambda state: dict(list(state.items())[:-1]), "no weights for 4.bias"),
+        (lambda state: state | {"5.weight": torch.ones(1)}, "the network lacks"),
+        (lambda state: {"model": state, "ema": {name: one + 1 for name, one in state.items()}}, "model, ema"),
+    ],
+)
+def test_checkpoints_that_are_refused(tmp_path, saved, message):
+    torch.save(saved(small(3).state_dict()), tmp_path / "weights.pt")
+    with pytest.raises(InputError, match=message):
+        load_weights(small(3), tmp_path / "weights.pt")
+
+
+@pytest.fixture
+def classifier(tmp_path):
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = ViTConfig(image_size=16, patch_size=8, id2label=dict(enumerate(["crane", "cat", "Crane"])), **sizes)
+    model = ViTForImageClassification(config).eval()
+    model.save_pretrained(tmp_path / "vit")
+    (tmp_path / "vit/preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor", "size": 16}')
+    return tmp_path / "vit", model
+
+
+def test_a_hugging_face_classifier_keeps_its_image_processor(classifier, tmp_path):
+    folder, source = classifier
+    picture = Image.fromarray(np.add.outer(np.arange(40) * 3, np.arange(60) * 2).astype(np.uint8))
+    picture.save(tmp_path / "a.png")
+    wanted = source(**image_processor(folder)(picture.convert("RGB"), return_tensors="pt")).logits[0]
+    wrap(str(folder), tmp_path / "bundle")
+    shutil.rmtree(folder)
+    model = Model(tmp_path / "bundle")
+    assert model.classes == ("crane (0)", "cat", "Crane (2)")
+    assert torch.allclose(model.score([tmp_path / "a.png"])[0], wanted, atol=1e-6)
+
+
+def test_a_script_that_starts_from_a_pretrained_model_no_longer_needs_it(classifier, project, picture):
+    folder, source = classifier
+    text = f"""{HEAD}
+from transformers import AutoModelForImageClassification
+preprocessing = Compose([preprocessing, RepeatChanneld("image", 3)])
+network = AutoModelForImageClassification.from_pretrained({str(folder)!r})
+"""
+    source.classifier.bias.data += 1
+    script, out, weights = project(text, source)
+    wrap(script, out, weights)
+    shutil.rmtree(folder)
+    wanted = source(picture[1].repeat(1, 3, 1, 1)).logits[0]
+    assert torch.allclose(Model(out).score([picture[0]])[0], wanted, atol=1e-5)

@@ -18,6 +18,11 @@ def as_network(network: Any) -> torch.nn.Module:
     return as_network(built._orig_mod) if hasattr(built, "_orig_mod") else built  # from torch.compile
 
 
+def with_logits(images: torch.Tensor, network: torch.nn.Module) -> Any:
+    """An inferer for a network that gives its logits among other things, as Hugging Face's do."""
+    return network(images.as_subclass(torch.Tensor))["logits"]
+
+
 def as_preprocessing(preprocessing: Any) -> Compose:
     """It needs no key but `image`, and its augmentations are never drawn."""
     whole = as_compose(preprocessing)

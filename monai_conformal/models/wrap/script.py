@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
 from copy import deepcopy
+from functools import partial
 from importlib import invalidate_caches
 from pathlib import Path
 from types import ModuleType
@@ -20,7 +21,7 @@ import torch
 from monai_conformal.errors import InputError, listed
 from monai_conformal.files import read_text
 from monai_conformal.models.preprocessing import innermost
-from monai_conformal.models.wrap import parts
+from monai_conformal.models.wrap import parts, pretrained
 from monai_conformal.models.wrap.checkpoints import load_weights
 from monai_conformal.models.wrap.source import Source
 from monai_conformal.models.wrap.statements import (
@@ -30,11 +31,13 @@ from monai_conformal.models.wrap.statements import (
     loads_weights,
     on_any_device,
     read,
+    through,
     without_loading,
 )
 from monai_conformal.models.wrap.watch import COMMAND_LINE, Seen, Stopped, is_library, watched
 
 _MODULE = "monai_conformal_wrapped_script"
+_FROM_PRETRAINED = "_from_pretrained"
 _LONGEST_VALUE = 2000  # characters: enough for names of classes, too few for a table of patients
 
 
@@ -53,9 +56,15 @@ def running_script(file: Path, weights: Path | None) -> Iterator[Source]:
         )
     names = {"network", "preprocessing"} | ({"inferer"} & defined)
     statements = [on_any_device(without_loading(one) if weights else one) for one in script.statements]
-    kept = script.needed(statements, names)
+    kept = script.needed([through(one, _FROM_PRETRAINED) for one in statements], names)
+    if lacking := sorted(names.difference(*map(bound, kept))):
+        raise InputError(
+            f"{file} gets `{lacking[0]}` only from a statement that trains or saves. Build it in one of its own."
+        )
     with _as_module(file) as module, watched() as seen:
         own = vars(module)
+        files: dict[str, str] = {}
+        own[_FROM_PRETRAINED] = partial(_from_pretrained, files, seen)
         with _running(file):
             frozen, notes = _run(script, kept, own, seen)
             network = parts.as_network(own["network"]).cpu().eval()
@@ -74,7 +83,11 @@ def running_script(file: Path, weights: Path | None) -> Iterator[Source]:
         modules = _own_modules(file)
         packages = {Path(path).parts[0].removesuffix(".py") for path in modules}
         body = script.needed([without_loading(one) for one in frozen if not changes_search_path(one)], names)
-        files = {
+        if files:
+            files["pretrained.py"] = Path(pretrained.__file__).read_text("utf-8")
+            line = ast.parse(f"from scripts.pretrained import from_pretrained as {_FROM_PRETRAINED}").body[0]
+            body.insert(sum(map(_is_future, body)), line)
+        files |= {
             f"imported/{path}": _code(_parsed(read_text(one, 5), one).body, packages) for path, one in modules.items()
         }
         yield Source(
@@ -87,6 +100,23 @@ def running_script(file: Path, weights: Path | None) -> Iterator[Source]:
             "\n".join(map(ast.unparse, [tree, *siblings.values()])),
             notes=notes,
         )
+
+
+def _from_pretrained(files: dict[str, str], seen: Seen, kind: Any, name: object, **options: Any) -> Any:
+    """Load it as the script asks, and keep what the bundle needs to build it again."""
+    before = len(seen.reads)
+    folder, made = pretrained.folder_of(kind, name, options), kind.from_pretrained(name, **options)
+    del seen.reads[before:]
+    if isinstance(made, torch.nn.Module):
+        files[f"{folder}/class.txt"] = type(made).__name__ + "\n"
+    settings: Any = made.config if isinstance(made, torch.nn.Module) else made
+    file = "config.json" if hasattr(settings, "model_type") else "preprocessor_config.json"
+    files[f"{folder}/{file}"] = settings.to_json_string()
+    return made
+
+
+def _is_future(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
 
 
 def _parsed(text: str, file: Path) -> ast.Module:
@@ -133,7 +163,8 @@ def _own_modules(file: Path) -> dict[str, Path]:
     """By the path that its name implies: each module imported since the script began that is not installed."""
     names = list(sys.modules)
     found = {}
-    for name in names[names.index(_MODULE) + 1 :]:
+    new = names[names.index(_MODULE) + 1 :]
+    for name in (name for name in new if name.partition(".")[0] in new):
         origin = getattr(sys.modules[name], "__dict__", {}).get("__file__")
         if isinstance(origin, str) and origin.endswith(".py") and not is_library(origin) and Path(origin).is_file():
             ending = "/__init__.py" if Path(origin).name == "__init__.py" else ".py"
@@ -170,7 +201,7 @@ def _run(script: Script, kept: Sequence[ast.stmt], own: dict[str, Any], seen: Se
     frozen: list[ast.stmt] = []
     notes: list[str] = []
     outside: set[str] = set()  # names whose values came from there
-    future = [one for one in kept if isinstance(one, ast.ImportFrom) and one.module == "__future__"]
+    future = list(filter(_is_future, kept))
     for one in kept:
         is_definition = isinstance(one, ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom)
         before = len(seen.reads)
@@ -235,7 +266,7 @@ def _check_trained(file: Path, script: Script, kept: Sequence[ast.stmt], network
     loaded = set(map(id, seen.loaded))
     if random := [name for name, one in network.named_parameters() if id(one) not in loaded]:
         raise InputError(
-            f"{file} loads no weights for {listed(random, 3)}, so they would be random. Give the checkpoint with "
+            f"{file} loads no checkpoint for {listed(random, 3)}, so they would be random or untrained. Give the checkpoint with "
             "--weights."
         )
 

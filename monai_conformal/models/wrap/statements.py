@@ -32,11 +32,12 @@ class Script:
 
     def needed(self, statements: Sequence[ast.stmt], names: Collection[str]) -> list[ast.stmt]:
         """Those that give these names their last values, without any that trains or saves."""
-        at_end = set(names)
+        at_end, parts = set(names), set[str]()
         while True:
             wanted, kept = set(at_end), []
             for one in reversed(statements):
-                is_wanted = _concerns_all(one) or self.written(one) & wanted
+                written = self.written(one)
+                is_wanted = _concerns_all(one) or written & wanted or (written - bound(one)) & parts
                 if is_wanted and not self.trains(one) and not any(map(_SAVES.fullmatch, self._calls(one))):
                     kept.append(one)
                     if isinstance(one, (ast.Assign, ast.AnnAssign, *_DEFINITIONS)):
@@ -44,9 +45,11 @@ class Script:
                     wanted |= self.reads(one)
             # A function reads its globals when it is called, which may be long after the last statement.
             late = {name for one in kept for node in ast.walk(one) if _is_deferred(node) for name in read(node)}
-            if late <= at_end:
+            used = set().union(*map(read, kept))  # `backbone.fc = ...` changes a network that was built from it
+            if late <= at_end and used <= parts:
                 return kept[::-1]
             at_end |= late
+            parts |= used
 
     def reads(self, statement: ast.stmt) -> set[str]:
         names = read(statement)
@@ -156,6 +159,16 @@ def on_any_device(statement: ast.stmt) -> ast.stmt:
 
     result: ast.stmt = Staying().visit(deepcopy(statement))  # type: ignore[assignment]
     return result
+
+
+def through(statement: ast.stmt, function: str) -> ast.stmt:
+    """A copy in which `function(Kind, name)` stands for `Kind.from_pretrained(name)`."""
+    copy = deepcopy(statement)
+    for node in ast.walk(copy):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "from_pretrained":
+            node.args.insert(0, node.func.value)
+            node.func = ast.copy_location(ast.Name(function, ast.Load()), node.func)
+    return copy
 
 
 class _Replacing(ast.NodeTransformer):

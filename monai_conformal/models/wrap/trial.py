@@ -1,7 +1,7 @@
 """Constructed cases, which show what a source takes and gives, and whether its bundle gives the same."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -32,7 +32,9 @@ Form = Literal["grey", "rgb", "dicom", "volume"]
 # A preprocessing that does not resize leaves only the size that the network was trained on.
 _IMAGES = [(96, 128), *((side, side) for side in (224, 256, 28, 32, 48, 64, 96, 128, 512))]
 _VOLUMES = [(32, 48, 64), *((side,) * 3 for side in (28, 32, 64, 96))]
-_TOLERANCE = 1e-5
+_DICOM = re.compile(r"\.dcm\b|dicom", re.I)
+_PICTURES = re.compile(r"^(?!.*savefig).*(png|jpe?g)", re.I | re.M)
+_TOLERANCE = 1e-4  # another layout in memory changes the last digits
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Trial:
     output: torch.Tensor
     ends_in: Literal["softmax", "sigmoid"] | None
     has_own_loader: bool
+    picks_logits: bool
+    notes: list[str]
 
 
 def try_source(source: Source, folder: Path) -> Trial:
@@ -73,12 +77,25 @@ def try_source(source: Source, folder: Path) -> Trial:
             raise _random(source, error) from None
         if not output.isfinite().all():
             raise InputError(f"{source.name} gives no finite scores for a constructed image. Check its weights.")
-        return Trial(form, file, dicom, image.shape[1:], output[0], _ending(source, image, output), not loading)
+        ending, notes = _ending(source, image, output), list(_doubts(source, folder, form, shape))
+        picks_logits = isinstance(_whole_output(source, image), Mapping)
+        return Trial(form, file, dicom, image.shape[1:], output[0], ending, not loading, picks_logits, notes)
     cause = str(failures[0]).strip().partition("\n")[0].rstrip(".")
     raise InputError(
         f"{source.name} runs on no constructed PNG, DICOM or NIfTI file: {type(failures[0]).__name__}: {cause}. Its "
         "`preprocessing` must turn {'image': path} into the network's input, and need no other key."
     )
+
+
+def _doubts(source: Source, folder: Path, form: Form, shape: tuple[int, ...]) -> Iterator[str]:
+    if form in ("grey", "rgb") and _DICOM.search(source.text):
+        yield "The source speaks of DICOM too. If it was trained on DICOM files, set model.loader to own in the policy."
+    try:
+        _output(source, _input(source, _case(folder / "odd", form, tuple(side + 13 for side in shape))[0]))
+    except Exception:  # the user's code
+        yield "It fails on an image of another size. Unless yours all fit, resize them or define `inferer`."
+    if "sliding_window_inference" in source.text and not source.inferer:
+        yield "The source slides a window, but the bundle runs on whole images. To slide it too, define `inferer`."
 
 
 def _random(source: Source, error: RandomModelError) -> InputError:
@@ -90,7 +107,7 @@ def _random(source: Source, error: RandomModelError) -> InputError:
 
 def _candidates(source: Source, loading: LoadImaged | None) -> Iterator[tuple[Form, tuple[int, ...]]]:
     reader = named_reader(loading) if loading else None
-    speaks_of_dicom = re.search(r"\.dcm\b|dicom", source.text, re.I) and not re.search(r"png|jpe?g", source.text, re.I)
+    speaks_of_dicom = _DICOM.search(source.text) and not _PICTURES.search(source.text)
     # Colour comes first, since a source that takes both would otherwise lose it.
     forms: list[Form] = ["rgb", "grey", "dicom"]
     if not isinstance(reader, PILReader) and (reader or speaks_of_dicom):
@@ -111,12 +128,18 @@ def _input(source: Source, file: Path) -> torch.Tensor:
     return image[None]
 
 
-def _output(source: Source, image: torch.Tensor) -> torch.Tensor:
+def _whole_output(source: Source, image: torch.Tensor) -> object:
     with torch.no_grad():
-        output = (source.inferer or SimpleInferer())(image.clone(), source.network)
+        return (source.inferer or SimpleInferer())(image.clone(), source.network)
+
+
+def _output(source: Source, image: torch.Tensor) -> torch.Tensor:
+    output = _whole_output(source, image)
+    if isinstance(output, Mapping) and not source.inferer:
+        output = output.get("logits", output)
     if not isinstance(output, torch.Tensor):
         raise InputError(f"The network of {source.name} gives a {type(output).__name__}. Let it give one tensor.")
-    if output.ndim and len(output) != 1 and output.ndim > 1:
+    if output.ndim > 1 and len(output) != 1:
         raise ValueError(f"the network gives {len(output)} rows for one image")
     return output.reshape(1, -1) if output.ndim < 4 or output[0, 0].numel() == 1 else output
 

@@ -48,14 +48,14 @@ def wrap(
             raise InputError(f"The bundle of {name} failed its trial, so nothing was written. {cause}") from error
         target.parent.mkdir(parents=True, exist_ok=True)
         root.rename(target)  # which fails on a folder that has been filled since
-    notes = list(source.notes)
+    notes = [*source.notes, *trial.notes]
     if not (classes or source.classes or outputs.names == ("pred",)):
         notes.append("The outputs are only numbered. --classes names them.")
     if not (task or source.task):
         notes.append("The task was taken from the source. If it is another, wrap again with --task.")
     return "\n".join(
         [
-            f"Wrote {out}: {outputs.task}, with the outputs {listed(outputs.names, 10)}.",
+            f"Wrote {out}: {outputs.task}, with the outputs {listed(map(repr, outputs.names))}.",
             f"It takes {_TAKES[trial.form]}.",
             f"On a constructed case, its outputs differ from the source's by at most {difference:.2g}.",
             *notes,

@@ -21,7 +21,7 @@ _README = """# {name}
 
 A {task} model, made by `monai-conformal wrap` from {source}. Its code is in `scripts/`, and its weights are in
 `models/model.pt`. Fill in the authors, the copyright and the data source in `configs/metadata.json`, and the terms
-in `LICENSE`, before you share it.
+in `LICENSE`, before you share it. In this folder:
 
 ```sh
 monai-conformal init .    # to calibrate it
@@ -39,10 +39,11 @@ def write_bundle(root: Path, name: str, source: Source, trial: Trial, outputs: O
     scripts["__init__.py"] = (
         f"from . import {', '.join(one for one in ('parts', 'pictures', 'source') if f'{one}.py' in scripts)}\n"
     )
+    own_inferer = "$scripts.parts.with_logits" if trial.picks_logits else "{_target_: SimpleInferer}"
     config = Template((_HERE / "inference.yaml").read_text("utf-8")).substitute(
         endings=_ENDINGS[_FILES[trial.form]],
         preprocessing=preprocessing,
-        inferer="$scripts.source.inferer" if source.inferer else "{_target_: SimpleInferer}",
+        inferer="$scripts.source.inferer" if source.inferer else own_inferer,
         postprocessing="".join(f"\n    - {step}" for step in _postprocessing(trial, outputs)),
     )
     texts = {f"scripts/{path}": text for path, text in scripts.items()} | {
