@@ -2,9 +2,8 @@
 
 import argparse
 import shutil
-import subprocess
-import sys
 
+import monai
 import numpy as np
 import pytest
 import torch
@@ -14,6 +13,7 @@ from safetensors.torch import save_file
 
 from monai_conformal.app.init import write_starting_files
 from monai_conformal.errors import InputError
+from monai_conformal.models.fingerprint import own_code
 from monai_conformal.models.model import Model
 from monai_conformal.models.wrap.checkpoints import load_weights
 from monai_conformal.models.wrap.hub_source import image_processor
@@ -263,12 +263,14 @@ def test_infer_needs_no_policy_for_a_regression(project, tmp_path):
     assert {"pred", "sigma"} <= set((tmp_path / "scores.csv").read_text().splitlines()[0].split(","))
 
 
-def test_monai_runs_the_bundle_in_a_fresh_process(project, picture, tmp_path):
+def test_monai_runs_the_bundle(project, picture, tmp_path):
     script, out, weights = project(HEAD + "network = small(3)")
     wrap(script, out, weights)
     shutil.rmtree(weights.parent)
-    run = ["run", "--config_file", "configs/inference.yaml", "--dataset_dir", str(tmp_path)]
-    subprocess.run([sys.executable, "-m", "monai.bundle", *run], cwd=out, check=True)
+    files = {"config_file": str(out / "configs/inference.yaml"), "meta_file": str(out / "configs/metadata.json")}
+    with own_code(out):
+        monai.bundle.verify_net_in_out("network_def", device="cpu", **files)
+        monai.bundle.run(bundle_root=str(out), dataset_dir=str(tmp_path), **files)
     _, *chances = (out / "eval/predictions.csv").read_text().split(",")
     assert list(map(float, chances)) == pytest.approx(small(3)(picture[1])[0].softmax(0).tolist(), abs=1e-5)
 

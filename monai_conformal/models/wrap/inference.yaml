@@ -11,14 +11,14 @@ network: $$@network_def.to(@device)
 inferer: $inferer
 postprocessing:
   _target_: Compose
-  transforms:$postprocessing
+  transforms: $postprocessing
 handlers:
   - _target_: CheckpointLoader
     load_path: $$@bundle_root + '/models/model.pt'
-    load_dict: {model: "@network"}
+    load_dict: {model: "@network"}$saver
 
 files: $$sorted(glob.glob(glob.escape(@dataset_dir) + '/**', recursive=True))
-datalist: "$$[{'image': file} for file in @files if file.lower().endswith($endings)]"
+datalist: "$$[{'image': file, 'file': file} for file in @files if file.lower().endswith($endings)]"
 dataset: {_target_: Dataset, data: "@datalist", transform: "@preprocessing"}
 dataloader: {_target_: DataLoader, dataset: "@dataset", batch_size: 1}
 evaluator:

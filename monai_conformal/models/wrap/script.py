@@ -266,8 +266,8 @@ def _check_trained(file: Path, script: Script, kept: Sequence[ast.stmt], network
     loaded = set(map(id, seen.loaded))
     if random := [name for name, one in network.named_parameters() if id(one) not in loaded]:
         raise InputError(
-            f"{file} loads no checkpoint for {listed(random, 3)}, so they would be random or untrained. Give the checkpoint with "
-            "--weights."
+            f"{file} loads no checkpoint for {listed(random, 3)}, so they would be random or untrained. "
+            "Give the checkpoint with --weights."
         )
 
 

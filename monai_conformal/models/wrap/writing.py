@@ -17,6 +17,11 @@ _HERE = Path(__file__).parent
 _SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
 _FILES = {"grey": "png", "rgb": "png", "dicom": "dicom", "volume": "nifti"}
 _ENDINGS = {"png": "('.png', '.jpg', '.jpeg')", "dicom": "('.dcm',)", "nifti": "('.nii', '.nii.gz')"}
+_SAVER = """
+  - _target_: ClassificationSaver
+    output_dir: "@output_dir"
+    batch_transform: "$lambda batch: [{'filename_or_obj': one['file']} for one in batch]"
+    output_transform: $monai.handlers.from_engine('pred')"""
 _README = """# {name}
 
 A {task} model, made by `monai-conformal wrap` from {source}. Its code is in `scripts/`, and its weights are in
@@ -44,7 +49,8 @@ def write_bundle(root: Path, name: str, source: Source, trial: Trial, outputs: O
         endings=_ENDINGS[_FILES[trial.form]],
         preprocessing=preprocessing,
         inferer="$scripts.source.inferer" if source.inferer else own_inferer,
-        postprocessing="".join(f"\n    - {step}" for step in _postprocessing(trial, outputs)),
+        postprocessing=f"[{', '.join(_postprocessing(trial, outputs))}]",
+        saver="" if outputs.task == SEGMENTATION else _SAVER,
     )
     texts = {f"scripts/{path}": text for path, text in scripts.items()} | {
         "configs/inference.yaml": config,
@@ -67,7 +73,7 @@ def _postprocessing(trial: Trial, outputs: Outputs) -> list[str]:
         is_sigmoid = outputs.is_sigmoid or len(trial.output) == 1
         if outputs.task != REGRESSION and not trial.ends_in:
             steps.append(f"{{_target_: Activationsd, keys: pred, {'sigmoid' if is_sigmoid else 'softmax'}: true}}")
-        return [*steps, '{_target_: SaveClassificationd, keys: pred, output_dir: "@output_dir"}']
+        return steps
     if outputs.is_sigmoid and not trial.ends_in:
         steps.append("{_target_: Activationsd, keys: pred, sigmoid: true}")
     return [
