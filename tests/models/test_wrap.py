@@ -207,6 +207,8 @@ inferer = SlidingWindowInferer(32)
         (HEAD + "def network():\n    torch.manual_seed(0)\n    return small(3)", {"weights": None}, "would be random"),
         (TRAINING, {"weights": None}, "trains at line 27"),
         (HEAD + "network = small(4)", {}, "does not fit"),
+        (HEAD + "network = small(3)\nnetwork.load_state_dict({})", {"weights": None}, "line 9, failed"),
+        (HEAD + "def fit():\n    loss.backward()\nnetwork = fit()", {}, "only from a statement that trains"),
         (HEAD + "network = small", {}, "called with none"),
         (HEAD + "network = small(3)", {"classes": ["a", "b"]}, "has 3 outputs"),
         (HEAD + "network = small(3)", {"classes": ["a", "A", "b"]}, "twice"),

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from huggingface_hub import HfApi, constants, snapshot_download, try_to_load_from_cache
-from monai.transforms import Compose, LoadImaged
 from PIL import Image
 from transformers import AutoModelForImageClassification
 from transformers.utils import logging
@@ -65,7 +64,7 @@ def hub_classifier(name: str, weights: Path | None) -> Source:
     return Source(
         folder.name if Path(name).expanduser().is_dir() else name,
         hub_source.Classifier(model).eval(),
-        Compose([LoadImaged("image", reader="PILReader")]),
+        hub_source.preprocessing(folder),
         reference,
         files,
         classes=tuple(f"{one} ({n})" if counts[comparable(one)] > 1 else one for n, one in enumerate(labels)),

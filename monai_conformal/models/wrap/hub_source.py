@@ -43,8 +43,8 @@ def in_colour(picture: Image.Image) -> Image.Image:
     return picture.convert("RGB")
 
 
-def preprocessing() -> Compose:
-    processor = image_processor(_HERE)
+def preprocessing(folder: Path = _HERE) -> Compose:
+    processor = image_processor(folder)
 
     def pixel_values(image: Any) -> Any:
         return processor(Image.fromarray(np.asarray(image, np.uint8)), return_tensors="pt")["pixel_values"][0]

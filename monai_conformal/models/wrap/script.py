@@ -54,6 +54,8 @@ def running_script(file: Path, weights: Path | None) -> Iterator[Source]:
             f"{file} defines no {' and no '.join(f'`{name}`' for name in lacking)} at its top level. Add a line such "
             f"as `{lacking[0]} = ...` outside any function."
         )
+    if any(map(loads_weights, script.needed(script.statements, {"preprocessing"}))):
+        raise InputError(f"The preprocessing of {file} loads weights of its own. Make that model a part of `network`.")
     names = {"network", "preprocessing"} | ({"inferer"} & defined)
     statements = [on_any_device(without_loading(one) if weights else one) for one in script.statements]
     kept = script.needed([through(one, _FROM_PRETRAINED) for one in statements], names)
@@ -77,12 +79,13 @@ def running_script(file: Path, weights: Path | None) -> Iterator[Source]:
             _check_trained(file, script, kept, network, seen)
         if augmentations:
             notes.append(f"These augmentations are switched off: {listed(augmentations, 20)}.")
+        actions = [one for one in script.statements if not isinstance(one, ast.FunctionDef | ast.ClassDef)]
         lines = {one.lineno for one in kept}
-        if left := [one.lineno for one in script.statements if one.lineno not in lines and "network" in read(one)]:
+        if left := [one.lineno for one in actions if one.lineno not in lines and "network" in script.reads(one)]:
             notes.append(f"These lines of {file.name} use the network, and were not run: {listed(left, 20)}.")
         modules = _own_modules(file)
         packages = {Path(path).parts[0].removesuffix(".py") for path in modules}
-        body = script.needed([without_loading(one) for one in frozen if not changes_search_path(one)], names)
+        body = script.needed([without_loading(one) for one in frozen], names)
         if files:
             files["pretrained.py"] = Path(pretrained.__file__).read_text("utf-8")
             line = ast.parse(f"from scripts.pretrained import from_pretrained as {_FROM_PRETRAINED}").body[0]
@@ -272,7 +275,7 @@ def _check_trained(file: Path, script: Script, kept: Sequence[ast.stmt], network
 
 
 def _code(statements: Sequence[ast.stmt], packages: set[str]) -> str:
-    """As a module of a bundle: it finds the user's other modules there, and downloads no weights."""
+    """As a module of a bundle: it finds the user's other modules there, and reads no weights."""
 
     class Moved(ast.NodeTransformer):
         def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
@@ -296,4 +299,5 @@ def _code(statements: Sequence[ast.stmt], packages: set[str]) -> str:
                 node.value = ast.Constant(None)
             return self.generic_visit(node)
 
-    return ast.unparse(Moved().visit(ast.Module(list(map(deepcopy, statements)), []))) + "\n"
+    kept = [without_loading(one) for one in statements if not changes_search_path(one)]
+    return ast.unparse(Moved().visit(ast.Module(kept, []))) + "\n"

@@ -176,6 +176,8 @@ class _Replacing(ast.NodeTransformer):
         self.is_unwanted = is_unwanted
 
     def visit(self, node: ast.AST) -> ast.AST:
+        if isinstance(node, ast.FunctionDef) and node.name == "load_state_dict":  # a network's own way to load
+            return node
         if isinstance(node, ast.stmt) and self.is_unwanted(node):
             return ast.copy_location(ast.Pass(), node)
         return self.generic_visit(node)

@@ -26,6 +26,7 @@ from monai_conformal.models.randomness import RandomModelError, check_repeatable
 from monai_conformal.models.readers import named_reader, steps_of
 from monai_conformal.models.scoring import score_cases
 from monai_conformal.models.wrap.source import Source
+from monai_conformal.models.wrap.watch import Stopped
 
 Form = Literal["grey", "rgb", "dicom", "volume"]
 
@@ -67,6 +68,8 @@ def try_source(source: Source, folder: Path) -> Trial:
             output = _output(source, image)
         except InputError:
             raise
+        except Stopped:
+            raise InputError(f"{source.name} would train or save as it scores an image. Take that out.") from None
         except Exception as error:  # the user's code
             failures.append(innermost(error))
             continue

@@ -16,7 +16,7 @@ import torch
 
 _LIBRARIES = (sys.prefix + "/lib", sys.base_prefix + "/lib", *site.getsitepackages(), site.getusersitepackages())
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/")
-COMMAND_LINE = "the command line"
+COMMAND_LINE, INTERNET = "the command line", "from the internet"
 
 
 class Stopped(BaseException):
@@ -46,6 +46,8 @@ def _install_hook() -> None:
             is_import = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
             if not (is_import or is_library(path) or path.startswith(_SYSTEM) or path.endswith(".py")):
                 _watching[-1].reads.append(path)
+        elif _watching and event == "socket.connect":
+            _watching[-1].reads.append(INTERNET)
 
     sys.addaudithook(hook)
 

@@ -9,11 +9,12 @@ from tempfile import TemporaryDirectory, gettempdir
 
 from monai_conformal.errors import InputError, listed
 from monai_conformal.models.model import Model
+from monai_conformal.models.preprocessing import as_input_error
 from monai_conformal.models.wrap.outputs import Outputs, outputs_of
 from monai_conformal.models.wrap.script import running_script
 from monai_conformal.models.wrap.source import Source
 from monai_conformal.models.wrap.trial import Trial, largest_difference, try_source
-from monai_conformal.models.wrap.watch import COMMAND_LINE, Stopped, watched
+from monai_conformal.models.wrap.watch import COMMAND_LINE, INTERNET, Stopped, watched
 from monai_conformal.models.wrap.writing import write_bundle
 from monai_conformal.settings import as_word
 from monai_conformal.tasks import TASKS, as_policy
@@ -99,6 +100,8 @@ def _try_bundle(root: Path, trial: Trial, outputs: Outputs, cases: Path) -> floa
             difference = largest_difference(model, trial)
     except Stopped:
         raise InputError("It would train or save when it is loaded. Take that out of the network's code.") from None
+    except Exception as error:  # the user's code
+        raise as_input_error(error, "It failed", "Import your modules at the top of their files") from error
     if needs := [one for one in dict.fromkeys(seen.reads) if _is_elsewhere(one, root, cases)]:
         raise InputError(
             f"It would still read {listed(needs, 3)}. Write what the network and the preprocessing take from there "
@@ -110,4 +113,4 @@ def _try_bundle(root: Path, trial: Trial, outputs: Outputs, cases: Path) -> floa
 def _is_elsewhere(read: str, *ours: Path) -> bool:
     """What is gone again was a scratch file."""
     is_lasting = os.path.lexists(read) and read != gettempdir()
-    return read == COMMAND_LINE or (is_lasting and not any(map(Path(read).is_relative_to, ours)))
+    return read in (COMMAND_LINE, INTERNET) or (is_lasting and not any(map(Path(read).is_relative_to, ours)))

@@ -92,6 +92,8 @@ def _metadata(name: str, source: Source, trial: Trial, outputs: Outputs) -> dict
         settings["outputs"] = trial.ends_in or "logits"
     if len(outputs.names) > len(trial.output):
         settings["classes"] = outputs.names
+    packages = ["pytorch-ignite", "nibabel" if trial.form == "volume" else "pillow"]
+    packages += ["transformers"] * any("transformers" in text for text in source.files.values())
     common = {"dtype": "float32", "value_range": [], "is_patch_data": False}
     image = {
         "type": "image",
@@ -116,7 +118,7 @@ def _metadata(name: str, source: Source, trial: Trial, outputs: Outputs) -> dict
         "monai_version": version("monai"),
         "pytorch_version": version("torch").partition("+")[0],
         "numpy_version": version("numpy"),
-        "required_packages_version": {"monai-conformal": __version__, "pytorch-ignite": version("pytorch-ignite")},
+        "required_packages_version": {"monai-conformal": __version__} | {one: version(one) for one in packages},
         "task": outputs.task,
         "description": f"The network and the preprocessing of {source.name}.",
         "authors": f"The authors of {source.name}",
