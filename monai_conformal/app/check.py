@@ -13,10 +13,11 @@ from tempfile import TemporaryDirectory
 from typing import Literal
 
 import numpy as np
-from pydicom import Dataset, FileMetaDataset, uid
+from pydicom import uid
 
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.calibration.fallback import thresholds_for
+from monai_conformal.dicom.constructed import write_image
 from monai_conformal.errors import InputError
 from monai_conformal.gate.release import OUTDATED, why_withheld
 from monai_conformal.models.bundle import read_metadata
@@ -47,10 +48,8 @@ def try_model(model: Model) -> None:
     with TemporaryDirectory() as folder:
         files = [Path(folder, f"{place}.dcm") for place in range(slices if is_volume else len(model.input.views) or 1)]
         for place, file in enumerate(files):
-            image = _image(series, place)
             shown = np.stack([pixels, pixels // 2, pixels // 3], axis=-1) if is_colour else pixels
-            image.set_pixel_data(shown, "RGB" if is_colour else "MONOCHROME2", 8)
-            image.save_as(file, enforce_file_format=True)
+            write_image(file, shown, series, place)
         [output] = score_cases(model, [files])
     if isinstance(output, InputError):
         raise InputError(str(output).replace(str(files[0]), "A constructed case"))
@@ -59,18 +58,6 @@ def try_model(model: Model) -> None:
         or not np.isfinite(reduced(output.maps).evidence if output.maps else output.logits.float()).all()
     ):
         raise InputError("It gives no finite scores for a constructed case. Check the weights and the preprocessing.")
-
-
-def _image(series: str, place: int) -> Dataset:
-    image = Dataset()
-    image.file_meta = FileMetaDataset()
-    image.SOPClassUID = uid.SecondaryCaptureImageStorage
-    image.StudyInstanceUID = image.SeriesInstanceUID = series
-    image.InstanceNumber = place + 1
-    image.ImageOrientationPatient = [1, 0, 0, 0, 1, 0]
-    image.ImagePositionPatient = [0, 0, place]
-    image.PixelSpacing = [1, 1]
-    return image
 
 
 Level = Literal["ok", "warning", "PROBLEM"]

@@ -14,10 +14,10 @@ from monai.data import PILReader
 from monai.inferers import SimpleInferer
 from monai.transforms import LoadImaged
 from monai.utils import convert_to_tensor
-from numpy.typing import NDArray
 from PIL import Image
-from pydicom import Dataset, FileMetaDataset, uid
+from pydicom import uid
 
+from monai_conformal.dicom.constructed import write_image
 from monai_conformal.errors import InputError
 from monai_conformal.models.model import Model
 from monai_conformal.models.outputs import extreme_outputs
@@ -166,7 +166,7 @@ def _case(folder: Path, form: Form, shape: tuple[int, ...]) -> tuple[Path, list[
     pixels = np.rint(255 * (values - values.min()) / np.ptp(values)).astype(np.uint8)
     series = uid.generate_uid()
     planes = list(pixels) if form == "volume" else [pixels]
-    dicom = [_dicom(folder / f"{place}.dcm", plane, series, place) for place, plane in enumerate(planes)]
+    dicom = [write_image(folder / f"{place}.dcm", plane, series, place) for place, plane in enumerate(planes)]
     if form == "dicom":
         return dicom[0], dicom
     file = folder / ("case.nii" if form == "volume" else "case.png")
@@ -176,20 +176,6 @@ def _case(folder: Path, form: Form, shape: tuple[int, ...]) -> tuple[Path, list[
     else:
         Image.fromarray(pixels).save(file)
     return file, dicom
-
-
-def _dicom(file: Path, pixels: NDArray[np.uint8], series: str, place: int) -> Path:
-    image = Dataset()
-    image.file_meta = FileMetaDataset()
-    image.SOPClassUID = uid.SecondaryCaptureImageStorage
-    image.StudyInstanceUID = image.SeriesInstanceUID = series
-    image.InstanceNumber = place + 1
-    image.ImageOrientationPatient = [1, 0, 0, 0, 1, 0]
-    image.ImagePositionPatient = [0, 0, place]
-    image.PixelSpacing = [1, 1]
-    image.set_pixel_data(pixels, "RGB" if pixels.ndim == 3 else "MONOCHROME2", 8)
-    image.save_as(file, enforce_file_format=True)
-    return file
 
 
 def largest_difference(model: Model, trial: Trial) -> float:
