@@ -63,6 +63,7 @@ _WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} |
     "suspended": f"{_DRIFT} Nothing is ruled out or narrowed down until it is recalibrated.",
     # What a reader must know about a study.
     "not_assessed": "Not assessed: {count} other {images} of this study ({rule}).",
+    "no_classifier": "No classifier assessed this study, so nothing is ruled in or out.",
     "not_narrowed": "Not narrowed down: anything remains possible",
     "interval": "{estimate}{unit}, possibly from {low} to {high}",
     "no_interval": "Not narrowed down: any value remains possible",

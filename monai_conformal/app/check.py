@@ -19,8 +19,10 @@ from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.calibration.fallback import thresholds_for
 from monai_conformal.dicom.constructed import write_image
 from monai_conformal.errors import InputError
+from monai_conformal.gate.drafts import Inputs
 from monai_conformal.gate.release import OUTDATED, why_withheld
 from monai_conformal.models.bundle import read_metadata
+from monai_conformal.models.drafter import BundleDrafter
 from monai_conformal.models.model import Model
 from monai_conformal.models.scoring import score_cases
 from monai_conformal.node.config import ModelEntry, NodeConfig, Web
@@ -29,6 +31,7 @@ from monai_conformal.node.work.scorer import open_scorers
 from monai_conformal.pacs.destinations import WITHOUT_MASKS, Destination
 from monai_conformal.pacs.dicomweb import knock
 from monai_conformal.pacs.dimse import Endpoint, PeerRefusedError, UnavailableError, echo
+from monai_conformal.pipeline.drafts import GatedDrafter
 from monai_conformal.reports.formats import DICOM_FORMATS, SR_CLASSES
 from monai_conformal.tables.groups import ANY, Group, group_key, group_name
 from monai_conformal.tasks.voxels import reduced
@@ -37,7 +40,7 @@ from monai_conformal.web.server import check_web
 _SIDE, _SLICES = 128, 64
 
 
-def try_model(model: Model) -> None:
+def try_model(model: Model, drafter: GatedDrafter | None = None) -> None:
     metadata, is_volume = read_metadata(model.root), model.input.kind == "volume"
     described = metadata.described("inputs", "spatial_shape")
     sides = [side for side in described if isinstance(side, int) and side > 4] if isinstance(described, list) else []
@@ -51,6 +54,18 @@ def try_model(model: Model) -> None:
             shown = np.stack([pixels, pixels // 2, pixels // 3], axis=-1) if is_colour else pixels
             write_image(file, shown, series, place)
         [output] = score_cases(model, [files])
+        if (
+            drafter
+            and isinstance(writer := drafter.drafter.writer, BundleDrafter)
+            and not isinstance(output, InputError)
+        ):
+            try:
+                named = drafter.gate.inputs
+                # Only the writer's own parts can differ: the findings were checked when the gate was opened.
+                kept = {key: getattr(named, key) for key in ("calibration", "findings", "confidence")}
+                named.check(Inputs.of([writer.write(files)]).model_copy(update=kept))
+            except InputError as error:
+                output = error
     if isinstance(output, InputError):
         raise InputError(str(output).replace(str(files[0]), "A constructed case"))
     if (
@@ -76,7 +91,9 @@ class CheckResult:
 def check_node(config: NodeConfig) -> Iterator[CheckResult]:
     has_masks: dict[str, bool] = {}  # by the models' names
     for entry in config.models:
-        yield from _results(f"model {entry.name or Path(entry.bundle).name}", _model(entry, has_masks))
+        yield from _results(
+            f"model {entry.name or Path(entry.bundle or str(entry.drafter)).name}", _model(entry, has_masks)
+        )
     yield from _results("listener", _listener(config))
     if config.web:
         yield from _results("dashboard", _dashboard(config.web))
@@ -110,10 +127,13 @@ def _model(entry: ModelEntry, has_masks: dict[str, bool]) -> _Findings:
         yield "PROBLEM", f"Another entry is also called {name!r}. Give each a name of its own."
     has_masks[name] = model.has_masks
     yield "ok", f"{model.name} {model.version} has its weights, and the fingerprint {model.fingerprint}."
-    yield "ok", f"Calibration {calibration.id} is for this model."
+    if calibration.policy.has_outputs:
+        yield "ok", f"Calibration {calibration.id} is for this model."
+    else:
+        yield "ok", "It has no classifier, so it rules nothing in or out."
     if scope := calibration.scope.summary():
         yield "ok", f"It decides only within this scope: {scope}."
-    yield from _groups(calibration)
+    yield from _groups(calibration) if calibration.policy.has_outputs else ()
     if scorer.drafter:
         gate = scorer.drafter.gate
         yield "ok", f"Gate {gate.id} is for this calibration and the drafter {scorer.drafter.drafter.writer.name}."
@@ -123,7 +143,7 @@ def _model(entry: ModelEntry, has_masks: dict[str, bool]) -> _Findings:
             if own.threshold is None:
                 yield "warning", why_withheld(gate.policy, own, own.group)
         yield from (("warning", line) for line in gate.advice())
-    try_model(model)
+    try_model(model, scorer.drafter)
     yield "ok", "It scores a constructed DICOM case."
 
 

@@ -14,10 +14,13 @@ if TYPE_CHECKING:
 
 Folder = Annotated[Path, typer.Argument(metavar="DICOM_DIR", help="A folder of DICOM files, searched recursively.")]
 Bundle = Annotated[str, typer.Option(help="A bundle's folder, or the name of a shipped one, such as chest_xray.")]
+Classifier = Annotated[
+    str | None, typer.Option(help="A bundle's folder, or a shipped one such as chest_xray. A drafter can do without.")
+]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU when there is one.")]
 
 _HASH_IDS = "Replace identifiers and file names with hashes. The key is in --key-file or MONAI_CONFORMAL_HASH_KEY."
-_DRAFTER = "A drafter's bundle, or top_class to word the model's most likely class."
+_DRAFTER = "A bundle whose network returns a draft, or top_class to word the model's most likely class."
 
 
 def infer(
@@ -73,8 +76,8 @@ def infer(
 
 def report(
     folder: Folder,
-    bundle: Bundle,
     out: Annotated[Path, typer.Option(help="The folder for the reports. Those of other studies stay.")],
+    bundle: Classifier = None,
     calibration: Annotated[Path | None, typer.Option(help="By default the bundle's own.")] = None,
     drafter: Annotated[str | None, typer.Option(help=f"{_DRAFTER} Needs --gate.")] = None,
     gate: Annotated[str | None, typer.Option(help="The drafter's gate: a file, or a bundle that ships one.")] = None,
@@ -91,9 +94,9 @@ def report(
 
 def draft(
     folder: Folder,
-    bundle: Bundle,
     drafter: Annotated[str, typer.Option(help=_DRAFTER)],
     out: Annotated[Path, typer.Option(help="The draft table to write: CSV, TSV or xlsx.")],
+    bundle: Classifier = None,
     calibration: Annotated[Path | None, typer.Option(help="The one that the gate will be used with.")] = None,
     labels: Annotated[
         Path | None, typer.Option(help="A table with id, and reference or aligned; for top_class, labels will do.")

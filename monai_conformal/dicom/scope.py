@@ -45,6 +45,8 @@ class InputRules(Settings):
     def lacking_scope(self, calibration: Calibration) -> str | None:
         """Why neither the calibration nor these rules could tell an unsuitable DICOM image, or None if one can."""
         scope, selection = calibration.scope, self.selection
+        if not calibration.rows:  # a drafter's, while its first gate is being made
+            return None
         if not (scope.modality or selection.names_a_kind or self.input.views):
             return (
                 f"The calibration {calibration.id} does not record what kind of images it saw, and the model has no "

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, model_validator
 
 from monai_conformal.calibration.cases import one_row_each, patients_of
+from monai_conformal.calibration.scope import MODALITY, Scope
 from monai_conformal.errors import InputError
 from monai_conformal.gate.advice import NO_RETRIES, remedies
 from monai_conformal.gate.alignment import judge
@@ -29,7 +30,7 @@ from monai_conformal.stats.hashing import stable_uniform
 from monai_conformal.stats.selection import benjamini_hochberg, count_at_least, on_average_threshold, stream_threshold
 from monai_conformal.stored import Stored, StoredFile, in_lines
 from monai_conformal.tables.frames import TableSource
-from monai_conformal.tables.groups import Group, check_group_count, group_key, group_name
+from monai_conformal.tables.groups import Group, as_columns, check_group_count, group_key, group_name
 from monai_conformal.tables.names import as_text
 from monai_conformal.tables.table import naming
 
@@ -109,6 +110,7 @@ class Gate(StoredFile):
     fitting_cases: NonNegativeInt
     groups: tuple[GroupGate, ...]
     ranges: Ranges = ()  # of the features. Version 1 has none, nor has a gate of very few drafts
+    scope: Scope | None = None  # of the drafted images, where no classifier's calibration has one
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
@@ -339,4 +341,10 @@ def calibrate_gate(
         fitting_cases=len(split.fitting),
         groups=tuple(split.group_gate(policy, number) for number in range(len(examined.groups))),
         ranges=split.ranges,
+        scope=_scope_of(given),
     )
+
+
+def _scope_of(drafts: Sequence[Draft]) -> Scope | None:
+    told = [draft.attributes for draft in drafts if draft.text and MODALITY in draft.attributes]
+    return Scope.of(as_columns(told), len(told)) if told else None

@@ -1,55 +1,93 @@
 """A bundle's drafter, loaded once and run on files."""
 
+import hashlib
+import random
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
-from monai.utils import CommonKeys, convert_to_tensor
+from monai.inferers import SimpleInferer
+from monai.utils import convert_to_tensor
 
 from monai_conformal.dicom.codecs import is_picture
 from monai_conformal.dicom.header import read_header
-from monai_conformal.dicom.volumes import is_blank_case
+from monai_conformal.dicom.pixels import EXPORT_TREATMENT
 from monai_conformal.errors import InputError
 from monai_conformal.gate.drafts import Draft
 from monai_conformal.inferers.precision import full_float32
-from monai_conformal.models.bundle import find_bundle, read_metadata
-from monai_conformal.models.fingerprint import fingerprint, preprocessing_id
-from monai_conformal.models.model import loading, required, usable_device
-from monai_conformal.models.preprocessing import as_input_error
-from monai_conformal.models.randomness import check_repeatable, check_transforms, may_vary
-from monai_conformal.networks.drafter import ReportDrafter
-from monai_conformal.transforms.data import BLANK_KEY, read_drafts
+from monai_conformal.models.bundle import find_bundle, read_metadata, settings_of
+from monai_conformal.models.fingerprint import (
+    USED_INFERER,
+    USED_NETWORK,
+    fingerprint,
+    preprocessing_id,
+    set_input,
+    spelled_out,
+)
+from monai_conformal.models.holdings import Holdings
+from monai_conformal.models.model import Model, loading, required, usable_device
+from monai_conformal.models.preprocessing import Preparation, as_input_error, prepared
+from monai_conformal.models.scoring import BatchOutput
+from monai_conformal.models.weights import Weights
+from monai_conformal.transforms.data import read_drafts
+
+_OURS = "monai_conformal.networks.drafter"  # it seeds itself, and has its settings among its weights
+_GENERATORS = threading.Lock()  # the global ones, which all drafters of a process share
 
 
 class BundleDrafter:
-    """The preprocessing and the `ReportDrafter` of a bundle's inference config. Threads may share one.
+    """The preprocessing and the network of a bundle that writes reports. Threads may share one.
+
+    The network gets a batch of one case, and returns a dictionary with a list each: `draft`, and optionally `samples`
+    or `sample_<n>`, `likelihood`, `score` and `feature_<name>`. The global random generators are seeded by the pixels.
 
     Args:
         bundle: a bundle's folder, or the name of a shipped bundle.
         device: where to run, such as "cpu" or "cuda:1". By default a GPU when there is one.
 
     Raises:
-        InputError: the bundle does not load, its network is no `ReportDrafter`, or its preprocessing is random.
+        InputError: the bundle does not load, is a classifier's, or its preprocessing is random.
     """
 
     def __init__(self, bundle: str | Path, device: str | torch.device | None = None) -> None:
-        root = find_bundle(bundle)
+        self.root = root = find_bundle(bundle)
         metadata = read_metadata(root)
-        self.name = metadata.name or root.name
-        self.selection = metadata.conformal.selection
-        self.input = metadata.conformal.input
+        self.settings = settings = settings_of(metadata, None)
+        if len(settings.classes) > 1:
+            raise InputError(f"{root} names classes, so it is no drafter. Give a bundle whose network returns `draft`.")
+        self.name, self.version = metadata.name or root.name, metadata.version
+        self.selection, self.input = settings.selection, settings.input
         self.device = usable_device(device)
-        with loading(root, self.device, "Repair or copy it again") as (config, code):
-            self.preprocessing, network = (required(config, name) for name in (preprocessing_id(config), "network"))
-        if not isinstance(network, ReportDrafter):
-            raise InputError(f"The network of {root} is no ReportDrafter. Give a bundle like chest_report.")
-        check_transforms(self.preprocessing)
-        self._may_vary = may_vary(self.preprocessing)
-        self.network = network.to(self.device).eval()
-        self.fingerprint = fingerprint(self.network, config, code=code)
-        self._lock = threading.Lock()
+        remedy = "Check that it is whole, and that the libraries that it needs are installed"
+        with loading(root, self.device, remedy) as (config, code):
+            weights = Weights(config)
+            self.preprocessing = required(config, preprocessing_id(config))
+            self.inferer = config.get_parsed_content(USED_INFERER) or SimpleInferer()
+            if not isinstance(network := config.get_parsed_content(USED_NETWORK), torch.nn.Module):
+                raise ValueError("its inference config has no torch module as its 'network'")
+            if weights.loaders or weights.steps:  # else the network has loaded its own, from a hub or a folder
+                weights.load(network)
+            self.network = network.to(self.device).eval()
+            self._holdings = None if type(network).__module__ == _OURS else Holdings(network, root, code)
+        self.preparation = Preparation(self.preprocessing, settings, metadata)
+        changes = {
+            "loader": self.preparation.loader in ("grey", "rgb") and [self.preparation.loader, EXPORT_TREATMENT],
+            "mean of views": settings.combine_views == "mean",
+            "holdings": self._holdings and [self._holdings.digest, spelled_out(config[USED_NETWORK], config)],
+        }
+        set_input(config, self.input)
+        self.fingerprint = fingerprint(self.network, config, {key: one for key, one in changes.items() if one}, code)
+        self._is_repeatable = None if self._holdings else True
+        # It has the parts of any other draft, as far as they are known, since a gate refuses one that comes with less.
+        self._refused = Draft("", "", drafter=self.fingerprint, confidence="non_diagnostic")
+        if not self._holdings:
+            ours: Any = network
+            self._refused = replace(self._refused, samples=("",) * (ours.sampling.drafts - 1), likelihood=0.0)
 
     def __call__(self, files: Sequence[Path]) -> Draft:
         """Draft a report from the files of one case.
@@ -58,27 +96,94 @@ class BundleDrafter:
             The draft, without an id. It is empty and `non_diagnostic` if an image is blank or not selected.
 
         Raises:
-            InputError: the files make no case for this drafter, or can't be read.
+            InputError: the files make no case for this drafter or can't be read, or the network gives no draft.
         """
-        names, kind = list(map(str, files)), self.input.kind
-        if not names or (kind == "image" and len(names) > 1):
-            raise InputError(f"{self.name} cannot draft from {len(names)} files. Give a drafter for this kind of case.")
-        # It has the parts of any other draft, since a gate refuses one that comes with less.
-        samples = ("",) * (self.network.sampling.drafts - 1)
-        refused = Draft("", "", samples, likelihood=0.0, drafter=self.fingerprint, confidence="non_diagnostic")
-        if any(self.selection.reason_to_skip(read_header(name)) for name in names if not is_picture(name)):
-            return refused
-        with self._lock, full_float32():  # MONAI's transforms keep state between calls
-            try:
-                case = {CommonKeys.IMAGE: names[0] if kind == "image" else names}
-                data = self.preprocessing(dict(case))
-                if data[BLANK_KEY] if BLANK_KEY in data else is_blank_case(names, kind):
-                    return refused
-                if self._may_vary:
-                    check_repeatable(lambda: self.preprocessing(dict(case))[CommonKeys.IMAGE], "The preprocessing")
-                    self._may_vary = False
-                output = self.network(convert_to_tensor(data[CommonKeys.IMAGE], track_meta=False)[None].to(self.device))
-            except Exception as error:
-                raise as_input_error(error, f"{names[0]} has no draft", "Check that it suits this drafter") from error
-        (draft,), _ = read_drafts({"pred": output}, "pred")
+        if any(self.selection.reason_to_skip(read_header(name)) for name in files if not is_picture(name)):
+            return self._refused
+        return self.write(files)
+
+    def write(self, files: Sequence[Path]) -> Draft:
+        """The same, whatever the selection says."""
+        if not files or (self.input.kind == "image" and len(files) > 1):
+            raise InputError(f"{self.name} cannot draft from {len(files)} files. Give a drafter for this kind of case.")
+        if (data := prepared(self.preparation, files)) is None:
+            return self._refused
+        image = convert_to_tensor(data[self.preparation.key], track_meta=False)
+        try:
+            draft = self._draft(image)
+            if self._is_repeatable is None:
+                self._is_repeatable = _are_alike(draft, self._draft(image))
+        except (Exception, SystemExit) as error:
+            raise as_input_error(error, f"{files[0]} has no draft", "Check that it suits this drafter") from error
+        if not self._is_repeatable:
+            raise InputError(
+                f"{self.name} gave two different drafts, samples or scores for one case, so a draft could pass by "
+                "trying again. Draw only from the global generators of torch, NumPy or random, and keep no state."
+            )
         return replace(draft, drafter=self.fingerprint)
+
+    def _draft(self, image: torch.Tensor) -> Draft:
+        covered = self._holdings.alone_in_use() if self._holdings else nullcontext()
+        with _seeded(image, self.device), covered, torch.no_grad(), full_float32():
+            output = self.inferer(image[None].to(self.device, copy=True), self.network)  # it may change its input
+        if isinstance(output, Mapping) and "samples" in output:
+            output = dict(output)
+            match output.pop("samples"):
+                case [[*samples]]:
+                    output |= {f"sample_{number}": [text] for number, text in enumerate(samples, 1)}
+                case _:
+                    raise InputError(f"{self.name} must return under `samples` one list of texts for each case.")
+        try:
+            (draft,), _ = read_drafts({"pred": output}, "pred")
+            "".join((draft.text, *draft.samples)).encode()  # half a character would fail the whole report
+        except (InputError, ValueError):
+            raise InputError(
+                f"The network of {self.name} returned no draft. For a batch of one case, return a dictionary with a "
+                "list of one text under `draft`, and of one number under `likelihood` or `score`, if it has those."
+            ) from None
+        return draft
+
+
+@contextmanager
+def _seeded(image: torch.Tensor, device: torch.device) -> Iterator[None]:
+    pixels = image.cpu().contiguous().flatten().view(torch.uint8).numpy()
+    seed = int.from_bytes(hashlib.sha256(pixels.data).digest()[:4])
+    gpus = range(torch.cuda.device_count() if device.type == "cuda" else 0)
+    with _GENERATORS, torch.random.fork_rng(gpus):
+        states = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+
+def _are_alike(first: Draft, second: Draft) -> bool:
+    """Up to the last digits, in which a GPU's sums differ with the order of its threads."""
+    texts = [(one.text, one.samples, *one.features) for one in (first, second)]
+    numbers = [np.array([one.likelihood, one.score, *one.features.values()], dtype=float) for one in (first, second)]
+    return texts[0] == texts[1] and np.allclose(numbers[0], numbers[1], rtol=1e-4, atol=1e-6, equal_nan=True)
+
+
+class NoClassifier(Model):
+    """Stands where the classifier would. It selects and reads the drafter's cases, and finds nothing in them."""
+
+    def __init__(self, drafter: BundleDrafter) -> None:
+        self.drafter = drafter
+        self.root, self.name, self.version = drafter.root, drafter.name, drafter.version
+        self.settings, self.notice, self.fingerprint = drafter.settings, drafter.settings.notice, drafter.fingerprint
+        self.selection, self.input, self.preparation = drafter.selection, drafter.input, drafter.preparation
+        self.classes, self.has_logits, self.has_masks = ("score",), False, False
+        self.device, self.outliers = torch.device("cpu"), None
+
+    def run(
+        self, batch: torch.Tensor, network: torch.nn.Module | None = None, *, features: bool = False
+    ) -> BatchOutput:
+        """Zeros, which tell only that the cases could be read. A draft's score comes later, from the gate."""
+        zeros = torch.zeros(len(batch), 1)
+        return BatchOutput(zeros, zeros)

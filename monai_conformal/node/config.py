@@ -161,7 +161,7 @@ def _checked_database(secret: SecretStr) -> SecretStr:
 
 
 class ModelEntry(Settings):
-    bundle: Annotated[str, Field(min_length=1)]
+    bundle: Annotated[str, Field(min_length=1)] | None = None
     name: Annotated[str, Field(min_length=1)] | None = None
     calibration: Path | None = None
     select: Selection | None = None
@@ -172,6 +172,8 @@ class ModelEntry(Settings):
     def _check_pair(self) -> Self:
         if (self.drafter is None) != (self.gate is None):
             raise ValueError("a drafter and its gate go together. Give both or neither")
+        if not (self.bundle or self.drafter):
+            raise ValueError("give a bundle, a drafter with its gate, or both")
         return self
 
 
@@ -212,7 +214,10 @@ def read_config(path: Path | None) -> NodeConfig:
 
     def located(entry: ModelEntry) -> ModelEntry:
         drafter = entry.drafter if entry.drafter in (None, "top_class") else bundle(entry.drafter or "")
-        paths = {"bundle": bundle(entry.bundle), "calibration": entry.calibration and beside(entry.calibration)}
+        paths = {
+            "bundle": entry.bundle and bundle(entry.bundle),
+            "calibration": entry.calibration and beside(entry.calibration),
+        }
         return entry.model_copy(update=paths | {"drafter": drafter, "gate": entry.gate and bundle(entry.gate)})
 
     return config.model_copy(update={"storage": beside(config.storage), "models": tuple(map(located, config.models))})

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from monai_conformal.calibration.scope import SCOPE_COLUMNS
 from monai_conformal.dicom.cases import NO_LABEL, FileTally, gather_cases
 from monai_conformal.dicom.header import find_files
 from monai_conformal.errors import InputError, listed
 from monai_conformal.gate.drafts import VERDICTS, Draft, write_drafts
 from monai_conformal.gate.policy import as_gate_policy
-from monai_conformal.pipeline.drafts import TOP_CLASS, Drafted, StudyDrafter, TopClass, with_writing_of
+from monai_conformal.pipeline.drafts import TOP_CLASS, Drafted, StudyDrafter, TopClass, open_reader, with_writing_of
 from monai_conformal.pipeline.folder import StudyFolder
 from monai_conformal.pipeline.infer.score_table import check_table_out
 from monai_conformal.pipeline.labels import LabelTable
-from monai_conformal.pipeline.study import open_model
 from monai_conformal.progress import Progress, quietly
 from monai_conformal.tables.names import comparable
 from monai_conformal.tables.table import header_key
@@ -25,7 +25,7 @@ _USUAL_ATTRIBUTES = ("sex", "age", "ethnicity", "view")
 
 def draft_folder(
     folder: Path,
-    bundle: str | Path,
+    bundle: str | Path | None,
     drafter: str,
     out: Path,
     *,
@@ -43,7 +43,7 @@ def draft_folder(
     named = (*_USUAL_ATTRIBUTES, *(as_gate_policy(policy).attributes if policy else ()))
     check_table_out(out)
     files = find_files(folder)
-    model, fitted = open_model(bundle, calibration, device)
+    model, fitted = open_reader(bundle, calibration, drafter, device=device)
     write = StudyDrafter(drafter, model, fitted, {header_key(name): name for name in named}.values(), device)
     plain = write.writer if isinstance(write.writer, TopClass) else None
     if table and plain:
@@ -62,8 +62,12 @@ def draft_folder(
     if left_out:
         studies.tally.skipped[NO_LABEL] = sum(left_out.values())
     drafts = []
-    for report in studies.reports(fitted, left_out):
+    for report, outcome in studies.outcomes(fitted, left_out):
         drafted = write(report)
+        if not bundle:  # the gate then keeps the scope, as a classifier's calibration would
+            traits = next(iter(outcome.attributes.values()))
+            told = {**drafted.draft.attributes, **{name: traits[name] for name in SCOPE_COLUMNS if name in traits}}
+            drafted = replace(drafted, draft=replace(drafted.draft, attributes=told))
         if drafted.error:
             studies.tally.fail(InputError(f"{report.images[0].file}: {drafted.error}"))
         row = rows.get(report.study_uid)

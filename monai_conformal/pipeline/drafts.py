@@ -7,28 +7,32 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from math import nan
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
+from typing import TypedDict
 
+import torch
 from pydantic import JsonValue
 
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.calibration.decision import Decision
+from monai_conformal.calibration.drift import drift_references
+from monai_conformal.calibration.scope import Scope
 from monai_conformal.dicom.attributes import is_header_attribute, read_attributes
-from monai_conformal.dicom.selection import NOUNS, shared_attributes
+from monai_conformal.dicom.selection import NOUNS, Selection, shared_attributes
 from monai_conformal.errors import InputError, kind_and_place, listed
 from monai_conformal.fingerprints import same_model, without_code
 from monai_conformal.gate.drafts import Draft, Inputs
-from monai_conformal.gate.gate import Gate
+from monai_conformal.gate.gate import Gate, scores_of
 from monai_conformal.gate.release import OUTDATED, Release, ReleaseRecord, apply_gate, promise, withheld
 from monai_conformal.models.bundle import bundle_gate
+from monai_conformal.models.drafter import BundleDrafter, NoClassifier
 from monai_conformal.models.model import Model
 from monai_conformal.notes import Note
+from monai_conformal.pipeline.study import input_rules, open_model
 from monai_conformal.reports.report import Report, ReportedDraft
 from monai_conformal.tasks.base import AnyTask
+from monai_conformal.tasks.drafting import Drafting, DraftingPolicy
+from monai_conformal.tasks.records import Thresholds
 from monai_conformal.transforms.data import NO_MASK_DRAFTS, NO_REGRESSION_DRAFTS
-
-if TYPE_CHECKING:
-    from monai_conformal.models.drafter import BundleDrafter
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +64,11 @@ def _check_draftable(calibration: Calibration) -> None:
         raise InputError(NO_MASK_DRAFTS)
     if not calibration.policy.has_logits:
         raise InputError(NO_REGRESSION_DRAFTS)
+
+
+def _findings_by(calibration: Calibration) -> str:
+    """How a draft and its gate name the calibration that decided the findings."""
+    return calibration.id if calibration.policy.has_outputs else ""
 
 
 class TopClass:
@@ -130,12 +139,12 @@ class StudyDrafter:
                 "ethnicity, view, or a DICOM keyword or tag."
             )
         self.writer: TopClass | BundleDrafter
-        if drafter == TOP_CLASS:
+        if isinstance(model, NoClassifier):
+            self.writer = model.drafter
+        elif drafter == TOP_CLASS:
             self.writer = TopClass(model.fingerprint, calibration)
         else:
-            from monai_conformal.models import drafter as bundled  # transformers is slow to import
-
-            self.writer = bundled.BundleDrafter(drafter, device)
+            self.writer = BundleDrafter(drafter, device)
             if (self.writer.input.kind, self.writer.input.views) != (model.input.kind, model.input.views):
                 raise InputError(
                     f"The drafter {drafter} and the model {model.name} read different cases. Give a drafter with the "
@@ -154,7 +163,7 @@ class StudyDrafter:
             attributes={name: told[name] for name in self.attributes},
             findings=dict(report.decision.findings),
             confidence=report.decision.confidence,
-            calibration=report.calibration.id,
+            calibration=_findings_by(report.calibration),
         )
         if blank.confidence == "non_diagnostic":
             return Drafted(blank, Note("non_diagnostic"))
@@ -234,6 +243,16 @@ class GatedDrafter:
         except Exception as error:  # the findings must still go out
             return self.release([replace(drafted.failed(error), obstacle=Note("gate_failed"))])[0]
 
+    def score(self, drafted: Drafted) -> float:
+        """What the gate compares with its threshold, or NaN for an ineligible draft."""
+        if drafted.obstacle:
+            return nan
+        try:
+            examined = self.gate.examiner()([drafted.draft]).within(self.gate.ranges)
+        except Exception:  # the draft is withheld for the same fault
+            return nan
+        return float(scores_of(self.gate.predictor, examined.features)[0]) if examined.eligible[0] else nan
+
     def _gated(self, drafted: Drafted, release: Release) -> Gated:
         writer = self.drafter.writer
         shown = ReportedDraft(writer.name, writer.fingerprint, self.gate.id, notes=release.notes)
@@ -253,6 +272,51 @@ def open_gate(drafter: str | None, gate: Path | str | None) -> Gate | None:
     return Gate.load(gate if Path(gate).is_file() else bundle_gate(gate) or gate)
 
 
+def open_reader(
+    bundle: str | Path | None,
+    calibration: Calibration | Path | None,
+    drafter: str | None,
+    gate: Gate | None = None,
+    device: str | None = None,
+    select: Selection | None = None,
+) -> tuple[Model, Calibration]:
+    """The model that reads the studies, with its calibration. Without a bundle, the drafter and its gate stand in."""
+    if bundle:
+        return open_model(bundle, calibration, device, select)
+    if not drafter or drafter == TOP_CLASS or calibration:
+        needs = "A calibration" if calibration else TOP_CLASS if drafter else "Without a drafter, a report"
+        raise InputError(f"{needs} needs a model. Name its bundle.")
+    model = NoClassifier(BundleDrafter(drafter, device))
+    model.selection = model.selection.narrowed(select)
+    fitted = _calibration_of(gate, model.fingerprint)
+    if gate and not gate.inputs.calibration and input_rules(model).lacking_scope(fitted):
+        raise InputError(f"The gate does not record what kind of images it saw, so any would be drafted. {_AGAIN}")
+    return model, fitted
+
+
+def _calibration_of(gate: Gate | None, fingerprint: str) -> Calibration:
+    """What a gate knows of its cases: their scope, and their scores for the drift watch."""
+    task = Drafting(DraftingPolicy(task="drafting", alpha=0.5), (), has_label=False)
+    scores = [score for own in (gate.groups if gate else ()) for score in (*own.bad_scores, *(own.good_scores or ()))]
+    evidence, count = torch.tensor(scores, dtype=torch.float64)[:, None], len(scores)
+    references = drift_references(task, evidence, task.truth([None] * count, str), torch.arange(count))
+    everyone = Thresholds(group={}, cases=max(count, 1), findings={}, **references)
+    return Calibration(
+        format="calibration",
+        format_version=2,
+        policy=task.policy,
+        classes=(),
+        model=fingerprint,
+        **task.tuning._asdict(),
+        scope=(gate and gate.scope) or Scope(),
+        has_label=False,
+        rows=gate.rows if gate else 0,
+        tuning_cases=0,
+        pooled=everyone,
+        groups=(everyone,),
+    )
+
+
 def open_drafter(
     drafter: str, gate: Gate, model: Model, calibration: Calibration, device: str | None = None
 ) -> GatedDrafter:
@@ -260,10 +324,11 @@ def open_drafter(
     _check_draftable(calibration)
     if not gate.inputs.drafter:
         raise InputError(f"The gate names no drafter, so nothing shows that it fits {drafter}. {_AGAIN}")
-    if gate.inputs.calibration != calibration.id:
+    if gate.inputs.calibration != (decider := _findings_by(calibration)):
+        now = f"{model.name} is decided by {decider}" if decider else "no classifier's bundle is named"
         known = f"the calibration {gate.inputs.calibration}" if gate.inputs.calibration else "no calibration"
         raise InputError(
-            f"The gate was made with the findings of {known}, but {model.name} is decided by {calibration.id}. Its "
+            f"The gate was made with the findings of {known}, but {now}. Its "
             f"bound holds only with the findings that it was made with. {_AGAIN}"
         )
     study_drafter = StudyDrafter(drafter, model, calibration, gate.policy.attributes, device)

@@ -13,10 +13,10 @@ from monai_conformal.dicom.cases import FileTally, gather_cases
 from monai_conformal.dicom.header import find_files, peek_header, text_of
 from monai_conformal.errors import InputError
 from monai_conformal.models.model import Model
-from monai_conformal.pipeline.drafts import Gated, GatedDrafter, open_drafter, open_gate
+from monai_conformal.pipeline.drafts import Gated, GatedDrafter, open_drafter, open_gate, open_reader
 from monai_conformal.pipeline.headerless_reports import headerless_masks, report_files
 from monai_conformal.pipeline.staging import is_report, replace_reports, staging
-from monai_conformal.pipeline.study import open_model, report_study
+from monai_conformal.pipeline.study import StudyOutcome, report_study
 from monai_conformal.progress import Progress, quietly
 from monai_conformal.reports.formats import case_files, report_paths, write_report
 from monai_conformal.reports.formats.sr_reader import cited_instances
@@ -41,7 +41,12 @@ class StudyFolder:
         self._patients = {file: text_of(peek_header(file), "PatientID") for file in self.strays}
         self._studies_in = Counter(each for own in self.studies.values() for each in {file.parent for file in own})
 
-    def reports(self, calibration: Calibration, left_out: Container[str] = ()) -> Iterator[Report]:
+    def reports(self, calibration: Calibration) -> Iterator[Report]:
+        return (report for report, _ in self.outcomes(calibration))
+
+    def outcomes(
+        self, calibration: Calibration, left_out: Container[str] = ()
+    ) -> Iterator[tuple[Report, StudyOutcome]]:
         tally, strays = self.tally, self.strays
         studies = [files for uid, files in self.studies.items() if uid not in left_out]
         for study in self.progress(studies, "Reporting studies", len(studies)):
@@ -52,7 +57,7 @@ class StudyFolder:
             tally.skipped += outcome.skipped
             tally.unreadable += [error for error in outcome.unreadable if str(error) not in named]
             if outcome.report and outcome.has_result:
-                yield outcome.report
+                yield outcome.report, outcome
 
     def _strays_of(self, study: Sequence[Path]) -> list[Path]:
         """The files without a study UID that may be this study's: the patient's, and those that lie beside it.
@@ -68,7 +73,7 @@ class StudyFolder:
 
 def report_folder(
     folder: Path,
-    bundle: str | Path,
+    bundle: str | Path | None,
     out: Path,
     calibration: Calibration | Path | None = None,
     device: str | None = None,
@@ -85,14 +90,14 @@ def report_folder(
         raise InputError(f"{out} is a file. Give a folder for the reports.")
     fitted_gate = open_gate(drafter, gate)
     files = find_files(folder)
-    if not drafter and (of_files := headerless_masks(files, bundle, calibration)):
+    if bundle and not drafter and (of_files := headerless_masks(files, bundle, calibration)):
         return report_files(folder, files, bundle, of_files, out, attributes, device, progress)
     if attributes:
         raise InputError(
             f"{attributes}: a table stands in for headers only where a segmentation is given a folder without DICOM. "
             "Leave it out."
         )
-    model, fitted = open_model(bundle, calibration, device)
+    model, fitted = open_reader(bundle, calibration, drafter, fitted_gate, device)
     gated = open_drafter(drafter, fitted_gate, model, fitted, device) if drafter and fitted_gate else None
     studies = StudyFolder(folder, files, model, progress)
     reports, tally = studies.reports(fitted), studies.tally

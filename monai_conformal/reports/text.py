@@ -84,13 +84,18 @@ class ReportText:
     caveats: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
+    def has_confidence(self) -> bool:
+        """Without a classifier there is no answer to be confident of, though a study may be non-diagnostic."""
+        return bool(self.findings or self.set_heading) or self.confidence == CONFIDENCE_WORDS["non_diagnostic"]
+
+    @property
     def summary(self) -> list[str]:
         """The result in a few sentences."""
         lines = []
         for state, titles in self.findings.items():
             lines += [f"{STATES[state]}: {'; '.join(titles)}.", " ".join(self.caveats.get(state, ()))]
         possible = self.set_heading and f"{self.set_heading}: {'; '.join(self.set_lines)}."
-        return [line for line in (*lines, possible, f"Confidence: {self.confidence}.") if line]
+        return [line for line in (*lines, possible, f"Confidence: {self.confidence}." * self.has_confidence) if line]
 
     def text_record(self, status: str) -> TextRecord:
         return {
@@ -154,7 +159,8 @@ def word(
         for note, images in _by_images((decision.notes for decision in decisions), nouns).items()
     ]
     several = [Note("several_cases", count=count, noun=nouns[0], nouns=nouns[1])] if count > 1 else []
-    made = _by_images(([(group_name(each.group), *promises(calibration, each, nouns))] for each in decisions), nouns)
+    decided = decisions if calibration.policy.has_outputs else ()
+    made = _by_images(([(group_name(each.group), *promises(calibration, each, nouns))] for each in decided), nouns)
     heading, lines = (seen.heading, seen.lines) if count == 1 else _of_several(calibration, seen, decisions, nouns[0])
     return ReportText(
         findings={state: each for state, each in titles.items() if each},
@@ -166,7 +172,7 @@ def word(
             GroupPromise(f"Group: {group} ({images})" if images else f"Group: {group}", tuple(sentences))
             for (group, *sentences), images in made.items()
         ),
-        condition=Note("condition") if any(decision.basis == "group" for decision in decisions) else "",
+        condition=Note("condition") if any(decision.basis == "group" for decision in decided) else "",
         caveats=caveats(calibration, seen.findings, decisions, nouns),
     )
 

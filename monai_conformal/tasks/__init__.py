@@ -8,6 +8,7 @@ from typing import Any
 from monai_conformal.settings import as_word, load_yaml, validated
 from monai_conformal.tasks.base import AnyTask
 from monai_conformal.tasks.classification import Multiclass, Multilabel, Ordinal
+from monai_conformal.tasks.drafting import Drafting
 from monai_conformal.tasks.policy import Policy
 from monai_conformal.tasks.regression import Regression
 from monai_conformal.tasks.segmentation import Segmentation
@@ -18,6 +19,7 @@ TASKS: dict[str, type[AnyTask]] = {
     "multilabel": Multilabel,
     "regression": Regression,
     "segmentation": Segmentation,
+    "drafting": Drafting,
 }
 
 

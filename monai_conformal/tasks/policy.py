@@ -130,6 +130,11 @@ class Policy(Settings):
         return ()
 
     @property
+    def has_outputs(self) -> bool:
+        """Whether there is a model to decide on. A drafter may run without one."""
+        return True
+
+    @property
     def has_logits(self) -> bool:
         """Whether the model scores classes. If not, its outputs are quantities, which are taken as they are."""
         return True

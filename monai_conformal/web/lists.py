@@ -17,7 +17,17 @@ from monai_conformal.web.site import Before, Form, Visit, Visitor, field
 routes = APIRouter()
 
 _Days = Annotated[int, Query(ge=1, le=366)]
-_TRIAGE = ("ruled_in", "missed", "no_result", "in_alarm", "undetermined", "measured", "verified", "ruled_out")
+_TRIAGE = (
+    "ruled_in",
+    "missed",
+    "no_result",
+    "in_alarm",
+    "undetermined",
+    "measured",
+    "drafted",
+    "verified",
+    "ruled_out",
+)
 _REVIEW = ("drafts", "labels")
 _BESIDE_OTHERS = 15
 

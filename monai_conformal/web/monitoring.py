@@ -91,6 +91,7 @@ def coverage(
         if loss.finding in (None, finding) and loss.structure in (None, structure)
     ]
     values = {"figures": figures, "finding": finding, "columns": columns, "step": step, "periods": _PERIODS}
+    values["calibration_of"] = visit.site.queries.calibration
     return page(visit, "coverage", monitors=status, structure=structure, rate=rate, rate_axis=rate_axis, **values)
 
 
@@ -126,4 +127,5 @@ def recalibrate(visit: Visitor, form: Form) -> Response:
 
 def _calibrations(visit: Visit, status: int = 200, problem: str = "") -> Response:
     known = partial(list_calibrations, visit.site.ledger.engine)
-    return page(visit, "calibrations", status, problem=problem, calibrations_of=known, lines_of=comparison_lines)
+    values = {"calibrations_of": known, "calibration_of": visit.site.queries.calibration, "lines_of": comparison_lines}
+    return page(visit, "calibrations", status, problem=problem, **values)

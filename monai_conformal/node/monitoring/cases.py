@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Connection, Engine, Table, select
 
 from monai_conformal.node.monitoring.rates import StoredDecision, contribution, tallied_groups
 from monai_conformal.node.monitoring.state import Monitor
-from monai_conformal.node.store.calibrations import read_calibration
+from monai_conformal.node.store.calibrations import read_calibration, read_outline
 from monai_conformal.node.store.ledger import Revision
 from monai_conformal.node.store.schema import DAY, cases, monitors, read_rows, studies, tallies, visits
 from monai_conformal.node.store.worklist import check_labels
@@ -200,7 +200,8 @@ def record_cases(engine: Engine, monitor: int, revision: Revision, scored: Seque
                 first = not has_first and new.logits is not None and first_study is not False
                 first = first and _is_new(writer, same_patient) and _is_new(writer, cases.c.uid == new.uid)
             has_first = has_first or first
-            sample = (old and old.sample) or ("drawn" if study.drawn else "")
+            takes_labels = read_outline(writer.connection, new.calibration).has_outputs
+            sample = (old and old.sample) or ("drawn" if study.drawn and takes_labels else "")
             case = _scored_again(old, new) if old else replace(new, monitor=monitor, study=study.id, time=time.time())
             case = replace(case, patient=patient, person=person, first=first, first_study=first_study)
             writer.save(old, replace(case, standing=True, sample=sample))

@@ -24,6 +24,7 @@ from monai_conformal.node.store.schema import cases, read_rows, studies
 from monai_conformal.node.store.worklist import HAS_TRUTH
 from monai_conformal.pipeline.labels import MASK, from_folder
 from monai_conformal.tables.table import Table, naming, read_table, write_table
+from monai_conformal.tasks.drafting import ONLY_A_GATE
 from monai_conformal.tasks.truth import NO_ANSWER, answer_columns, is_answer_column
 
 Period = tuple[float, float]
@@ -39,10 +40,17 @@ class Imported:
     counted: int  # how many more cases count now
 
 
+def _taking_labels(engine: Engine, monitor: Monitor) -> Calibration:
+    calibration = load_calibration(engine, monitor)
+    if not calibration.policy.has_outputs:
+        raise InputError(ONLY_A_GATE)
+    return calibration
+
+
 def export_wanted(engine: Engine, model: str | None, out: Path, complete: Period | None = None) -> int:
     """Write the drawn cases that wait, or all that a complete import of a period needs. Returns their number."""
     monitor = find_monitor(engine, model)
-    calibration, which = load_calibration(engine, monitor), is_waiting(monitor)
+    calibration, which = _taking_labels(engine, monitor), is_waiting(monitor)
     if complete:
         which = _in_period(monitor, complete) & ~HAS_TRUTH
     wanted = wanted_cases(engine, monitor, which)
@@ -74,7 +82,7 @@ def import_labels(
 ) -> Imported:
     """Nothing is written unless the whole table is sound. An empty cell changes nothing. Masks need a `reducer`."""
     table, monitor = read_table(path), find_monitor(engine, model)
-    calibration = load_calibration(engine, monitor)
+    calibration = _taking_labels(engine, monitor)
     task, columns = calibration.task, (_label_column(calibration), "reference", "aligned")
     if not (any(map(table.has, columns)) or any(map(is_answer_column, table.columns))):
         wanted = listed([*columns, *(f"label_{name}" for name in calibration.findings)], 8)

@@ -16,6 +16,7 @@ from monai_conformal.node.store.calibrations import read_calibration
 from monai_conformal.node.store.schema import cases, monitors, read_rows, studies
 from monai_conformal.tables.table import refuse_thousands
 from monai_conformal.tasks.base import AnyTask
+from monai_conformal.tasks.drafting import ONLY_A_GATE
 
 if TYPE_CHECKING:
     from monai_conformal.tasks.records import Measurand
@@ -61,6 +62,8 @@ def record_label(
         raise InputError(f"Study {study} has no case that {model} scored, so there is nothing to label.")
     with writing_cases(engine, monitor.id) as writer:
         calibration = read_calibration(writer.connection, writer.monitor.calibration)
+        if not calibration.policy.has_outputs:
+            raise InputError(ONLY_A_GATE)
         if strangers := sorted((answers or {}).keys() - calibration.task.policy_findings.keys()):
             raise InputError(f"This model has no finding {strangers[0]!r:.80}. Answer for its own.")
         label = None if label is None else _checked_label(label, calibration)

@@ -41,6 +41,7 @@ from monai_conformal.node.store.schema import actions, alarms, cases, read_rows,
 from monai_conformal.pipeline.drafts import TopClass
 from monai_conformal.tables.groups import group_name
 from monai_conformal.tables.names import comparable
+from monai_conformal.tasks.drafting import ONLY_A_GATE
 from monai_conformal.tasks.records import MISSED_VOXELS, NPV, PPV, SIZE_COVERAGE, WRONGLY_ACCEPTED, Loss, Tuning
 
 # A patient's key fixes their part for good, so no calibration or gate is ever fitted on those who compare.
@@ -61,6 +62,8 @@ def propose(engine: Engine, model: str | None, user: str, since: float = 0) -> s
     with engine.connect() as connection:
         start = newest(connection, monitor)
     old = load_calibration(engine, monitor)
+    if not old.policy.has_outputs:
+        raise InputError(ONLY_A_GATE)
     rows = [case for case in _eligible(engine, monitor, old, start) if case.time >= since]
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
         warnings.filterwarnings("ignore", module=r"pydicom\.")  # another thread's, which may quote a patient

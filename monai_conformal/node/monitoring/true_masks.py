@@ -122,6 +122,8 @@ class MaskReducer:
         from monai_conformal.models.model import Model
 
         for entry in () if monitor.model in self.models else self.config.models:
+            if not entry.bundle:
+                continue
             root = find_bundle(entry.bundle)
             if (entry.name or read_metadata(root).name or root.name) == monitor.model:
                 self.models[monitor.model] = Model(root, None, calibration.policy, calibration.classes)

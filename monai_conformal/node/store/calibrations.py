@@ -24,6 +24,7 @@ class Outline(NamedTuple):
     unlabelled: tuple[str, ...] = ()
     predictive: frozenset[str] = frozenset()  # the findings with a `ppv` or an `npv`
     accepts: bool = False  # whether it has a gate for masks
+    has_outputs: bool = True  # false for a drafter without a classifier
 
     def calibrated(self, states: Mapping[str, str]) -> dict[str, str]:
         return {name: state for name, state in states.items() if name not in self.unlabelled}
@@ -48,7 +49,9 @@ def read_outline(connection: Connection, name: str) -> Outline:
         findings = stored["policy"].get("findings", {})
         predictive = frozenset(key for key, one in findings.items() if one.get("ppv") or one.get("npv"))
         labelled = stored.get("has_label", True), tuple(stored.get("unlabelled", ()))
-        _outlines[name] = Outline(*labelled, predictive, bool(stored["policy"].get("accept")))
+        _outlines[name] = Outline(
+            *labelled, predictive, bool(stored["policy"].get("accept")), stored["policy"]["task"] != "drafting"
+        )
     return _outlines.get(name, Outline())
 
 

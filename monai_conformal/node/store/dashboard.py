@@ -214,8 +214,9 @@ def _belongs(name: str, scopes: Sequence[AlarmScope]) -> ColumnElement[bool]:
     # The concatenation keeps the database off the index by state, which nearly all studies would match.
     settled = (studies.c.state.concat("") == "done") & ~_HAS_FAILED & ~_ANOTHER_MODEL_DIFFERS
     return {
-        "in_alarm": worklist.c.triage.in_(["ruled_out", "measured"]) & in_alarm,
+        "in_alarm": worklist.c.triage.in_(["ruled_out", "measured", "drafted"]) & in_alarm,
         "measured": measured & ~in_alarm,
+        "drafted": (worklist.c.triage == "drafted") & ~in_alarm,
         "ruled_out": cleared & settled & ~in_alarm,
         "drafts": (worklist.c.awaits == "draft") & ~_BLIND,
         "labels": (worklist.c.awaits == "label") & _CASE.where(~HAS_TRUTH) & ~_BLIND,

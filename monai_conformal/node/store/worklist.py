@@ -64,6 +64,8 @@ def _triage(record: "ReportRecord", outline: Outline) -> str:
         return "verified"
     if record.get("confidence") == "non_diagnostic":
         return "no_result"
+    if not outline.has_outputs:
+        return "drafted" if (record.get("draft") or {}).get("released") else "no_result"
     if not states and is_bounded(record):
         return "measured"
     return "ruled_out" if states == {"ruled_out"} else "undetermined"
@@ -72,6 +74,8 @@ def _triage(record: "ReportRecord", outline: Outline) -> str:
 def _awaits(record: "ReportRecord", outline: Outline) -> str:
     if (draft := record.get("draft")) and not draft["released"]:
         return "draft"
+    if not outline.has_outputs:
+        return ""
     states = outline.calibrated(record.get("findings", {})).values()
     is_open = "undetermined" in states or record.get("confidence") == "non_diagnostic"
     is_open |= outline.accepts and any(one["size"] != 0 and not one["accepted"] for one in structures_in(record))

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from pydicom import Dataset
 from sqlalchemy import Engine
 
@@ -29,8 +30,8 @@ from monai_conformal.node.store.completeness import Due
 from monai_conformal.node.store.ledger import KeptDraft, KeptReport, Revision
 from monai_conformal.node.work.reporter import ScoredStudy
 from monai_conformal.notes import Note
-from monai_conformal.pipeline.drafts import Gated, GatedDrafter, TopClass, open_drafter, open_gate
-from monai_conformal.pipeline.study import open_model, report_study
+from monai_conformal.pipeline.drafts import Gated, GatedDrafter, TopClass, open_drafter, open_gate, open_reader
+from monai_conformal.pipeline.study import report_study
 from monai_conformal.reports.formats import write_report
 from monai_conformal.reports.report import Report, ReportedImage, ReportRecord
 from monai_conformal.reports.revisions import withdrawal
@@ -151,8 +152,13 @@ class NodeScorer:
             )
         gated = self._gated(self.drafter, outcome.report, unrevised)
         reason = "; ".join(filter(None, [reason, gated.drafted.error]))
-        draft = lasting_draft(self.drafter.drafter, outcome.report, gated.drafted)
-        cases = new_cases(outcome.report, outcome.evidence, model.classes, draft)
+        evidence, draft = outcome.evidence, None
+        if self.calibration.policy.has_outputs:
+            draft = lasting_draft(self.drafter.drafter, outcome.report, gated.drafted)
+        else:  # the drift watch has only the draft to go by
+            score = torch.tensor([self.drafter.score(gated.drafted)], dtype=torch.float64)
+            evidence = tuple(replace(one, logits=score) for one in evidence)
+        cases = new_cases(outcome.report, evidence, model.classes, draft)
         return _reported(gated.onto(outcome.report), cast(KeptDraft, gated.record()), reason, cases)
 
     def _gated(self, drafter: GatedDrafter, report: Report, unrevised: list[Decision]) -> Gated:
@@ -184,7 +190,7 @@ def open_scorers(entries: Iterable[ModelEntry]) -> dict[str, NodeScorer]:
                 f"{entry.gate} is in batch mode, and the node has no batches. Calibrate the gate with mode: stream "
                 "and confidence: on_average."
             )
-        model, calibration = open_model(entry.bundle, entry.calibration, select=entry.select)
+        model, calibration = open_reader(entry.bundle, entry.calibration, entry.drafter, gate, select=entry.select)
         if (name := entry.name or model.name) in scorers:
             raise InputError(f"Two entries under models are both called {name!r}. Give each a name of its own.")
         drafter = open_drafter(entry.drafter, gate, model, calibration) if entry.drafter and gate else None

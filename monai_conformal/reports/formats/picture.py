@@ -87,8 +87,9 @@ def draw_report(report: Report) -> Image.Image:
     head += [_text(line, 18, _FULL, _AMBER) for line in (wording.notice, wording.replacement) if line]
     draft = [_draft(report.draft)] if report.draft else []
     if verified := report.verification:
-        unverified = _text("THE MODEL'S FINDINGS, NOT VERIFIED", 18, _FULL, _GREY)
-        body = _stacked([_quoted("VERIFIED TEXT", verified.text, verified.origin), unverified, body], 14)
+        heading = _text("THE MODEL'S FINDINGS, NOT VERIFIED", 18, _FULL, _GREY)
+        unverified = [heading] if report.calibration.policy.has_outputs else []
+        body = _stacked([_quoted("VERIFIED TEXT", verified.text, verified.origin), *unverified, body], 14)
     return _stacked([_stacked(head, 2), body, *draft, _stacked(list(_small_print(report)), 6)], 18, _MARGIN)
 
 
@@ -100,7 +101,8 @@ def _result(report: Report) -> Iterator[Image.Image]:
         yield _card(state, STATES[state].upper(), titles, wording.caveats.get(state, ()))
     if wording.set_heading:
         yield _section(wording.set_heading, _set_lines(report))
-    yield _section("Confidence", [_text(wording.confidence, 24, _SIDE)])
+    if wording.has_confidence:
+        yield _section("Confidence", [_text(wording.confidence, 24, _SIDE)])
     if wording.notes:
         yield _section("Notes", [_stacked([_text(note, 18, _SIDE, _AMBER) for note in wording.notes], 8)])
 

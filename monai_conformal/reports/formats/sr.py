@@ -149,7 +149,8 @@ def _evaluations(report: Report) -> Iterator[Dataset]:
     for one in report.observations.possible:
         member = _code(codes.SET_MEMBER, code := concept(one))
         yield member if code.value == one.name else _with(member, _text(codes.NAME, one.name, _MODIFIER))
-    yield _code(codes.CONFIDENCE, codes.CONFIDENCES[report.decision.confidence])
+    if wording.has_confidence:
+        yield _code(codes.CONFIDENCE, codes.CONFIDENCES[report.decision.confidence])
 
 
 def _verified(verification: Verification) -> Iterator[Dataset]:

@@ -102,6 +102,7 @@ def read_sr(dataset: Dataset) -> SrContent:
         quantities = (one for one in _children(measurements, codes.MEASUREMENT_GROUP) if not _structure(one))
         estimate, interval, unit = next(filter(None, map(_measurement, quantities)), (None, None, None))
         earlier = listed_instances(dataset, "PredecessorDocumentsSequence")
+        stated = _children(evaluations, codes.CONFIDENCE)  # a drafter without a classifier has none
         return {
             "study_uid": str(dataset.StudyInstanceUID),
             "set": [_class_name(member) for member in _children(evaluations, codes.SET_MEMBER)],
@@ -111,7 +112,7 @@ def read_sr(dataset: Dataset) -> SrContent:
             "structures": next(iter(structures.values()), {}) if cases == 1 else {},
             "structures_by_seg": structures,
             "findings": findings,
-            "confidence": _decoded(_children(evaluations, codes.CONFIDENCE)[0], codes.CONFIDENCES),
+            "confidence": _decoded(stated[0], codes.CONFIDENCES) if stated else "uncertain",
             "group": groups[0] if groups.count(groups[0]) == len(groups) else None,
             "groups": groups,
             "images": images,
