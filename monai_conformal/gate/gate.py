@@ -32,7 +32,7 @@ from monai_conformal.stored import Stored, StoredFile, in_lines
 from monai_conformal.tables.frames import TableSource
 from monai_conformal.tables.groups import Group, as_columns, check_group_count, group_key, group_name
 from monai_conformal.tables.names import as_text
-from monai_conformal.tables.table import naming
+from monai_conformal.tables.table import header_key, naming
 
 Rows = NDArray[np.int64]
 
@@ -346,5 +346,5 @@ def calibrate_gate(
 
 
 def _scope_of(drafts: Sequence[Draft]) -> Scope | None:
-    told = [draft.attributes for draft in drafts if draft.text and MODALITY in draft.attributes]
+    told = [draft.attributes for draft in drafts if draft.text and MODALITY in map(header_key, draft.attributes)]
     return Scope.of(as_columns(told), len(told)) if told else None

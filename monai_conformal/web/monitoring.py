@@ -91,8 +91,8 @@ def coverage(
         if loss.finding in (None, finding) and loss.structure in (None, structure)
     ]
     values = {"figures": figures, "finding": finding, "columns": columns, "step": step, "periods": _PERIODS}
-    values["calibration_of"] = visit.site.queries.calibration
-    return page(visit, "coverage", monitors=status, structure=structure, rate=rate, rate_axis=rate_axis, **values)
+    functions = {"rate": rate, "rate_axis": rate_axis, "calibration_of": visit.site.queries.calibration}
+    return page(visit, "coverage", 200, monitors=status, structure=structure, **values, **functions)
 
 
 @routes.get("/alarms")

@@ -241,5 +241,3 @@ def test_the_node_and_its_dashboard_work_without_a_classifier(home, tmp_path):
         assert row.record["draft"]["notes"] == [Note("drafts_suspended")]
         assert {jane.get(page).status_code for page in pages} == {200}
         assert f"/studies/{released}" in jane.get("/?only=in_alarm").text
-        for page in ("/", "/alarms", "/coverage", "/calibrations", f"/studies/{released}"):
-            Path("/tmp/wr/page" + page.replace("/", "_") + ".html").write_text(jane.get(page).text)

@@ -65,7 +65,7 @@ def _triage(record: "ReportRecord", outline: Outline) -> str:
     if record.get("confidence") == "non_diagnostic":
         return "no_result"
     if not outline.has_outputs:
-        return "drafted" if (record.get("draft") or {}).get("released") else "no_result"
+        return "drafted" if (draft := record.get("draft")) and draft["released"] else "no_result"
     if not states and is_bounded(record):
         return "measured"
     return "ruled_out" if states == {"ruled_out"} else "undetermined"
