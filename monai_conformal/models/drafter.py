@@ -59,7 +59,9 @@ class BundleDrafter:
         metadata = read_metadata(root)
         self.settings = settings = settings_of(metadata, None)
         if len(settings.classes) > 1 or settings.task:
-            raise InputError(f"{root} names classes or a task, so it is no drafter. Give a bundle whose network returns `draft`.")
+            raise InputError(
+                f"{root} names classes or a task, so it is no drafter. Give a bundle whose network returns `draft`."
+            )
         self.name, self.version = metadata.name or root.name, metadata.version
         self.selection, self.input = settings.selection, settings.input
         self.device = usable_device(device)
