@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
+from functools import cache
 
 from monai_conformal.calibration.cases import patients_of
 from monai_conformal.dicom.header import text_of
@@ -13,6 +14,9 @@ from monai_conformal.dicom.history import Exam, ListedStudy, modality_family
 from monai_conformal.pacs.archive import Archive, Study, find_series, find_studies
 from monai_conformal.pacs.listing import Listing, Search, UnlistedError, period
 from monai_conformal.progress import Progress
+
+_MOST_EARLIER = 20  # each costs a search, and an anonymiser's id may have thousands
+_UNKNOWN = ListedStudy("", "", (Exam(),))
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class Survey:
         self._listing = Listing(archive)
         self._search = Search(period(request.since, request.until))
         self._by_id: dict[str, list[Study]] = defaultdict(list)
+        self._exams, self._studies_of = cache(self._ask_for_exams), cache(self._ask_for_studies_of)
 
     def cohort(self) -> Cohort:
         request = self._request
@@ -105,7 +110,7 @@ class Survey:
             raise UnlistedError("it does not tell the modality of each study. Leave out --modality")
         return not wanted.isdisjoint(modalities)
 
-    def _exams(self, study: Study) -> tuple[Exam, ...]:
+    def _ask_for_exams(self, study: Study) -> tuple[Exam, ...]:
         rows, cut = find_series(self._archive, study.uid)
         exams = {Exam(text_of(row, "Modality").upper(), text_of(row, "BodyPartExamined")) for row in rows}
         if cut or not exams:
@@ -120,24 +125,31 @@ class Survey:
 
     def _history(self, own: Sequence[Study]) -> list[ListedStudy]:
         history = [ListedStudy(one.uid, one.time, tuple(map(Exam, one.modalities or [""]))) for one in own]
-        if not (patient_id := own[0].patient_id):
+        if not own[0].patient_id:
             return history
-        last = max((one.day for one in own if one.day), default=None)
-        others = self._by_id[patient_id]
-        if self._request.since or self._request.accessions:
-            try:
-                others = self._listing.studies(Search(period(None, last), patient_id=patient_id))
-            except UnlistedError:
-                return [*history, ListedStudy("", "", (Exam(),))]
+        if (others := self._studies_of(own[0].patient_id)) is None:
+            return [*history, _UNKNOWN]
+        last = max((one.day for one in own if one.day), default=date.max)
         families = {modality_family(modality) for one in own for modality in one.modalities}
-        for other in others:
-            is_later = last and other.day and other.day > last
-            if is_later or any(other.uid == one.uid or not _may_be_one_patient(one, other) for one in own):
-                continue
-            is_unlike = families and other.modalities and families.isdisjoint(map(modality_family, other.modalities))
-            exams = tuple(map(Exam, other.modalities)) if is_unlike else self._exams(other)
-            history.append(ListedStudy(other.uid, other.time, exams))
-        return history
+        earlier = [
+            other
+            for other in others
+            if (other.day or last) <= last
+            and all(other.uid != one.uid and _may_be_one_patient(one, other) for one in own)
+            and not (families and other.modalities and families.isdisjoint(map(modality_family, other.modalities)))
+        ]
+        earlier.sort(key=lambda other: other.time or "~")
+        history += [ListedStudy(other.uid, other.time, self._exams(other)) for other in earlier[:_MOST_EARLIER]]
+        return [*history, _UNKNOWN] if len(earlier) > _MOST_EARLIER else history
+
+    def _ask_for_studies_of(self, patient_id: str) -> list[Study] | None:
+        """None if the PACS may not have listed them all."""
+        if not (self._request.since or self._request.accessions):
+            return self._by_id[patient_id]
+        try:
+            return self._listing.studies(Search(patient_id=patient_id))
+        except UnlistedError:
+            return None
 
 
 def _may_be_one_patient(one: Study, other: Study) -> bool:

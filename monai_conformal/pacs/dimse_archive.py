@@ -1,7 +1,8 @@
 """C-FIND, and C-GET or C-MOVE, in the Study Root model (PS3.4 annex C)."""
 
+import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Self
 
 from pydicom import DataElement, Dataset, config, uid
@@ -56,7 +57,7 @@ class DimseArchive:
         self._peer, self._keep, self._move = peer, keep, move
         self._caller = Endpoint(title)
         self._caller.dimse_timeout = self._caller.network_timeout = PATIENCE
-        self._caller.handlers.append((evt.EVT_C_STORE, self._store))
+        self._caller.handlers += [(evt.EVT_C_STORE, self._store), (evt.EVT_DATA_SENT, _acknowledge_at_once)]
         self._open = ExitStack()
         self._association: Association | None = None
         self._classes: tuple[str, ...] = ()
@@ -135,6 +136,14 @@ class DimseArchive:
         except Exception:
             return _OUT_OF_RESOURCES
         return 0
+
+
+def _acknowledge_at_once(event: evt.Event) -> None:
+    """A PACS that uses Nagle's algorithm, as Orthanc does, would wait 40 ms within each message."""
+    transport, option = event.assoc.dul.socket, getattr(socket, "TCP_QUICKACK", None)
+    if option and transport and transport.socket:
+        with suppress(OSError):
+            transport.socket.setsockopt(socket.IPPROTO_TCP, option, 1)
 
 
 def _accepts(association: Association, service: str) -> bool:

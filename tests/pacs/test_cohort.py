@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pydicom import Dataset
 
 from monai_conformal.pacs.archive import Answer, Study
-from monai_conformal.pacs.cohort import by_patient, draw
+from monai_conformal.pacs.cohort import Request, Survey, by_patient, draw
 from monai_conformal.pacs.listing import Listing, Search, UnlistedError, period
 from monai_conformal.progress import quietly
 
@@ -120,3 +120,18 @@ def test_issuers_and_birth_dates_tell_patients_apart_and_a_missing_id_joins_nobo
     ]
     patients = sorted(" ".join(one.uid for one in own) for own in by_patient(studies).values())
     assert patients == ["a1", "a2 a3", "b1 b2", "c1", "c2", "d1", "d2"]
+
+
+@pytest.mark.filterwarnings("ignore:.*share one patient_id")
+def test_an_id_that_everyone_shares_is_no_patient_and_costs_few_searches():
+    class WithoutSeries(Capped):
+        def find(self, level, keys):
+            answer = super().find(level, keys if level == "STUDY" else {})
+            return answer if level == "STUDY" else Answer([])
+
+    archive = WithoutSeries(held(150, 300, 1440, patient="0000"))
+    survey = Survey(archive, Request(since=date(2020, 1, 1), patients=50), quietly)
+    cohort = survey.cohort()
+    assert (cohort.eligible, list(map(len, cohort.patients))) == (150, [1] * 50)
+    assert max(map(len, survey.histories(cohort))) == 22
+    assert archive.searches < 60
