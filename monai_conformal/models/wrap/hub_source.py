@@ -49,5 +49,5 @@ def preprocessing(folder: Path = _HERE) -> Compose:
     def pixel_values(image: Any) -> Any:
         return processor(Image.fromarray(np.asarray(image, np.uint8)), return_tensors="pt")["pixel_values"][0]
 
-    reader = PILReader(converter=in_colour, reverse_indexing=False)
+    reader: Any = PILReader(converter=in_colour, reverse_indexing=False)
     return Compose([LoadImaged("image", reader=reader), Lambdad("image", pixel_values, track_meta=False)])

@@ -41,7 +41,7 @@ def outputs_of(source: Source, trial: Trial, task: str | None, classes: Sequence
         return _structures(source, count, signs, tuple(classes))
     if task == REGRESSION:
         names = tuple(classes) or OUTPUTS[0]
-        if len(names) != count or sorted(names) not in map(sorted, OUTPUTS):
+        if len(names) != count or not any(set(names) == set(each) for each in OUTPUTS):
             raise InputError(
                 f"Name the regression's {count} outputs in their order with --classes: pred alone, with sigma, or "
                 "with lower and upper."

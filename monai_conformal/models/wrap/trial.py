@@ -60,7 +60,7 @@ def try_source(source: Source, folder: Path) -> Trial:
     except RandomModelError as error:
         raise _random(source, error) from None
     loading = next((one for one in steps_of(source.preprocessing) if isinstance(one, LoadImaged)), None)
-    failures = []
+    failures: list[BaseException] = []
     for form, shape in _candidates(source, loading):
         file, dicom = _case(folder / f"{form}{len(failures)}", form, shape)
         try:
