@@ -1,94 +1,127 @@
-"""docs/tutorial.md works as written, on constructed images and free ports, with a tiny bundle for chest_xray."""
+"""docs/tutorial.md works as written, with its own training script and a real Orthanc, on constructed radiographs."""
 
 import io
 import json
-import re
+import runpy
 import shlex
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
-from openpyxl import Workbook
+import torch
+from PIL import Image
 from pydicom import dcmread
 
 from monai_conformal import Calibration, read_sr
 from monai_conformal.cli import main
-from tests.images import radiograph, save
+from monai_conformal.tables.table import read_table, write_table
+from tests.images import radiograph
+from tests.node.orthanc import orthanc
 from tests.node.peers import eventually, free_port
 from tests.test_docs import PART, ROOT
-from tests.tiny_bundle import make_bundle
 
 PAGE = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
-NEW_STUDIES = 2
+PATIENTS = 300
+NORMAL, ABNORMAL = (
+    "The lungs are clear. No pneumothorax.",
+    "FINDINGS: Opacity at the left base.\nIMPRESSION: Pneumonia.",
+)
 
 
-def make_readers_files():
-    make_bundle("chest_xray")  # a folder goes before the shipped bundle of its name
-    header, *examples = re.findall(r"^\| (id|IM\d+) \| (\w+) \|$", PAGE, re.M)
-    workbook = Workbook()
-    workbook.active.append(header)
-    for n in range(48):
-        image = radiograph(seed=n, PatientSex="FM"[n % 2], PatientAge=("040Y", "070Y")[n // 2 % 2])
-        save(image, f"archive/{n // 10}/IM{n:04}")
-        workbook.active.append([f"IM{n:04}", examples[n % len(examples)][1]])
-    workbook.save("labels.xlsx")
-    for n in range(NEW_STUDIES):
-        save(radiograph(seed=100 + n), f"new/{n}.dcm")
+def pixels(seed, shadow):
+    """12 bits, with a shadow of this density at one base."""
+    rows, columns = np.mgrid[:64, :64]
+    noise = np.random.default_rng(seed).integers(0, 600, (64, 64))
+    return 15 * rows + 10 * columns + noise + shadow * (np.hypot(rows - 45, columns - 45) < 10)
+
+
+def density(n):
+    """Every third case is abnormal. Some normal ones have as dense a shadow."""
+    return np.random.default_rng(n).uniform(0, 600) + 450 * (n % 3 == 0)
+
+
+def train():
+    numbers = range(1000, 1192)
+    for n in numbers:
+        Image.fromarray((pixels(n, density(n)) / 16).astype(np.uint8)).save(f"{n}.png")
+    Path("train.csv").write_text("".join(f"{n}.png,{int(n % 3 == 0)}\n" for n in numbers))
+    Path("train.py").write_text(next(part["code"] for part in PART.finditer(PAGE) if part["language"] == "python"))
+    torch.manual_seed(0)
+    runpy.run_path("train.py", run_name="__main__")
+
+
+def store(pacs, n, shadow):
+    """Returns Orthanc's id of the study."""
+    image, file = radiograph(pixels(n, shadow), n, PatientSex="FM"[n % 2], AccessionNumber=f"{n:05}"), io.BytesIO()
+    image.save_as(file, enforce_file_format=True)
+    return pacs.post("/instances", content=file.getvalue()).raise_for_status().json()["ParentStudy"]
+
+
+def report_text(n):
+    return "Possible pneumonia." if n % 50 == 1 else NORMAL if n % 3 else ABNORMAL
+
+
+def reports_in(pacs, study):
+    files = (pacs.get(f"/instances/{one['ID']}/file").content for one in pacs.get(f"/studies/{study}/instances").json())
+    return [read_sr(one) for one in map(dcmread, map(io.BytesIO, files)) if one.Modality == "SR"]
 
 
 def commands(page):
-    """Each line of the shell blocks, split. A block that is marked so is saved when its turn comes."""
+    """The arguments in each line of the shell blocks that are not marked."""
     mark = None
     for part in PART.finditer(page):
-        if mark and mark[1] == "save":
-            Path(mark[2]).write_text(part["code"], encoding="utf-8")
-        elif not mark and part["language"] == "sh":
-            yield from map(shlex.split, part["code"].splitlines())
-        mark = part if part[1] else None
+        if not mark and part["language"] == "sh":
+            for program, *arguments in map(shlex.split, part["code"].splitlines()):
+                assert program == "monai-conformal"
+                yield arguments
+        mark = part[1]
 
 
-def listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def start(command, port, running):
-    process = running.enter_context(subprocess.Popen(command))
+def serve(arguments, running):
+    command = [Path(sys.executable).with_name("monai-conformal"), *arguments]
+    with Path("node.log").open("w") as log:
+        process = running.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
     running.callback(process.kill)
-    eventually(lambda: listens(port) or process.poll() is not None, seconds=180)
-    assert process.poll() is None, command
+    eventually(lambda: "Listening" in Path("node.log").read_text() or process.poll() is not None, seconds=180)
+    assert process.poll() is None, Path("node.log").read_text()
 
 
-def test_the_tutorial_ends_with_its_reports_in_the_pacs(tmp_path, monkeypatch, capsys):
+def test_eight_commands_lead_from_a_script_a_pacs_and_reports_to_an_audit_and_a_node(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.StringIO("a password of some length\n"))
-    make_readers_files()
-    ports = {written: free_port() for written in ("11112", "4242", "8080")}
-    page = re.sub("|".join(ports), lambda written: str(ports[written[0]]), PAGE)
+    monkeypatch.setenv("TCP_NODELAY", "1")  # else Orthanc waits for an acknowledgement in every study
+    pacs_port, node_port = free_port(), free_port()
+    steps = list(commands(PAGE.replace("4242", str(pacs_port))))
+    assert [step[0] for step in steps].index("serve") < 8
 
     with ExitStack() as running:
-        for program, *arguments in commands(page):
-            command = [Path(sys.executable).with_name(program), *arguments]
-            if program == "storescp":
-                start(command, ports["4242"], running)
-            elif program == "storescu":
-                subprocess.run(command, check=True)
-                eventually(lambda: len(list(Path("pacs").glob("*"))) == 2 * NEW_STUDIES)
-            elif arguments[0] == "serve":
-                start(command, ports["8080"], running)
-            else:
-                assert program == "monai-conformal"
-                with pytest.raises(SystemExit, match=r"^0$"):  # in this process, which has imported MONAI already
-                    main(arguments)
+        pacs = running.enter_context(orthanc(tmp_path / "orthanc", pacs_port, free_port(), node_port))
+        for n in range(PATIENTS):
+            store(pacs, n, density(n))
+        write_table(Path("reports.csv"), ["id", "report"], ((f"{n:05}", report_text(n)) for n in range(PATIENTS)))
+        train()
+        for arguments in steps:
+            if arguments[0] == "serve":
+                serve(arguments, running)
+                continue
+            with pytest.raises(SystemExit, match=r"^0$"):  # in this process, which has imported MONAI already
+                main(arguments)
+            if arguments[0] == "init":  # the one edit, since tests run side by side
+                node = Path("node.yaml")
+                node.write_text(node.read_text().replace("11112", str(node_port)))
+        studies = [store(pacs, 500, 0), store(pacs, 501, 1000)]
+        eventually(lambda: all(reports_in(pacs, study) for study in studies))
+        [clear], [shadowed] = (reports_in(pacs, study) for study in studies)
 
-    printed = capsys.readouterr().out
-    assert "NOT promised: needs" in printed
-    assert "\nReady." in printed
+    assert (clear["findings"], shadowed["findings"]) == ({"abnormal": "ruled_out"}, {"abnormal": "ruled_in"})
+    kept = [json.loads(file.read_text()) for file in Path("node-data/reports").rglob("*.json")]
+    assert [report["calibration"] for report in kept] == [Calibration.load("calibration.json").id] * 2
+    scores = read_table("scores.csv")
+    assert len(scores) == PATIENTS
+    assert scores.column("label_abnormal").count("") == PATIENTS // 50
+    assert all(cell.startswith("program") for cell in scores.column("labelled_by"))
     assert Path("audit/index.html").is_file()
-    reports = [json.loads(file.read_text()) for file in Path("reports").glob("*.json")]
-    assert [report["calibration"] for report in reports] == [Calibration.load("calibration.json").id] * NEW_STUDIES
-    sent = [read_sr(one) for one in map(dcmread, Path("pacs").iterdir()) if one.Modality == "SR"]
-    assert {one["study_uid"]: one["findings"] for one in sent} == {one["study_uid"]: one["findings"] for one in reports}
+    assert json.loads(Path("audit/metrics.json").read_text())["policy"]["findings"].keys() == {"abnormal"}

@@ -35,7 +35,7 @@ _ADDRESS = re.compile(r"(?P<ae_title>.+)@\[?(?P<host>.+?)\]?:(?P<port>\d{1,5})")
 
 def write_starting_files(bundle: str, out: Path, pacs: str | None = None) -> str:
     """Writes both files or neither, and returns a text on what to do next."""
-    destination = "" if pacs is None else f"\n  - {_destination(pacs.strip())}"
+    peer = None if pacs is None else _destination(pacs.strip())
     root = find_bundle(bundle)
     metadata = read_metadata(root)
     if out.exists() and not out.is_dir():
@@ -56,7 +56,7 @@ def write_starting_files(bundle: str, out: Path, pacs: str | None = None) -> str
             bundle=_quoted(named),
             calibration=calibration,
             modality=_modality(metadata),
-            destination=destination,
+            destination=f"\n  - {_on_one_line(peer)}" if peer else "",
         ),
     }
     out.mkdir(parents=True, exist_ok=True)
@@ -65,8 +65,12 @@ def write_starting_files(bundle: str, out: Path, pacs: str | None = None) -> str
             opened.write(text)
     at = {name: shlex.quote(str(out / name)) for name in ("policy.yaml", "node.yaml", "calibration.json")}
     masks = " In labels.csv, name each image's true mask in a column `mask`." * (kind == SEGMENTATION)
+    fetch = ""
+    if peer:
+        name = shlex.quote(str(peer.name or peer.ae_title))
+        fetch = f"  monai-conformal fetch --config {at['node.yaml']} --from {name} --patients 300 --out DICOM_DIR\n"
     return (
-        f"Wrote {policy} and {node}.{masks} Read both, then:\n"
+        f"Wrote {policy} and {node}.{masks} Read both, then:\n{fetch}"
         f"  monai-conformal infer DICOM_DIR --bundle {shlex.quote(bundle)} --policy {at['policy.yaml']} "
         "--labels labels.csv --out scores.csv\n"
         f"  monai-conformal calibrate scores.csv --policy {at['policy.yaml']} --out {at['calibration.json']}\n"
@@ -74,15 +78,19 @@ def write_starting_files(bundle: str, out: Path, pacs: str | None = None) -> str
     )
 
 
-def _destination(pacs: str) -> str:
+def _destination(pacs: str) -> Destination:
     if "://" in pacs:
         keys = {"name": "pacs", "url": pacs}
     elif address := _ADDRESS.fullmatch(pacs):
         keys = address.groupdict()
     else:
         raise InputError("--pacs: give AE_TITLE@HOST:PORT, like ORTHANC@127.0.0.1:4242, or a DICOMweb URL.")
-    checked = validated(keys, Destination, "--pacs").model_dump(exclude_defaults=True)
-    values = {key: _quoted(value) if isinstance(value, str) else value for key, value in checked.items()}
+    return validated(keys, Destination, "--pacs")
+
+
+def _on_one_line(peer: Destination) -> str:
+    given = peer.model_dump(exclude_defaults=True)
+    values = {key: _quoted(value) if isinstance(value, str) else value for key, value in given.items()}
     return f"{{{', '.join(f'{key}: {value}' for key, value in values.items())}}}"
 
 
