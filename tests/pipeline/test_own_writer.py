@@ -21,7 +21,9 @@ from monai_conformal.models.holdings import Holdings
 from monai_conformal.networks.drafter_training import new_decoder
 from monai_conformal.node.config import ModelEntry, NodeConfig, read_config
 from monai_conformal.node.monitoring.drift import Watcher
+from monai_conformal.node.monitoring.recalibration import propose
 from monai_conformal.node.monitoring.state import monitoring_status
+from monai_conformal.node.status import history, study_lines
 from monai_conformal.node.store.completeness import Due
 from monai_conformal.node.work.scorer import open_scorers
 from monai_conformal.notes import Note
@@ -89,6 +91,13 @@ def test_without_a_classifier_a_draft_is_still_protected_and_nothing_is_decided(
             assert_valid(files)
             said = read_sr(dcmread(files["sr"]))
             assert (said["draft"]["text"], said["confidence"]) == (record["draft"]["text"], record["confidence"])
+
+
+def test_a_ready_score_opens_a_stream_gate_with_a_confidence(home, tmp_path):
+    gate = gate_for(read_drafts(home / "drafts.csv"), tmp_path / "gate.json", is_good, findings={}, confidence=0.9)
+    drafter = open_scorers([ModelEntry(drafter=str(home / "writer"), gate=gate)])["writer"]
+    records = [drafter([home / f"in/{number}.dcm"], None).report.record for number in range(9)]
+    assert {one["draft"]["text"] for one in records} == {*TEXTS, None} - {EFFUSION}
 
 
 def test_a_gate_holds_only_as_it_was_made(home, tmp_path):
@@ -225,6 +234,14 @@ def test_the_node_and_its_dashboard_work_without_a_classifier(home, tmp_path):
         assert jane.form(f"/studies/{withheld}", "/review")(text=CLEAR, verdict="approve").status_code == 303
         assert rig.sr(withheld).VerificationFlag == "VERIFIED"
         assert_valid(rig.current(withheld)[1])
+
+        row, files = rig.current(released)
+        assert "writer" in "".join(study_lines(history(rig.ledger.engine, released)))
+        withdrawn = rig.reporter.scorers["writer"].withdraw(row.record, files["sr"], "It has changed.")
+        assert (withdrawn.report.record["draft"], withdrawn.report.record["confidence"]) == (None, "non_diagnostic")
+        assert_valid(withdrawn.write(tmp_path / "withdrawn"))
+        with pytest.raises(InputError, match="only its gate to calibrate"):
+            propose(rig.ledger.engine, None, "jane")
 
         file = save(study(42), tmp_path / "cut.dcm")
         cut_off = rig.reporter.scorers["writer"].expecting(released, Due(objects=1))([file], None)
