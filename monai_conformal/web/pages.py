@@ -1,4 +1,4 @@
-"""Pages from templates. They hold no script, and their one style sheet is inline."""
+"""Pages from templates. The style sheets and scripts of static/ stand inline in each, and nothing else may run."""
 
 import hashlib
 import re
@@ -84,11 +84,20 @@ class Wording:
         return titles
 
 
-_STYLE = (resources.files(__package__) / "templates/style.css").read_text(encoding="utf-8")
+def _static(ending: str) -> str:
+    files = sorted((resources.files(__package__) / "static").iterdir(), key=lambda file: file.name)
+    return "".join(file.read_text(encoding="utf-8") for file in files if file.name.endswith(ending))
+
+
+def _allowed(text: str) -> str:
+    return f"'sha256-{b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+_STYLE, _SCRIPT = _static(".css"), _static(".js")
 
 CONTENT_POLICY = (
-    f"default-src 'none'; style-src 'sha256-{b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()}'; "
-    "img-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    f"default-src 'none'; style-src {_allowed(_STYLE)}; script-src {_allowed(_SCRIPT)}; img-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 )
 
 
@@ -100,7 +109,13 @@ _templates.filters["measurement"] = measurement_line
 _templates.tests["bounded"] = is_bounded
 _templates.filters["amount"] = lambda count: f"{round(count, 1):.10g}"
 _templates.filters["day"] = lambda text: re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text)
-_templates.globals |= {"style": _STYLE, "user": None, "problem": "", "largest_mask": LARGEST_MASK_MEGABYTES}
+_templates.globals |= {
+    "style": _STYLE,
+    "script": _SCRIPT,
+    "user": None,
+    "problem": "",
+    "largest_mask": LARGEST_MASK_MEGABYTES,
+}
 
 
 def render(template: str, status: int = 200, /, **values: Any) -> HTMLResponse:

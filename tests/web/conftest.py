@@ -1,7 +1,9 @@
 import pytest
+from playwright.sync_api import sync_playwright
 
 from monai_conformal.node.config import ModelEntry
 from monai_conformal.node.work.scorer import open_scorers
+from tests.needs import program
 from tests.node.conftest import postgresql, postgresql_server  # noqa: F401
 from tests.web.rig import drafting_entry, running_rig, write_users
 
@@ -25,3 +27,9 @@ def users(tmp_path_factory):
 def rig(tmp_path, scorers, users):
     with running_rig(tmp_path, scorers, users) as rig:
         yield rig
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=["--disable-background-networking"])

@@ -7,40 +7,14 @@ import sys
 from contextlib import contextmanager
 
 import httpx2
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from monai_conformal.node.monitoring.drift import Watcher
 from monai_conformal.reports.formats.sr_reader import read_sr
 from tests.images import save
-from tests.needs import program
 from tests.node.peers import eventually, free_port, received, store, storescp
-from tests.web.rig import FLAGGED, OPEN, PASSWORD, add_labelled_cases, study
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=["--disable-background-networking"])
-
-
-@contextmanager
-def logged_in(browser, address, login="jane", password=PASSWORD):
-    """Fails if a page asks for anything from elsewhere, or breaks its own content policy."""
-    page, asked, complaints = browser.new_page(), [], []
-    page.set_default_timeout(60_000)
-    page.on("request", lambda request: asked.append(request.url))
-    page.on("console", lambda message: complaints.append(message.text))
-    page.goto(address)
-    page.get_by_label("Login").fill(login)
-    page.get_by_label("Password").fill(password)
-    page.get_by_role("button", name="Log in").click()
-    yield page
-    page.close()
-    assert all(url.startswith(f"{address}/") for url in asked)
-    assert [text for text in complaints if "Content Security Policy" in text] == []
+from tests.web.chromium import logged_in
+from tests.web.rig import FLAGGED, OPEN, add_labelled_cases, study
 
 
 @contextmanager
