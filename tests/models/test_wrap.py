@@ -351,3 +351,31 @@ network = AutoModelForImageClassification.from_pretrained({str(folder)!r})
     shutil.rmtree(folder)
     wanted = source(picture[1].repeat(1, 3, 1, 1)).logits[0]
     assert torch.allclose(Model(out).score([picture[0]])[0], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "norm = network[1]\nnorm.eps = 0.5",
+        "model = network.to('cuda')\nmodel[1].eps = 0.5",
+        "def patch():\n    network[1].eps = 0.5\npatch()",
+        "def patch(net):\n    norm = net[1]\n    norm.eps = 0.5\n    return 1\ncount = patch(network)",
+    ],
+)
+def test_a_change_under_another_name_or_in_a_function_reaches_the_bundle(project, picture, change):
+    unrun = (
+        "def validate(net):\n    net.to('cuda')\n    log = {}\n    log['x'] = open('gone')\nscore = validate(network)"
+    )
+    script, out, weights = project(f"{HEAD}network = small(3)\n{change}\n{unrun}")
+    wrap(script, out, weights)
+    network = small(3)
+    network[1].eps = 0.5
+    assert torch.allclose(Model(out).score([picture[0]])[0], network(picture[1])[0], atol=1e-5)
+
+
+def test_a_layer_that_is_replaced_where_it_trains_is_refused(project):
+    main = "def main():\n    network[2] = torch.nn.Tanh()\n    network(x).sum().backward()\nmain()"
+    script, out, weights = project(f"{HEAD}network = small(3)\n{main}")
+    with pytest.raises(InputError, match="line 10, changes `network`"):
+        wrap(script, out, weights)
+    assert not out.exists()

@@ -63,6 +63,12 @@ def running_script(file: Path, weights: Path | None) -> Iterator[Source]:
         raise InputError(
             f"{file} gets `{lacking[0]}` only from a statement that trains or saves. Build it in one of its own."
         )
+    for one in filter(script.trains, script.statements):
+        if number := script.rebuilds(one, "network"):
+            raise InputError(
+                f"{file}, line {number}, changes `network` in the midst of code that trains, which is not run. Move that "
+                "line to the top level, so that the bundle has the network that was trained."
+            )
     with _as_module(file) as module, watched() as seen:
         own = vars(module)
         files: dict[str, str] = {}

@@ -11,8 +11,11 @@ _TRAINS = re.compile(
     r".*\.(backward|step)|.*train\w*(\(.*\))?\.(fit|run)|trainer\.train|(network|model|net)\.fit", re.I
 )
 _SAVES = re.compile(r"(.*\.)?(save\w*|to_csv|to_onnx|to_torchscript|dump|export)")
+_LAYERS = re.compile(r"(modules|children)\(\)")
+_WRAPS = re.compile(r"DataParallel$|DDP$")
 _LOADS = re.compile(r"torch\.load|(.*\.)?load_file")
 _LEAVE_AS_IS = {"eval", "train", "zero_grad", "requires_grad_", "requires_grad", "set_random_state", "freeze"}
+_GIVE_ITSELF = {"to", "cuda", "cpu", "eval", "train", "float", "get_submodule"}
 _CHANGE_ARGUMENT = {"setattr", "replace_modules", "weight_norm", "spectral_norm"}
 
 
@@ -26,6 +29,8 @@ class Script:
         imports = [node for node in self.statements if isinstance(node, ast.Import | ast.ImportFrom)]
         self._modules = {name for node in imports if isinstance(node, ast.Import) for name in bound(node)}
         self._definitions = {node.name: node for node in self.statements if isinstance(node, _DEFINITIONS)}
+        owners = _owners(node for one in self.statements for node in _run_now(one))
+        self._owners = {(name, owner) for name, owner in owners if owner not in self._modules}
 
     def trains(self, statement: ast.stmt) -> bool:
         return any(_TRAINS.fullmatch(name) for name in self._calls(statement))
@@ -61,11 +66,32 @@ class Script:
 
     def written(self, statement: ast.stmt) -> set[str]:
         """The names that it binds, or whose objects it may change."""
-        changed = set(self._changed(statement, ()))
+        changed = {*self._changed(statement, ()), *self._set_by_calls(statement)}
         if changed:  # as in `for layer in network.modules(): layer.eps = 0.1`
             loops = (node for node in _run_now(statement) if isinstance(node, ast.For))
             changed |= {_root(loop.iter) for loop in loops if changed & _names(loop.target)}
-        return bound(statement) | changed
+        return bound(statement) | _with_owners(changed, self._owners)
+
+    def rebuilds(self, statement: ast.stmt, name: str) -> int | None:
+        """The line at which running it gives that name another object, or the object another layer."""
+        bodies = [self._functions[one] for one in self._calls(statement) & self._functions.keys()]
+        places = [statement, *(part for one in bodies if name not in _locals(one) for part in one.body)]
+        for node in (node for place in places for node in _run_now(place)):
+            if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
+                is_layer = ast.unparse(node.value.func).rpartition(".")[2][:1].isupper()
+                if is_layer and not _WRAPS.search(ast.unparse(node.value.func)) and name in map(_root, node.targets):
+                    return node.lineno
+        return None
+
+    def _set_by_calls(self, statement: ast.stmt) -> Iterator[str]:
+        """The globals and arguments in which the functions that it calls assign something."""
+        for function in (self._functions[name] for name in self._calls(statement) & self._functions.keys()):
+            yield from _assigned_in(function) - _locals(function) - self._modules
+        for call in (node for node in _run_now(statement) if isinstance(node, ast.Call)):
+            if called := self._functions.get(ast.unparse(call.func)):
+                given = dict(zip((one.arg for one in called.args.args), call.args, strict=False))
+                given |= {one.arg: one.value for one in call.keywords if one.arg}
+                yield from (_root(given[name]) for name in _assigned_in(called) & given.keys())
 
     def _changed(self, statement: ast.AST, within: tuple[str, ...]) -> Iterator[str]:
         for node in _run_now(statement):
@@ -99,6 +125,50 @@ class Script:
                 if last in self._functions and (not owner or owner in self._modules):
                     waiting += self._functions[last].body
         return names
+
+
+def _owners(nodes: Iterable[ast.AST]) -> set[tuple[str, str]]:
+    """Each name with that of the object which it is, or is a part of, as after `head = network.fc`."""
+    pairs = set()
+    for node in nodes:
+        if isinstance(node, ast.Assign):
+            value = node.value
+            while (
+                isinstance(value, ast.Call)
+                and isinstance(value.func, ast.Attribute)
+                and value.func.attr in _GIVE_ITSELF
+            ):
+                value = value.func.value
+            if isinstance(value, ast.Name | ast.Attribute | ast.Subscript):
+                pairs |= {(one.id, _root(value)) for one in node.targets if isinstance(one, ast.Name)}
+        elif isinstance(node, ast.For) and isinstance(node.iter, ast.Call) and _LAYERS.search(ast.unparse(node.iter)):
+            pairs |= {(name, _root(node.iter)) for name in _names(node.target)}
+    return pairs
+
+
+def _with_owners(names: set[str], owners: set[tuple[str, str]]) -> set[str]:
+    while more := {owner for name, owner in owners if name in names} - names:
+        names = names | more
+    return names
+
+
+def _assigned_in(function: ast.FunctionDef) -> set[str]:
+    """The names whose attributes or items a function assigns, and those that it declares global."""
+    nodes = [node for part in function.body for node in _run_now(part)]
+    stores = (
+        node for node in nodes if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
+    )
+    names = {_root(node) for node in stores if getattr(node, "attr", "") not in _LEAVE_AS_IS}
+    names |= {
+        _root(node.args[0]) for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr"
+    }
+    names |= {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    return _with_owners(names, _owners(nodes))
+
+
+def _locals(function: ast.FunctionDef) -> set[str]:
+    *_, table = symtable.symtable(ast.unparse(function), "", "exec").get_children()
+    return {one.get_name() for one in table.get_symbols() if one.is_local()}
 
 
 def bound(statement: ast.stmt) -> set[str]:
