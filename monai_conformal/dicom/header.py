@@ -51,7 +51,10 @@ class FolderError(InputError):
 
 
 def find_files(folder: Path | str) -> list[Path]:
-    """Every file under a folder, sorted, whatever its name ends in. Links are followed, each folder once."""
+    """Every file under a folder, sorted, whatever its name ends in. Links are followed, each folder once.
+
+    Our own staging folders are left out, since what is in them is not whole.
+    """
 
     def refuse(error: OSError) -> None:
         path = Path(error.filename)
@@ -67,7 +70,7 @@ def find_files(folder: Path | str) -> list[Path]:
             folders.clear()
             continue
         seen.add(real)
-        folders.sort()
+        folders[:] = sorted(name for name in folders if not (name.startswith(".") and name.endswith(".partial")))
         paths = (Path(parent, name) for name in names)
         try:
             # A broken link is kept, so that it is reported; a pipe would block its reader.

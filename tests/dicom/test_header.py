@@ -87,3 +87,8 @@ def test_a_body_in_another_vr_than_its_file_meta_says_is_read_and_checked(tmp_pa
     assert (load_pixels(file) == expected).all()
     with pytest.raises(UnreadableError, match="cut short"):
         read_header(cut(file, -1))
+
+
+def test_a_study_that_is_still_being_fetched_is_not_found(tmp_path):
+    files = [save(radiograph(), tmp_path / name) for name in (".hidden/1", "a.partial/1", ".out.partial/study/1")]
+    assert find_files(tmp_path) == files[:2]
