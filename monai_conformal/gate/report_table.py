@@ -1,5 +1,6 @@
 """A table of report texts, turned into a table of labels for `infer`."""
 
+import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,18 +11,21 @@ from typing import TypeVar
 from monai_conformal.errors import InputError, listed
 from monai_conformal.gate.drafts import MAX_CHARACTERS
 from monai_conformal.gate.labelers.base import NO_FINDING, Labeler
+from monai_conformal.gate.labelers.phrases import CHEST, OTHER_BODY_PARTS
 from monai_conformal.gate.labelers.rules import is_legible
 from monai_conformal.gate.labels import open_labeler
 from monai_conformal.gate.policy import LabelerChoice, as_gate_policy
 from monai_conformal.gate.report_truth import UNREAD, ReportMapping, State, States, states_of
 from monai_conformal.tables.groups import FIRST_STUDY
 from monai_conformal.tables.names import comparable
-from monai_conformal.tables.table import Table, header_key, naming, read_table, write_table
+from monai_conformal.tables.table import ACCESSION, Table, header_key, naming, read_table, write_table
 from monai_conformal.tasks import as_policy
 from monai_conformal.tasks.class_policy import ClassPolicy
+from monai_conformal.tasks.truth import BY_PROGRAM, LABELLED_BY
 
-LABELLED_BY = "labelled_by"
-
+_TITLE_WORDS = 3
+_NO_READING = re.compile(r"\b(?:non[- ]?diagnostic|uninterpretable|technically inadequate)\b", re.I)
+_KEYS = ("id", *ACCESSION)
 _Value = TypeVar("_Value")
 _CELLS = {State.PRESENT: "1", State.ABSENT: "0", State.UNKNOWN: ""}
 _EXAMPLE = "List the labeler's labels, like `report_labels: {{{}: [Consolidation, Pneumonia]}}`.".format
@@ -55,14 +59,14 @@ def label_from_reports(
     path: Path, columns: Sequence[str], policy: Path, out: Path, gate_policy: Path | None = None
 ) -> Labelled:
     """Write a row for each study, without any of the text. `columns` hold the parts of a report, in order."""
-    mapping, labeler, table = _mapping(policy), _labeler(gate_policy), read_table(path)
-    studies, texts = _studies(table, "id"), _texts(table, columns)
+    mapping, labeler, table = _mapping(policy), _labeler(gate_policy), read_table(path, _KEYS)
+    studies, texts = _studies(table, table.named(_KEYS) or "id"), _texts(table, columns)
     states = _states(table, texts, labeler)
     # Only what the groups need goes on, since an export also holds names.
     wanted = set(map(header_key, (*mapping.policy.attributes, FIRST_STUDY))) - set(map(header_key, columns))
     carried = {name: table.column(name) for name in table.columns if header_key(name) in wanted}
     answers, labels = {name: Counter[State]() for name in mapping.findings}, Counter[str | None]()
-    rows, disputed, source = [], [], f"program ({labeler.fingerprint})"
+    rows, disputed, source = [], [], f"{BY_PROGRAM} ({labeler.fingerprint})"
     unknown = "unknown" if mapping.policy.has_independent_labels else ""  # there an empty label means none
     for study, own in studies.items():
         reports = [states[row] for row in own if texts[row]] or [UNREAD]
@@ -140,13 +144,27 @@ def _texts(table: Table, columns: Sequence[str]) -> list[str]:
 
 
 def _states(table: Table, texts: Sequence[str], labeler: Labeler) -> list[States]:
-    if not (legible := list(filter(is_legible, dict.fromkeys(texts)))):
+    if not (legible := list(filter(_reads_chest, dict.fromkeys(texts)))):
         raise InputError(f"{table.path}: no text is a chest report in English. Name the reports' column with --column.")
     said = labeler(legible)
     read = dict(zip(legible, map({one: states_of(one) for one in set(said)}.__getitem__, said), strict=True))
     unread = [row for row, text in enumerate(texts) if text not in read]
-    _warn(table, unread, "texts are empty, cut off or no chest report in English. Their labels are unknown")
+    _warn(
+        table,
+        unread,
+        "texts are empty, cut off, non-diagnostic or no chest report in English. Their labels are unknown",
+    )
     return [read.get(text, UNREAD) for text in texts]
+
+
+def _reads_chest(text: str) -> bool:
+    """A report of an image that could not be read denies nothing. Nor does one that is headed by another body part."""
+    words = [
+        word.removesuffix("s") if word.removesuffix("s") in CHEST else word
+        for word in re.findall("[a-z]+", text.lower())
+    ]
+    is_elsewhere = CHEST.isdisjoint(words) and not OTHER_BODY_PARTS.isdisjoint(words[:_TITLE_WORDS])
+    return is_legible(text) and not is_elsewhere and not _NO_READING.search(text)
 
 
 def _label_cell(mapping: ReportMapping, states: States) -> str | None:

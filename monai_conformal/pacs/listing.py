@@ -103,7 +103,8 @@ class Listing:
 
     def studies(self, search: Search, progress: Progress | None = None) -> list[Study]:
         """In the order of their UIDs. A study without a date lies in no period."""
-        parts, shown = (_steps(search), progress) if progress else ([search], quietly)
+        parts = _steps(search) if progress else [search]
+        shown: Progress = progress or quietly
         answers = [(part, self._ask(part)) for part in shown(parts, "Listing studies", len(parts))]
         found: set[Study] = set()
         for part, answer in shown(answers, "Checking the list", len(answers)):

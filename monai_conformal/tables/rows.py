@@ -1,10 +1,10 @@
-"""The rows of a CSV, TSV or xlsx file, from its header on. The header is the first row with a cell `id`."""
+"""The rows of a CSV, TSV or xlsx file, from its header on. The header is the first row with a cell that marks it."""
 
 import csv
 import io
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain, islice
@@ -25,39 +25,43 @@ _HEADER_WITHIN = 50
 Rows = Iterator[tuple[int, list[str]]]  # numbered as a spreadsheet does
 
 
+class NoHeaderError(InputError):
+    """No row has a cell that marks the header."""
+
+
 def is_workbook(path: Path) -> bool:
     return path.suffix.lower() in (".xlsx", ".xlsm")
 
 
-def open_rows(path: Path) -> AbstractContextManager[Rows]:
+def open_rows(path: Path, marks: Sequence[str]) -> AbstractContextManager[Rows]:
     if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".numbers"):
         raise InputError(f"{path}: {path.suffix} files can't be read. Save it as xlsx or CSV.")
-    return _sheet_rows(path) if is_workbook(path) else nullcontext(_text_rows(path))
+    return _sheet_rows(path, marks) if is_workbook(path) else nullcontext(_text_rows(path, marks))
 
 
-def _header(rows: Iterable[list[str]]) -> tuple[int, list[str]] | None:
+def _header(rows: Iterable[list[str]], marks: Sequence[str]) -> tuple[int, list[str]] | None:
     numbered = enumerate(islice(rows, _HEADER_WITHIN), start=1)
-    return next((row for row in numbered if any(cell.strip().casefold() == "id" for cell in row[1])), None)
+    return next((row for row in numbered if any(cell.strip().casefold() in marks for cell in row[1])), None)
 
 
-def _no_header(path: Path) -> InputError:
-    return InputError(
-        f"{path} has no column named id in its first {_HEADER_WITHIN} rows. "
+def _no_header(path: Path, marks: Sequence[str]) -> NoHeaderError:
+    return NoHeaderError(
+        f"{path} has no column named {' or '.join(marks[:2])} in its first {_HEADER_WITHIN} rows. "
         "Give a CSV, TSV or xlsx table with a header, and call the column that names each case id."
     )
 
 
-def _text_rows(path: Path) -> Rows:
-    """The separator is the one that sets `id` apart."""
+def _text_rows(path: Path, marks: Sequence[str]) -> Rows:
+    """The separator is the one that sets the mark apart."""
     content = read_text(path, MAX_MEGABYTES).encode()  # StringIO would hold four bytes per character
     found = []
     for separator in "\t;,":
         with suppress(csv.Error):
             lines = _lines(content, path)
-            if header := _header(csv.reader(lines, delimiter=separator, skipinitialspace=True)):
+            if header := _header(csv.reader(lines, delimiter=separator, skipinitialspace=True), marks):
                 found.append((header, separator, lines))
     if not found:
-        raise _no_header(path)
+        raise _no_header(path, marks)
     (number, names), separator, lines = min(found, key=lambda each: (each[0][0], -len(each[0][1])))
     yield number, names
     try:
@@ -77,7 +81,7 @@ def _lines(content: bytes, path: Path) -> Iterator[str]:
 
 
 @contextmanager
-def _sheet_rows(path: Path) -> Iterator[Rows]:
+def _sheet_rows(path: Path, marks: Sequence[str]) -> Iterator[Rows]:
     """Of the one sheet that has a header."""
     from openpyxl import load_workbook  # slow to import
 
@@ -85,7 +89,7 @@ def _sheet_rows(path: Path) -> Iterator[Rows]:
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         try:
             _check_inflation(path)
-            yield _only_table(load_workbook(file, read_only=True, data_only=True).worksheets, path)
+            yield _only_table(load_workbook(file, read_only=True, data_only=True).worksheets, path, marks)
         except InputError:
             raise
         except Exception:  # zip, XML and openpyxl each raise their own
@@ -102,17 +106,17 @@ def _check_inflation(path: Path) -> None:
         )
 
 
-def _only_table(sheets: Iterable[Any], path: Path) -> Rows:
+def _only_table(sheets: Iterable[Any], path: Path, marks: Sequence[str]) -> Rows:
     headers = {}
     for sheet in sheets:
         sheet.reset_dimensions()  # some programs write wrong ones
-        if header := _header(map(_sheet_texts, sheet.iter_rows())):
+        if header := _header(map(_sheet_texts, sheet.iter_rows()), marks):
             headers[sheet] = header
     if len(headers) > 1:
         titles = listed(sheet.title for sheet in headers)
         raise InputError(f"{path} has a table on each of the sheets {titles}. Save the one you mean alone.")
     if not headers:
-        raise _no_header(path)
+        raise _no_header(path, marks)
     sheet, (number, names) = headers.popitem()
     while not names[-1].strip():  # cells that are only formatted
         names.pop()

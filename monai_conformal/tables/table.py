@@ -20,6 +20,15 @@ from monai_conformal.tables.rows import Rows, is_workbook, open_rows
 MAX_ROWS = 2_000_000
 MAX_COLUMNS = 16_384  # a spreadsheet's
 MAX_CELLS = 100_000_000
+# What exports call the column of accession numbers.
+ACCESSION = (
+    "accession",
+    *(
+        f"accession{gap}{end}"
+        for gap in ("", *" _.-")
+        for end in ("number", "no", "no.", "num", "nr", "nr.", "id", "#")
+    ),
+)
 
 _ROWS_AT_ONCE = 256  # more would keep the garbage collector busy
 BETWEEN = "\0"  # in no text or workbook that is read
@@ -28,6 +37,7 @@ _PLAIN_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
 _THOUSANDS = re.compile(r"[-−+]?[1-9]\d{0,2},\d{3}")
 _ROUNDED = re.compile(r"[1-9]([.,]\d+[eE]\+\d\d|E\+\d\d)")
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_IDENTIFIERS = {"id", "patient_id", *("_".join(name.split()) for name in ACCESSION)}
 _NO_NUMBER = {"", "na", "n/a", "#n/a", "null", "none"}
 
 
@@ -61,10 +71,14 @@ class Table:
     def has(self, name: str) -> bool:
         return header_key(name) in self._runs
 
+    def named(self, names: Sequence[str]) -> str | None:
+        """The first of these names that a column has."""
+        return next(filter(self.has, names), None)
+
     def column(self, name: str) -> list[str]:
         if (key := header_key(name)) not in self._cells:
             cells = [cell for run in self._runs_of(name) for cell in _cells_of(run)]
-            if key in ("id", "patient_id") and any("+" in run for run in self._runs[key]):
+            if key in _IDENTIFIERS and any("+" in run for run in self._runs[key]):
                 self._check_digits(name, cells)
             self._cells[key] = cells
         return self._cells[key]
@@ -129,9 +143,10 @@ def naming(source: object) -> Iterator[None]:
         raise InputError(f"{source}{',' if str(error).startswith('row ') else ':'} {error}") from None
 
 
-def read_table(path: Path | str) -> Table:
+def read_table(path: Path | str, marks: Sequence[str] = ("id",)) -> Table:
+    """The header is the first row with one of the `marks`, which are in lower case. A refusal names the first two."""
     path = Path(path)
-    with open_rows(path) as rows:
+    with open_rows(path, marks) as rows:
         header = next(rows)[1]
         names = column_names(header, path)
         runs: dict[int, list[str]] = {position: [] for position in names}

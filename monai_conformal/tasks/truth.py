@@ -14,6 +14,7 @@ from monai_conformal.tables.groups import distinct
 from monai_conformal.tables.names import as_text, comparable, yes_or_no
 
 NO_ANSWER = -1
+LABELLED_BY, BY_PROGRAM = "labelled_by", "program"  # a column, and how its cells start for labels from reports
 
 _ANSWER_COLUMN = re.compile(r"\s*label[_\s]+(.+)", re.IGNORECASE | re.DOTALL)
 _UNANSWERED = {"", "-1", "−1", "unknown", "nan", "na", "n/a", "#n/a", "?"}

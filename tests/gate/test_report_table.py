@@ -161,3 +161,14 @@ def test_the_mapping_is_no_part_of_a_calibration():
     assert not calibration.policy.comes_from(as_policy(SHIPPED | {"alpha": 0.2}))
     again = Calibration(**{key: getattr(calibration, key) for key in Calibration.model_fields} | {"policy": policy})
     assert (again.id, again.model_dump_json()) == (calibration.id, calibration.model_dump_json())
+
+
+def test_an_export_by_accession_number_denies_nothing_that_was_not_read(run):
+    expected = {
+        "Non-diagnostic study. Lung apices not included. Heart normal.": ",,,",
+        "Abdomen: normal bowel gas pattern. No free air.": ",,,",
+        "Abdomen is unremarkable. The lungs are clear.": "no_finding,0,0,0",
+    }
+    run(SHIPPED, [(f"00{n}", text) for n, text in enumerate(expected)], ("Accession No.", "report"))
+    assert cells() == [*expected.values()]
+    assert [row[0] for row in written()] == ["id", "000", "001", "002"]

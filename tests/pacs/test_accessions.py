@@ -2,6 +2,7 @@ import pytest
 
 from monai_conformal.errors import InputError
 from monai_conformal.pacs.accessions import read_accessions
+from monai_conformal.tables.table import write_table
 
 
 @pytest.mark.parametrize(
@@ -33,3 +34,8 @@ def test_a_table_that_would_fetch_other_studies_is_refused(tmp_path, text, messa
     (tmp_path / "list.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read_accessions(tmp_path / "list.csv")
+
+
+def test_a_workbook_needs_no_column_id(tmp_path):
+    write_table(tmp_path / "list.xlsx", ["report", "Accession Number"], [("x", "007"), ("y", "A2")])
+    assert read_accessions(tmp_path / "list.xlsx") == ("007", "A2")
