@@ -145,3 +145,12 @@ def test_the_cases_needed_are_the_fewest_that_give_each_promise(rates):
         return (own.rule_out_below, own.rule_in_above) != (None, None)
 
     assert (is_promised(row["cases"]), is_promised(row["cases"] - 1)) == (True, False)
+
+
+def test_the_cases_needed_are_not_understated_where_a_prevalence_is_missing():
+    per_class = {"alpha": 0.1, "per_class": True}
+    for policy in (per_class, {"alpha": 0.1, "task": "multilabel"}):
+        with pytest.raises(mc.InputError, match="prevalence"):
+            mc.cases_needed(policy)
+    shares = pd.Series(["rare"] + ["common"] * 9).value_counts(normalize=True)
+    assert mc.cases_needed(per_class, shares)["patients"].tolist() == [9, 10, 90]

@@ -55,15 +55,12 @@ def cases_needed(
 
     policy = as_policy(policy)
     everything = [*policy.findings] or [*policy.class_names] or ["each label"]
-    shares = (
-        dict(prevalence)
-        if isinstance(prevalence, Mapping)
-        else dict.fromkeys(everything, prevalence)
-        if prevalence is not None
-        else {}
-    )
+    if hasattr(prevalence, "items"):  # a Series too, as from value_counts
+        shares = {str(name): share for name, share in prevalence.items()}  # type: ignore[union-attr]
+    else:
+        shares = {} if prevalence is None else dict.fromkeys(everything, prevalence)
     for name, share in (shares | {"group_share": group_share}).items():
-        if not (isinstance(share, int | float) and 0 < share <= 1):
+        if not (isinstance(share, int | float | np.floating) and 0 < share <= 1):
             raise InputError(f"The share for {name} is {share!r}. Give a number above 0 and at most 1, like 0.05.")
     subjects, promises, cases, kinds, parts = zip(*_needs(policy, shares), strict=True)
     if min(parts) <= 0:
@@ -86,7 +83,8 @@ def _needs(policy: Policy, shares: Mapping[str, float]) -> Iterator[_Need]:
     findings = dict(policy.findings)
     if policy.has_independent_labels and not findings:
         findings = dict.fromkeys(
-            policy.class_names or shares, Finding(miss_rate=policy.alpha, false_alarm_rate=policy.alpha)
+            policy.class_names or shares or ["each label"],
+            Finding(miss_rate=policy.alpha, false_alarm_rate=policy.alpha),
         )
     if lacking := [name for name in findings if name not in shares]:
         raise InputError(f"The prevalence of {listed(lacking)} is missing. Give one number for all, or one by name.")
@@ -97,7 +95,9 @@ def _needs(policy: Policy, shares: Mapping[str, float]) -> Iterator[_Need]:
             if policy.accept:
                 yield name, "accept", fewest_selected(policy.accept.fdr), "with it", shares.get(name, 1)
     elif getattr(policy, "per_class", False):
-        classes = (name for name in shares if name in policy.class_names or name not in findings)
+        classes = [name for name in shares if name in policy.class_names or name not in findings]
+        if not classes:
+            raise InputError("With per_class, the rarest class sets the number. Give its prevalence, by its name.")
         yield from ((name, "per_class", needed, "with it", shares[name]) for name in classes)
     for name, finding in findings.items():
         yield from _of_finding(name, finding, shares[name], policy.confidence)
