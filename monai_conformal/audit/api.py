@@ -1,5 +1,6 @@
 """An audit as an object: its verdicts, its numbers, its figures and its folder."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,16 +14,19 @@ from monai_conformal.audit.figures import MOST_GROUPS, audit_figures, method_nam
 from monai_conformal.audit.methods import FEWEST_PATIENTS
 from monai_conformal.audit.page import check_folder, house_style, write_audit
 from monai_conformal.audit.paper import RATE_COLUMNS, cohort_tables, rate_rows, size_tables, view_tables
+from monai_conformal.audit.paragraph import label_sentences
 from monai_conformal.audit.rates import Record
 from monai_conformal.audit.splits import check_splits
-from monai_conformal.calibration.calibration import Calibration
-from monai_conformal.files import write_text
+from monai_conformal.calibration.calibration import Calibration, as_calibration
+from monai_conformal.files import read_text, write_text
 from monai_conformal.progress import Progress, quietly
 from monai_conformal.tables.frames import TableSource, as_table
+from monai_conformal.tables.rows import MAX_MEGABYTES
 from monai_conformal.tables.table import Table, write_table
 from monai_conformal.tasks import as_policy
 from monai_conformal.tasks.policy import Policy
 
+_IS_CALIBRATION = re.compile(r'"format":\s*"calibration"')
 _STATUS = {
     "kept": "Within targets",
     "unchecked": "Too few to check",
@@ -73,6 +77,7 @@ class Evaluation:
                 view_tables=of_views,
                 size_tables=of_sizes,
                 statuses=_STATUS,
+                of_labels=[*label_sentences(metrics)],
                 method_names=comparison and method_names(comparison),
                 most_groups=MOST_GROUPS,
                 fewest_patients=FEWEST_PATIENTS,
@@ -101,7 +106,7 @@ def evaluate(
 
     Args:
         policy: a policy file, or a mapping with its keys, which is tested by cross-validation over patients. Or a
-            `Calibration`, which is tested on the whole table: that must be of other patients.
+            `Calibration` or its file, which is tested on the whole table: that must be of other patients.
         table: a labelled score table, as a DataFrame or a path.
         by: further attributes to audit by, such as "site" or "age=40,65".
         splits: the number of folds, and of the random halves on which methods are compared.
@@ -123,8 +128,13 @@ def evaluate(
         [np.int64(200), 'kept']
     """
     check_splits(splits)
-    audited = policy if isinstance(policy, Calibration) else as_policy(policy)
-    return evaluation_of(as_table(table), audited, [by] if isinstance(by, str) else by, splits, seed)
+    return evaluation_of(as_table(table), _audited(policy), [by] if isinstance(by, str) else by, splits, seed)
+
+
+def _audited(given: Policy | Calibration | Mapping[str, Any] | Path | str) -> Policy | Calibration:
+    if isinstance(given, Path | str) and _IS_CALIBRATION.search(read_text(Path(given), MAX_MEGABYTES)):
+        return as_calibration(given)
+    return given if isinstance(given, Calibration) else as_policy(given)
 
 
 def evaluation_of(

@@ -1,9 +1,11 @@
 """Who was audited, and how well the model alone tells the sick from the others."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from monai_conformal.audit.rates import Record, number, rate_record, shares
@@ -14,6 +16,7 @@ from monai_conformal.tables.names import as_text, years_of
 from monai_conformal.tasks.base import AnyTask
 from monai_conformal.tasks.class_policy import ClassFinding
 from monai_conformal.tasks.classification import Multiclass
+from monai_conformal.tasks.truth import BY_PROGRAM, NO_ANSWER
 
 _MOST_CLASSES = 20
 
@@ -29,13 +32,13 @@ def cohort_records(cohort: Cohort, task: AnyTask, attributes: Columns, counted: 
     scores, calls = task.finding_scores(evidence), task.own_calls(evidence)
 
     def record(name: str, rows: Tensor) -> Record:
-        people, own = (rows & cohort.chosen).numpy(), rows & counted
-        known = ages[people & ~np.isnan(ages)]
+        people, own = _one_row_each(cohort, rows), rows & counted
+        known = ages[people][~np.isnan(ages[people])]
         return {
             "name": name,
             "patients": len(cohort.patient[rows].unique()),
             "images": int(rows.sum()),
-            "counted": int(people.sum()),
+            "counted": int((rows & cohort.chosen).sum()),
             "age_quartiles": [*map(number, np.quantile(known, [0.25, 0.5, 0.75]))] if len(known) else None,
             "sex": {sex: count for sex in ("F", "M") if (count := int((sexes[people] == sex).sum()))},
             "model": {
@@ -46,6 +49,28 @@ def cohort_records(cohort: Cohort, task: AnyTask, attributes: Columns, counted: 
 
     groups = [record(name, rows) for name, rows in _groups(cohort.views)]
     return [*groups, record(group_name({}), torch.ones_like(counted))]
+
+
+def _one_row_each(cohort: Cohort, rows: Tensor) -> NDArray[np.int64]:
+    """Of every patient among the rows: the chosen one, or another if that is in another group or in none."""
+    ordered = np.concatenate([np.flatnonzero(rows & cohort.chosen), np.flatnonzero(rows)])
+    return ordered[np.unique(cohort.patient.numpy()[ordered], return_index=True)[1]]
+
+
+def label_record(cohort: Cohort, task: AnyTask, labelled_by: Sequence[str]) -> Record:
+    """How many rows a program labelled, and how many lack the label of a set or of each finding.
+
+    Only a labeler's name is taken from the column, whose other cells may name people.
+    """
+    by_program = [cell for cell in labelled_by if cell.casefold().startswith(BY_PROGRAM)]
+    names = (re.fullmatch(rf"{BY_PROGRAM} \((.+)\)", cell) for cell in set(by_program))
+    unknown = (task.answers(cohort.truth) == NO_ANSWER).sum(dim=0).tolist()
+    return {
+        "by_program": len(by_program),
+        "programs": sorted(name[1] for name in names if name),
+        "unknown": int((~cohort.truth.is_labelled).sum()) * task.has_label,
+        "unknown_by_finding": {name: count for name, count in zip(task.findings, unknown, strict=True) if count},
+    }
 
 
 def _groups(views: Sequence[Partition]) -> list[tuple[str, Tensor]]:

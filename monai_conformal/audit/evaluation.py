@@ -8,7 +8,7 @@ import torch
 from scipy.stats import spearmanr
 from torch import Tensor
 
-from monai_conformal.audit.cohort import cohort_records
+from monai_conformal.audit.cohort import cohort_records, label_record
 from monai_conformal.audit.methods import compare_methods
 from monai_conformal.audit.paragraph import methods_text
 from monai_conformal.audit.rates import (
@@ -34,6 +34,7 @@ from monai_conformal.progress import Progress, quietly
 from monai_conformal.tables.groups import needed_columns
 from monai_conformal.tables.table import Table, header_key, naming
 from monai_conformal.tasks.policy import Policy
+from monai_conformal.tasks.truth import LABELLED_BY
 
 
 def size_against_uncertainty(cohort: Cohort, calibration: Calibration, columns: Mapping[str, Tensor]) -> Record:
@@ -109,7 +110,9 @@ def measure(
             "splits": splits,
             "seed": seed,
             "unit": calibration.unit,
+            "knows_patients": cohort.knows_patients,
             "knows_first_studies": calibration.knows_first_studies,
+            "labels": label_record(cohort, task, table.column(LABELLED_BY) if table.has(LABELLED_BY) else ()),
             "cohort": cohort_records(cohort, task, given.attributes, counted),
             "views": [_view(cohort, calibration, found, view, bool(fixed)) for view in cohort.views],
             "by_size": by_true_size(task.structures, found, counted),
@@ -135,7 +138,10 @@ def _refuse_own_cases(cohort: Cohort, calibration: Calibration) -> None:
 
 def _view(cohort: Cohort, calibration: Calibration, found: Outcomes, view: Partition, fixed: bool) -> Record:
     rows = {"patients": cohort.chosen, "images": torch.ones_like(cohort.chosen)}
-    records = {each: group_records(calibration, view, found, kept) for each, kept in rows.items()}
+    records = {
+        each: [one | {"unit": each} for one in group_records(calibration, view, found, kept)]
+        for each, kept in rows.items()
+    }
     promised = records[calibration.unit]
     for row, group in enumerate(view.groups):
         per_image = records["images"][row]

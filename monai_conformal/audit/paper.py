@@ -34,6 +34,8 @@ _OF_GATE = {
 }
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "–": "--", "×": r"$\times$"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "²": "$^2$", "[": "{[}", "*": "{*}"}
+_LATEX |= {"≥": r"$\geq$", "≤": r"$\leq$", "−": "$-$", "μ": r"$\mu$", "α": r"$\alpha$", "β": r"$\beta$"}
+_MOST_ROOMY_COLUMNS = 7
 
 
 class Cell(NamedTuple):
@@ -67,6 +69,7 @@ class PaperTable(NamedTuple):
             for words in (re.findall(r"\S.{0,12}(?!\S)|\S+", one) or [""] for one in self.header)
         ]
         lines = [r"\begin{table*}", r"\centering\scriptsize", rf"\caption{{{_escaped(self.caption)}}}"]
+        lines += [r"\setlength{\tabcolsep}{2pt}"] * (len(self.header) > _MOST_ROOMY_COLUMNS)
         lines += [rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}", r"\toprule", line(header), r"\midrule"]
         return "\n".join([*lines, *map(line, self.rows), r"\bottomrule", r"\end{tabular}", r"\end{table*}", ""])
 
@@ -105,6 +108,8 @@ def cohort_tables(metrics: Record) -> Iterator[PaperTable]:
         "Patients": [Cell(f"{one['patients']:,}") for one in groups],
         "Images": [Cell(f"{one['images']:,}") for one in groups],
     }
+    if not metrics["knows_patients"]:
+        del columns["Patients"]
     if groups[-1]["counted"] < groups[-1]["patients"]:  # the others count only in the rates per image
         columns["Patients with a first study"] = [Cell(f"{one['counted']:,}") for one in groups]
     if groups[-1]["age_quartiles"]:
@@ -156,7 +161,8 @@ def view_tables(metrics: Record, view: Record, number: int) -> Iterator[PaperTab
         kept = {
             title: cells for title, cells in columns.items() if title != more or any(c.text != _NONE for c in cells)
         }
-        lines = list(zip([Cell(row["name"]) for row in rows], *kept.values(), strict=True))
+        names = [Cell(row["name"], (f"per {row['unit'][:-1]}",) * (row["unit"] != unit)) for row in rows]
+        lines = list(zip(names, *kept.values(), strict=True))
         return PaperTable(f"{name}-{number}", f"{caption}{by and f', by {by}'}.", ["Group", *kept], lines)
 
     def over_others(title: str, rates: Sequence[Record]) -> dict[str, list[Cell]]:
@@ -242,7 +248,9 @@ def rate_rows(metrics: Record) -> Iterator[tuple[object, ...]]:
     for each in ("patients", "images") if metrics["rows"] > metrics["patients"] else (unit,):
         groups = [(group, view["calibrated"]) for view in views for group in view[each]["groups"]]
         for group, calibrated in [*groups, *[(views[0][each]["everyone"], False)] * bool(views[0]["attributes"])]:
-            start = (group["name"], calibrated, each)
+            if group["unit"] != each and metrics["rows"] > metrics["patients"]:  # it comes again, under images
+                continue
+            start = (group["name"], calibrated, group["unit"])
             yield from (row(start, "", key, group[key]) for key in ("coverage", "set_size") if "coverage" in group)
             yield from (row(start, name, "coverage", own) for name, own in group.get("class_coverage", {}).items())
             for name, rates in (*group["findings"].items(), *group["structures"].items()):

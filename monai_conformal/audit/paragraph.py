@@ -6,6 +6,7 @@ from monai_conformal import __version__
 from monai_conformal.audit.rates import Record
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.notes import percent
+from monai_conformal.tasks.records import ON_AVERAGE
 
 _REFERENCES = {
     "vovk": "Vovk V. Conditional validity of inductive conformal predictors. ACML 2012.",
@@ -49,7 +50,11 @@ class _Citations(dict[str, int]):
 def methods_text(calibration: Calibration, metrics: Record) -> str:
     """The paragraph, an empty line, and a line for each reference."""
     cite = _Citations()
-    parts = (_calibrating(calibration, metrics, cite), _promises(calibration, metrics, cite), _testing(metrics, cite))
+    parts = (
+        _calibrating(calibration, metrics, cite),
+        _promises(calibration, metrics, cite),
+        _testing(calibration, metrics, cite),
+    )
     paragraph = " ".join(sentence for part in parts for sentence in part)
     return "\n".join([paragraph, "", *(f"[{number}] {_REFERENCES[key]}" for key, number in cite.items()), ""])
 
@@ -64,9 +69,13 @@ def _calibrating(calibration: Calibration, metrics: Record, cite: _Citations) ->
         names = [
             one.attribute.replace("_", " ") + (f" ({', '.join(one.bands)})" * bool(one.bins)) for one in policy.groups
         ]
-        each = "combination" if len(names) > 1 and policy.combine_groups == "crossed" else "value"
-        yield f"Thresholds were set separately for each {each} of {_joined(names)} {cite('lu')}."
-        if len(names) > 1 and each == "value":
+        apart = [name for name, one in zip(names, policy.groups, strict=True) if one.attribute != policy.first_study]
+        is_each = policy.combine_groups == "each" and len(apart) > 1
+        each = "combination" if len(names) > 1 and not is_each else "value"
+        within = ", for first and for repeat studies apart" * (is_each and apart != names)
+        by = _joined(apart if is_each else names)
+        yield f"Thresholds were set separately for each {each} of {by}{within} {cite('lu')}."
+        if is_each:
             yield "A case took the most cautious thresholds of its values."
         yield (
             "A group with too few cases got "
@@ -123,24 +132,63 @@ def _promises(calibration: Calibration, metrics: Record, cite: _Citations) -> It
     for limit, names in titles.items():
         yield (
             f"{_joined(names)} {'were each' if len(names) > 1 else 'was'} ruled in, ruled out or left undetermined, "
-            f"with {limit}."
+            f"with the aim of {limit}."
         )
     if policy.confidence:
-        yield f"Each rate was required to hold with {percent(policy.confidence)} confidence."
+        which = " that is not an average" * any(one.loss.name in ON_AVERAGE for one in task.promises(None))
+        yield f"Each rate{which} was required to hold with {percent(policy.confidence)} confidence."
 
 
-def _testing(metrics: Record, cite: _Citations) -> Iterator[str]:
-    cohort = f"{metrics['patients']:,} patients ({metrics['rows']:,} images)"
+def label_sentences(metrics: Record) -> Iterator[str]:
+    """Whose the labels are, and how many are unknown."""
+    labels, rows = metrics["labels"], metrics["rows"]
+    if count := labels["by_program"]:
+        which = "The reference labels" + f" of {count:,} of the {rows:,} images" * (count < rows)
+        named = f" ({_joined(labels['programs'])})" if labels["programs"] else ""
+        yield (
+            f"{which} were assigned by a program{named}, so the rates are against its labels and not against a "
+            "person's reading."
+        )
+    unknown = [f"{metrics['findings'][name]} for {count:,}" for name, count in labels["unknown_by_finding"].items()]
+    if unknown := [f"the class for {labels['unknown']:,}"] * bool(labels["unknown"]) + unknown:
+        yield (
+            f"Among the {rows:,} images, some labels were unknown: {_joined(unknown)}. Those images count in no rate "
+            "that needs that label."
+        )
+
+
+def _testing(calibration: Calibration, metrics: Record, cite: _Citations) -> Iterator[str]:
+    cohort = f"{metrics['rows']:,} images"
+    if metrics["knows_patients"]:
+        cohort = f"{metrics['patients']:,} patients ({cohort})"
+    yield from label_sentences(metrics)
     if metrics["calibration"]:
         yield f"The calibration was tested on {cohort}."
+    elif not metrics["knows_patients"]:
+        yield (
+            f"The procedure was tested on {cohort} by {metrics['folds']}-fold cross-validation by image. Patients were "
+            "not identified, so one patient's images may lie in several folds."
+        )
     else:
         yield (
             f"The procedure was tested on {cohort} by {metrics['folds']}-fold cross-validation by patient, so that "
             "each patient was tested once."
         )
-    if metrics["unit"] == "patients" and metrics["rows"] > metrics["patients"]:
-        yield "Rates are for one image of each patient."
+    has_repeats, counted = metrics["rows"] > metrics["patients"], metrics["cohort"][-1]["counted"]
+    if metrics["unit"] == "patients":
+        if counted < metrics["patients"]:
+            yield f"Rates per patient are for one image of each of the {counted:,} whose first study was among them."
+        elif has_repeats:
+            yield "Rates are for one image of each patient."
+        if calibration.policy.first_study:
+            yield "In the groups of repeat studies, they are per image."
+    yield from _intervals(metrics, cite)
+
+
+def _intervals(metrics: Record, cite: _Citations) -> Iterator[str]:
     yield f"Proportions have exact 95% intervals {cite('exact')}."
+    if metrics["rows"] > metrics["patients"] or not metrics["knows_patients"]:
+        yield "Those of rates per image take a patient's images as independent, and so may be too narrow."
     if metrics["structures"]:
         yield "Means of shares have intervals from a beta distribution that is matched to their spread."
     if metrics["cohort"][-1]["model"]:

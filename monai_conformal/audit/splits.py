@@ -50,6 +50,7 @@ class Cohort:
                 f"There are only {self.patients} different patients. An audit needs hundreds, each with a "
                 "patient_id of their own."
             )
+        self.knows_patients = patients != patients_of(ids, [""] * len(cases))
         self.patient = torch.tensor([numbers[patient] for patient in patients])
         everyone = torch.ones(len(cases), dtype=torch.bool)
         self.chosen = one_per_patient(ids, patients, patient_rows(cases, task.policy, everyone)[0])

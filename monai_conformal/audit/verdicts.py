@@ -98,7 +98,7 @@ def judge(calibration: Calibration, record: Record, calibrated: bool, fixed: boo
     statuses: list[Status] = [promise.record["status"] for promise in promises]
     decides_nothing = record["tested"] and not record[NARROWED]["count"]
     record["status"] = min([*statuses, "undecided"] if decides_nothing else statuses, key=WORST_FIRST.index)
-    said = [*_sentences(calibration, record, promises)]
+    said = [*_sentences(calibration, record, promises, fixed)]
     if applied and too_small:
         said = [applied.notes[0], *_problems(calibration, promises, ("exceeded",))]
     elif decides_nothing:
@@ -111,10 +111,11 @@ def judge(calibration: Calibration, record: Record, calibrated: bool, fixed: boo
 def _size(calibration: Calibration, record: Record) -> str:
     sick = [
         f"{own['miss_rate']['of']:,} with {calibration.task.finding_title(name)}"
+        + (f" (unknown for {unknown:,})" if (unknown := record["tested"] - own["decided"]["of"]) else "")
         for name, own in record["findings"].items()
     ]
     among = f", {listed(sick)}" if 0 < len(sick) <= _MOST_SPELLED_OUT else ""
-    return f"{calibration.unit_of(record['group']).capitalize()} tested: {record['tested']:,}{among}."
+    return f"{record['unit'].capitalize()} tested: {record['tested']:,}{among}."
 
 
 def judge_per_image(calibration: Calibration, record: Record, per_image: Record) -> None:
@@ -130,7 +131,10 @@ def judge_per_image(calibration: Calibration, record: Record, per_image: Record)
         record["status"] = min(record["status"], "above", key=WORST_FIRST.index)
         record["verdict"].append(f"Per image, with repeats, above a target: {listed(above, 8)}.")
     elif record["status"] == "kept":
-        record["verdict"].append("Per image, with repeats, no rate was more than 1.5 points above its target.")
+        record["verdict"].append(
+            "Per image, with repeats, no rate that could be checked was above its target by more than 1.5 points and "
+            "a standard error."
+        )
 
 
 def _promises(calibration: Calibration, record: Record, calibrated: bool) -> Iterator[_Promise]:
@@ -179,7 +183,7 @@ def _status(calibration: Calibration, promise: _Promise, level: float, fixed: bo
     return "exceeded" if chance <= level else "above"
 
 
-def _sentences(calibration: Calibration, record: Record, promises: list[_Promise]) -> Iterator[str]:
+def _sentences(calibration: Calibration, record: Record, promises: list[_Promise], fixed: bool) -> Iterator[str]:
     yield from _problems(calibration, promises, ("exceeded", "above"))
     kept = [promise for promise in promises if promise.record["status"] == "kept"]
     people = calibration.unit_of(record["group"])
@@ -198,7 +202,7 @@ def _sentences(calibration: Calibration, record: Record, promises: list[_Promise
     if thin := [
         _subject(calibration, each)
         for each in kept
-        if each.calibrated_on == cases_needed(each.rate, calibration.policy.confidence)
+        if not fixed and each.calibrated_on == cases_needed(each.rate, calibration.policy.confidence)
     ]:
         yield f"With just enough cases, so the deployed calibration decides more than a fold's: {listed(thin, 8)}."
     yield from _unmade_of_structures(calibration, of_structures, people)
@@ -288,9 +292,19 @@ def _problems(calibration: Calibration, promises: list[_Promise], statuses: tupl
                 subject = _subject(calibration, promise)
                 yield (
                     f"{subject[0].upper()}{subject[1:]}: {promise.error_rate:.1%} against a target of "
-                    f"at most {percent(promise.rate)}. "
-                    + ("That is more than chance explains." if status == "exceeded" else "That could be chance.")
+                    f"at most {percent(promise.rate)}. " + _explanation(promise, _LEVEL / len(promises))
                 )
+
+
+def _explanation(promise: _Promise, level: float) -> str:
+    if promise.record["status"] == "exceeded":
+        return "That is more than chance explains."
+    if promise.loss in ON_AVERAGE and binom.sf(promise.errors - 1, promise.record["of"], promise.rate) <= level:
+        return (
+            "That is more than the luck of these cases explains. It is promised only on average over calibrations, "
+            "and for patients like those who calibrated."
+        )
+    return "That could be chance."
 
 
 def _subject(calibration: Calibration, promise: _Promise) -> str:
