@@ -66,7 +66,7 @@ def running_script(file: Path, weights: Path | None) -> Iterator[Source]:
     for one in filter(script.trains, script.statements):
         if number := script.rebuilds(one, "network"):
             raise InputError(
-                f"{file}, line {number}, changes `network` in the midst of code that trains, which is not run. Move that "
+                f"{file}, line {number}, changes `network` amid code that trains, which is not run. Move that "
                 "line to the top level, so that the bundle has the network that was trained."
             )
     with _as_module(file) as module, watched() as seen:
