@@ -44,7 +44,17 @@ def test_patient_data_is_private_and_a_calibration_is_not(tmp_path):
         with pytest.raises(SystemExit, match="0"):
             main(command.split())
     files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
-    assert {path.suffix for path in files} == {".xlsx", ".csv", ".dcm", ".json", ".jsonl", ".html", ".pdf"}
+    assert {path.suffix for path in files} == {
+        ".xlsx",
+        ".csv",
+        ".dcm",
+        ".json",
+        ".jsonl",
+        ".html",
+        ".pdf",
+        ".tex",
+        ".txt",
+    }
     assert set(map(mode, files)) == {0o600}
     assert (mode(tmp_path / "out/reports"), mode(tmp_path / "calibration.json")) == (0o700, 0o644)
 
