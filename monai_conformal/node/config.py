@@ -5,6 +5,7 @@ from contextlib import suppress
 from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import quote, urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -100,6 +101,31 @@ class Retention(Settings):
     days: Annotated[float | Literal["forever"], BeforeValidator(_days)] = 30
 
 
+_PLACEHOLDER = re.compile(r"\{(study_uid|accession)\}")
+_NO_VIEWERS = ("about", "blob", "data", "file", "filesystem", "javascript", "vbscript", "view-source")
+
+
+def _viewer_address(text: str) -> str:
+    address = text.strip()
+    example = "Write it like https://pacs.example.org/viewer?StudyInstanceUIDs={study_uid}"
+    if re.search(r"[{}]", _PLACEHOLDER.sub("", address)) or not _PLACEHOLDER.search(address):
+        raise ValueError(f"it needs {{study_uid}} or {{accession}}, and nothing else may stand in braces. {example}")
+    if not address.isprintable() or re.search(r'[\s\\"<>]', address):
+        raise ValueError("an address has no spaces, quotes, backslashes or angle brackets. Write %20 for a space")
+    try:
+        parts = urlsplit(address)
+        is_web = parts.scheme in ("http", "https")
+        lacks_host = is_web and (not parts.hostname or parts.port == 0)
+    except ValueError:
+        raise ValueError(f"its host or port is not valid. {example}") from None
+    # A browser takes the host of pacs:8080/viewer for a scheme.
+    if not parts.scheme or parts.scheme in _NO_VIEWERS or lacks_host or re.match(r"[^:]*:\d+[/?]", address):
+        raise ValueError(f"it must start with https://, http:// or a viewer's own scheme, such as weasis://. {example}")
+    if is_web and re.search("[{@]", parts.netloc):
+        raise ValueError(f"its host may hold no braces, and no login, which every user could read. {example}")
+    return address
+
+
 class Web(Settings):
     users: LocatedPath
     host: Host = "127.0.0.1"
@@ -108,6 +134,7 @@ class Web(Settings):
     behind_tls_proxy: bool = False
     metrics_token: Credentials | None = None
     idle_minutes: Annotated[float, Field(ge=1, le=720)] = 30
+    viewer: Annotated[str, AfterValidator(_viewer_address)] | None = None
 
     @model_validator(mode="after")
     def _check_transport(self) -> Self:
@@ -119,6 +146,13 @@ class Web(Settings):
                 "certificate and key, or set behind_tls_proxy: true if only a proxy that adds TLS can reach the port"
             )
         return self
+
+    def viewer_link(self, study_uid: str, accession: str) -> str | None:
+        """None if the study lacks a value that the address needs: an empty search might open another study."""
+        values = {"study_uid": study_uid, "accession": accession}
+        if not self.viewer or not all(values[name].strip(". ") for name in _PLACEHOLDER.findall(self.viewer)):
+            return None
+        return _PLACEHOLDER.sub(lambda found: quote(values[found[1]], safe="", errors="replace"), self.viewer)
 
     @property
     def is_loopback(self) -> bool:

@@ -37,11 +37,9 @@ class Geometry:
         stack = stack_slices(sources) if is_volume else None
         slices = stack.slices if stack else (Slice(*sources[0], 0),)
         first, header = slices[0], slices[0].header
-        spacing = _numbers(first, _MEASURES, "PixelSpacing", 2) or _numbers(first, _MEASURES, "ImagerPixelSpacing", 2)
-        spacing = spacing if all(mm > 0 for mm in spacing) else ()
-        orientation = _numbers(first, "PlaneOrientationSequence", "ImageOrientationPatient", 6)
-        positions = tuple(_numbers(one, "PlanePositionSequence", "ImagePositionPatient", 3) for one in slices)
-        thickness = abs(sum(_numbers(first, _MEASURES, "SliceThickness", 1)))
+        spacing, orientation = spacing_of(first), orientation_of(first)
+        positions = tuple(stated_numbers(one, "PlanePositionSequence", "ImagePositionPatient", 3) for one in slices)
+        thickness = abs(sum(stated_numbers(first, _MEASURES, "SliceThickness", 1)))
         if stack:  # along the normal, so that a voxel has its true volume under a tilted gantry too
             area = np.linalg.norm(np.cross(*stack.steps.T[:2]))
             thickness = round(float(abs(np.linalg.det(stack.steps)) / area), 6)
@@ -56,9 +54,21 @@ class Geometry:
         return self.columns, self.rows, len(self.slices)
 
 
-def _numbers(one: Slice, group: str, keyword: str, count: int) -> tuple[float, ...]:
+def spacing_of(one: Slice) -> tuple[float, ...]:
+    spacing = stated_numbers(one, _MEASURES, "PixelSpacing", 2) or stated_numbers(
+        one, _MEASURES, "ImagerPixelSpacing", 2
+    )
+    return spacing if all(mm > 0 for mm in spacing) else ()
+
+
+def orientation_of(one: Slice) -> tuple[float, ...]:
+    return stated_numbers(one, "PlaneOrientationSequence", "ImageOrientationPatient", 6)
+
+
+def stated_numbers(one: Slice, group: str, keyword: str, count: int | None = None) -> tuple[float, ...]:
+    """Empty if they are broken, or not `count` of them."""
     try:
         numbers = one.numbers(group, keyword)
     except (ValueError, TypeError, AttributeError):  # pydicom converts a value when it is first used
         return ()
-    return numbers if len(numbers) == count else ()
+    return numbers if count in (None, len(numbers)) else ()

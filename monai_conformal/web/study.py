@@ -1,4 +1,4 @@
-"""One study: its current reports and their history; its pictures; and its images alone, for labelling."""
+"""One study: its current reports and their history; the report's picture; and its images alone, for labelling."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,25 +12,21 @@ from starlette.datastructures import FormData
 
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.dicom.header import peek_header, read_file, text_of
-from monai_conformal.errors import InputError
 from monai_conformal.node.monitoring.cases import StoredCase
 from monai_conformal.node.monitoring.drift import alarm_scopes
 from monai_conformal.node.monitoring.labels import LabelledStudy, cases_of, true_sizes
-from monai_conformal.node.review import stored_cases
 from monai_conformal.node.status import history
 from monai_conformal.node.store.actions import recent_actions
 from monai_conformal.node.store.dashboard import NumberedReport, StudySummary
-from monai_conformal.reports.formats.picture import captioned, preview
-from monai_conformal.reports.report import ReportedImage, Source
 from monai_conformal.reports.revisions import stored_result
+from monai_conformal.reports.text import ReportText
 from monai_conformal.web.pages import page
 from monai_conformal.web.site import Number, Site, Visit, Visitor
+from monai_conformal.web.viewer.routes import viewing
 
 routes = APIRouter()
 
 _PATIENT = ("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyDescription")
-_SIDE = 1024
-MOST_TILES = 12
 
 
 @dataclass(frozen=True)
@@ -49,10 +45,10 @@ class StoredReport:
         return self.site.queries.calibration(self.row.calibration)
 
     @cached_property
-    def tiles(self) -> list[tuple[str, ReportedImage, Source]]:
-        """A caption for each image, series or view that is still stored."""
-        tiles = captioned(stored_cases(self.site.spool, self.row.record, self.row.files))
-        return [tile for tile in tiles if tile[2].file.exists()][:MOST_TILES]
+    def wording(self) -> ReportText:
+        """Only from format version 2 on."""
+        record = self.row.record
+        return ReportText.stored(record["wording"], record["confidence"], record["model"]["notice"] or "")
 
     @cached_property
     def labelling(self) -> LabelledStudy:
@@ -104,20 +100,7 @@ def label_page(visit: Visitor, report: Number) -> Response:
 def picture(visit: Visitor, report: Number) -> Response:
     if not (path := StoredReport.numbered(visit.site, report).picture):
         raise HTTPException(404)
-    return _png(Image.fromarray(read_file(path).pixel_array))
-
-
-@routes.get("/reports/{report}/images/{index}.png")
-def image(visit: Visitor, report: Number, index: Number) -> Response:
-    try:
-        _, case, source = StoredReport.numbered(visit.site, report).tiles[index]
-        return _png(preview(case, source, _SIDE))
-    except (IndexError, InputError, ValueError):
-        raise HTTPException(404) from None
-
-
-def _png(pixels: Image.Image) -> Response:
-    pixels.save(content := BytesIO(), format="PNG", compress_level=3)
+    Image.fromarray(read_file(path).pixel_array).save(content := BytesIO(), format="PNG", compress_level=3)
     return Response(content.getvalue(), media_type="image/png")
 
 
@@ -136,6 +119,7 @@ def show_study(
         study=study,
         patient=_patient(site, number),
         shown=shown,
+        viewing=viewing(site, study, [one.row for one in shown]),
         runs=[run for run in past["runs"] if run["revision"] == study.revision],
         history=past,
         actions=recent_actions(site.ledger.engine, number),
@@ -150,9 +134,12 @@ def show_images(
     """Always the model's current report, whichever was asked for."""
     site, number = visit.site, stored.row.study
     study = _study(site, number)
-    [current] = (one for one in site.queries.current_reports(number) if one.model == stored.row.model)
+    reports = site.queries.current_reports(number)
+    [current] = (one for one in reports if one.model == stored.row.model)
     values = {"study": study, "patient": _patient(site, number), "problem": problem, "typed": typed or FormData()}
-    return page(visit, "label", status, one=StoredReport(site, current), **values)
+    return page(
+        visit, "label", status, one=StoredReport(site, current), viewing=viewing(site, study, reports), **values
+    )
 
 
 def _study(site: Site, number: int) -> StudySummary:

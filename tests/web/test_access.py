@@ -50,7 +50,7 @@ def test_every_route_needs_a_login_and_every_form_its_token(rig):
     for path in (
         "/studies/2",
         f"/studies/{2**70}",
-        "/reports/1/images/1.png",
+        "/reports/2/picture.png",
         "/?only=x",
         "/?days=0",
         "/coverage?model=x",

@@ -48,12 +48,12 @@ def test_a_radiologist_labels_edits_and_approves_and_the_pacs_gets_it(browser, t
         with logged_in(browser, address) as page:
             for name in ("Review", "Drawn for labelling (1)", "Label study 1"):
                 follow(page, name)
-            expect(page.get_by_alt_text("The image")).to_have_js_property("naturalWidth", 1024)
+            expect(page.locator(".stage .window")).to_contain_text("W ")
             page.get_by_label("No finding").check()
             page.get_by_role("button", name="Record").click()
             for name in ("Withheld and undetermined", "Study 1"):
                 follow(page, name)
-            expect(page.get_by_alt_text("The report's picture")).to_have_js_property("naturalWidth", 1280)
+            expect(page.get_by_role("link", name="The report's picture")).to_be_visible()
             page.get_by_label("Report text").fill("Lungs clear.\nNo effusion.")
             page.get_by_label("Keep them").check()
             page.get_by_role("button", name="Approve and send").click()

@@ -87,7 +87,7 @@ def test_a_table_with_one_finding_leads_to_a_node_that_speaks_of_it_alone(tmp_pa
 
         pages = ("/", "/review", f"/studies/{number}", "/coverage", "/alarms", "/actions", "/metrics")
         shown += [*(jane.get(page).raise_for_status().text for page in pages), str(later.record["text"])]
-        everything = "\n".join(shown).replace("never decided or shown: effusion", "")
+        everything = re.sub(r"(?s)<(style|script).*?</\1>|never decided or shown: effusion", "", "\n".join(shown))
         assert not re.findall(r"(?i).{20}(?:effusion|differential|set size|in the set|set:).{20}", everything)
 
 

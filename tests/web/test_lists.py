@@ -158,7 +158,7 @@ def test_actions_and_history_are_in_plain_words(rig):
         assert "model: tiny; label: No finding</small>" in page
         assert "label: Airspace opacity; earlier label: No finding" in page
         assert "the model's findings kept: no" in page
-        assert not re.search(r"[{\[]|None|True|False|no_finding", page)
+        assert not re.search(r"[{\[]|None|True|False|no_finding", page.partition("</main>")[0])
 
 
 def test_coverage_says_why_later_labels_do_not_count(rig):

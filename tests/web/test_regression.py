@@ -46,7 +46,7 @@ def scorers(tmp_path_factory):
 def texts(client):
     answers = {page: client.get(page) for page in (*PAGES, "/actions", "/metrics")}
     assert {answer.status_code for answer in answers.values()} == {200}
-    shown = {page: re.sub(r"(?s)<style>.*</style>|<[^>]*>", " ", one.text) for page, one in answers.items()}
+    shown = {page: re.sub(r"(?s)<(style|script).*</\1>|<[^>]*>", " ", one.text) for page, one in answers.items()}
     assert not re.findall(r"(?i)differential|\bclass|the set\b|\bsigma\b", " ".join(shown.values()))
     return shown
 

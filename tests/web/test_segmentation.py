@@ -108,7 +108,7 @@ def test_masks_are_kept_shown_labelled_and_suspended(rig, tmp_path):
     shown = texts(client)
     assert [page for page in PAGES if re.search(SIZE, shown[page])] == ["/", "/studies", "/studies/1"]
     assert re.search(f"(?s)Measured.*{SIZE}", shown["/"])
-    assert {client.get(f"/reports/1/{name}.png").status_code for name in ("picture", "images/0")} == {200}
+    assert client.get("/reports/1/picture.png").status_code == 200
 
     labels = scan(1)[1]
     (tmp_path / "notes.txt").write_text("no mask")

@@ -162,6 +162,15 @@ class DashboardQueries:
         query = select(*reports.c[NumberedReport._fields]).join(worklist).where(worklist.c.study == study)
         return read_rows(self.engine, NumberedReport, query.order_by(worklist.c.model))
 
+    def file_of(self, study: int, sop_instance_uid: str) -> str | None:
+        """Of an object that any of the study's reports wrote."""
+        query = select(*reports.c[NumberedReport._fields]).filter_by(study=study)
+        for report in read_rows(self.engine, NumberedReport, query):
+            for key, uids in report.record["instances"].items():
+                if uids["sop_instance_uid"] == sop_instance_uid and key in report.files:
+                    return report.files[key]
+        return None
+
     def is_current(self, report: int, seen: Revision) -> bool:
         """Whether the study is done, at this revision and with this report."""
         same = select(studies.c.id).filter_by(id=seen.study, revision=seen.number, state="done").join(worklist)

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from monai_conformal.dicom.header import text_of
 from monai_conformal.dicom.pixels import load_pixels, stretched
-from monai_conformal.dicom.slices import frame_count
+from monai_conformal.dicom.slices import Slice, frame_count
 from monai_conformal.dicom.volumes import real_values
 from monai_conformal.reports.geometry import Geometry
 from monai_conformal.reports.report import ReportedImage
@@ -20,6 +20,7 @@ _LINE, _DASH, _EDGE = 2, 5, 110  # the last is an opacity
 _LEAST_SLICES = 3
 _LEAST_FIELD, _MARGIN = 0.5, 0.2  # shares of the image, so that the anatomy shows, and of the masks' extent
 _LUNG, _SOFT_TISSUE, _BONE = (-1350, 150), (-160, 240), (-500, 1300)
+CT_WINDOWS = {"Soft tissue": _SOFT_TISSUE, "Lung": _LUNG, "Bone": _BONE, "Brain": (0, 80), "Liver": (-15, 135)}
 # By the LPS axis that a slice is most nearly across: the directions that are to the right and down on a screen.
 _UPRIGHT = {0: ((0, 1, 0), (0, 0, -1)), 1: ((1, 0, 0), (0, 0, -1)), 2: ((1, 0, 0), (0, 1, 0))}
 _LEFT_AND_TOP = {0: "AH", 1: "RH", 2: "RA"}
@@ -66,7 +67,7 @@ def telling_slices(segments: Sequence[Segment], count: int, most: int) -> list[i
 
 def sections(case: ReportedImage, sides: Sequence[int]) -> Iterator[Section]:
     """At most one for each of `sides`, which is its longer side. All have the same field and the same window."""
-    geometry = case.geometry
+    geometry, orientation = case.geometry, case.geometry.orientation
     places = telling_slices(case.segments, len(geometry.slices), len(sides))
     masks = [
         [(one, one.plane(place, geometry.rows, geometry.columns)) for one in case.segments if place in one.planes]
@@ -79,25 +80,23 @@ def sections(case: ReportedImage, sides: Sequence[int]) -> Iterator[Section]:
     # A radiograph or a photograph is shown whole.
     box = _field(inside.max(axis=0), geometry) if case.kind == "volume" else np.s_[:, :]
     for place, side, pixels, some in zip(places, sides, _windowed(case, places, inside, box), masks, strict=False):
-        picture = Image.fromarray(_upright((pixels * 255).round().astype(np.uint8), geometry)).convert("RGB")
+        picture = Image.fromarray(upright((pixels * 255).round().astype(np.uint8), orientation)).convert("RGB")
         lengths = np.multiply(pixels.shape[:2], geometry.pixel_spacing or 1)
-        height, width = (lengths[::-1] if _turn(geometry)[0] else lengths) * side / lengths.max()
+        height, width = (lengths[::-1] if turn(orientation)[0] else lengths) * side / lengths.max()
         picture = picture.resize((max(1, round(width)), max(1, round(height))), Image.Resampling.BICUBIC)
-        _draw_contours(picture, [(one, _upright(mask[box], geometry)) for one, mask in some])
+        _draw_contours(picture, [(one, upright(mask[box], orientation)) for one, mask in some])
         _mark_sides(picture, geometry)
-        yield Section(_caption(geometry, place) if case.kind == "volume" else "", picture)
+        yield Section(slice_caption(geometry.slices, place) if case.kind == "volume" else "", picture)
 
 
-def _caption(geometry: Geometry, place: int) -> str:
+def slice_caption(slices: Sequence[Slice], place: int) -> str:
     """Slices count along the normal, which need not be how a viewer numbers them."""
-    noun = "frame" if frame_count(geometry.slices[place].header) > 1 else "image"
-    numbers = [
-        str(one.frame + 1) if noun == "frame" else text_of(one.header, "InstanceNumber") for one in geometry.slices
-    ]
+    noun = "frame" if frame_count(slices[place].header) > 1 else "image"
+    numbers = [str(one.frame + 1) if noun == "frame" else text_of(one.header, "InstanceNumber") for one in slices]
     number = numbers[place]
     is_telling = number.isdecimal() and int(number) != place + 1 and numbers.count(number) == 1
     own = f" ({noun} {number})" if is_telling else ""
-    return f"slice {place + 1} of {len(geometry.slices)}{own}"
+    return f"slice {place + 1} of {len(slices)}{own}"
 
 
 def swatch(colour: str, is_possible: bool, height: int, fill: str) -> Image.Image:
@@ -137,30 +136,30 @@ def _windowed(case: ReportedImage, places: Sequence[int], inside: NDArray[np.boo
     return np.interp(shown, (low, high), (0, 1))
 
 
-def _normal_axis(geometry: Geometry) -> int:
-    return int(np.abs(np.cross(geometry.orientation[:3], geometry.orientation[3:])).argmax())
+def _normal_axis(orientation: Sequence[float]) -> int:
+    return int(np.abs(np.cross(orientation[:3], orientation[3:])).argmax())
 
 
-def _turn(geometry: Geometry) -> tuple[bool, int, int]:
+def turn(orientation: Sequence[float]) -> tuple[bool, int, int]:
     """Whether rows and columns change places, and then the steps down and to the right."""
-    if not geometry.orientation:
+    if not orientation:
         return False, 1, 1
-    right, down = _UPRIGHT[_normal_axis(geometry)]
-    across, along = np.reshape(geometry.orientation, (2, 3))
+    right, down = _UPRIGHT[_normal_axis(orientation)]
+    across, along = np.reshape(orientation, (2, 3))
     if is_swapped := bool(abs(along @ right) > abs(across @ right)):
         across, along = along, across
     return is_swapped, 1 if along @ down >= 0 else -1, 1 if across @ right >= 0 else -1
 
 
-def _upright(plane: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
-    is_swapped, down, right = _turn(geometry)
+def upright(plane: NDArray[Any], orientation: Sequence[float]) -> NDArray[Any]:
+    is_swapped, down, right = turn(orientation)
     return np.ascontiguousarray((plane.swapaxes(0, 1) if is_swapped else plane)[::down, ::right])
 
 
 def _mark_sides(picture: Image.Image, geometry: Geometry) -> None:
     if geometry.orientation:
         places = ((10, picture.height // 2), (picture.width // 2, 12))
-        for letter, place in zip(_LEFT_AND_TOP[_normal_axis(geometry)], places, strict=True):
+        for letter, place in zip(_LEFT_AND_TOP[_normal_axis(geometry.orientation)], places, strict=True):
             ImageDraw.Draw(picture).text(
                 place, letter, "white", anchor="mm", font_size=16, stroke_width=2, stroke_fill="black"
             )

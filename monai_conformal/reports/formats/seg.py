@@ -34,6 +34,7 @@ from monai_conformal.reports.values import coded, fill, item, reference, source_
 
 # What highdicom says of the stand-in or of the moment, and no attribute of ours takes the place of.
 _LEFT_OUT = ("SourceImageSequence", "InstanceCreationDate", "InstanceCreationTime")
+POSSIBLE = " (possible)"
 
 
 def segmentation(report: Report, number: int) -> Dataset:
@@ -126,7 +127,7 @@ def _skeleton(report: Report, number: int) -> Dataset:
 
 def _described(report: Report, number: int, place: int, segment: Segment) -> highdicom.seg.SegmentDescription:
     model, case, structure = report.model, report.images[number - 1], report.structures[segment.structure]
-    suffix = " (possible)" if segment.is_possible else ""
+    suffix = POSSIBLE if segment.is_possible else ""
     label = (valid.shortened(structure.name, valid.LONG - len(suffix)) or "unknown") + suffix
     name, version = (valid.shortened(text) or "unknown" for text in (model.name, model.version))
     colour = ImageColor.getrgb(colour_of(segment.structure))[:3]
