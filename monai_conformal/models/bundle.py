@@ -237,6 +237,11 @@ def kind_of(root: Path, metadata: Metadata) -> Kind | None:
     is_span = isinstance(span, list) and len(span) == 2 and all(isinstance(end, int | float) for end in span)
     if is_span and metadata.described("outputs", "num_channels") == 1 and span[0] >= 0 and span[1] > 1:
         return Kind(REGRESSION, f"its one output ranges from {span[0]} to {span[1]}")
+    return _kind_by_training(root, metadata)
+
+
+def _kind_by_training(root: Path, metadata: Metadata) -> Kind | None:
+    """By its loss, or else by its last activation."""
     training = "".join(file.read_text("utf-8", "replace") for file in root.glob("configs/train.*"))
     distance, of_classes = _DISTANCE_LOSS.search(training), _CLASS_LOSS.search(training)
     if distance and not of_classes:
