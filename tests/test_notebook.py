@@ -154,3 +154,10 @@ def test_the_cases_needed_are_not_understated_where_a_prevalence_is_missing():
             mc.cases_needed(policy)
     shares = pd.Series(["rare"] + ["common"] * 9).value_counts(normalize=True)
     assert mc.cases_needed(per_class, shares)["patients"].tolist() == [9, 10, 90]
+
+
+def test_a_random_boundary_is_not_drawn_from_a_rows_position():
+    calibration = mc.calibrate(POLICY | {"boundary": "random"}, scores())
+    with pytest.raises(mc.InputError, match="Give ids"):
+        mc.predict(calibration, scores().drop(columns="id")[:1])
+    assert len(mc.predict(calibration, scores().set_index("id")[:1])) == 1

@@ -17,7 +17,7 @@ from monai_conformal.calibration.decision import Decisions, decide
 from monai_conformal.calibration.fitting import fit
 from monai_conformal.calibration.masks import decide_maps
 from monai_conformal.errors import InputError, listed
-from monai_conformal.tables.frames import TableSource, as_table, index_of
+from monai_conformal.tables.frames import TableSource, as_table, index_of, is_only_numbered
 from monai_conformal.tables.groups import as_columns, as_list
 from monai_conformal.tables.names import as_text
 from monai_conformal.tables.table import Table, distinct_ids, header_key, naming
@@ -188,7 +188,9 @@ def predict_table(source: TableSource, calibration: Calibration) -> Decisions:
     table = as_table(source)
     with naming(table.path):
         cases = _table_cases(table, calibration.task.table_evidence(table))
-        decisions = decide(calibration, cases)
+        # With one row at a time, every case would be 0 and get the same draw.
+        lacks_ids = getattr(calibration.policy, "boundary", None) == "random" and is_only_numbered(source)
+        decisions = decide(calibration, replace(cases, ids=None) if lacks_ids else cases)
     if calibration.model and not cases.model:
         warnings.warn(f"{table.path} has no model column, so nothing shows that the calibration fits it.", stacklevel=2)
     return replace(decisions, _frame_index=index_of(source))

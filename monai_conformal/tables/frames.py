@@ -27,6 +27,13 @@ def index_of(given: object) -> Any:
     return getattr(given, "index", None) if hasattr(given, "iloc") else None
 
 
+def is_only_numbered(given: Any) -> bool:
+    """Whether it is a DataFrame whose rows would be named 0, 1 and so on, as those of any other."""
+    if (index := index_of(given)) is None or "id" in (header_key(str(name)) for name in (*given.columns, *index.names)):
+        return False
+    return not (index.is_unique and index.nlevels == 1) or index.tolist() == list(range(len(index)))
+
+
 def as_table(source: TableSource) -> Table:
     if isinstance(source, Path | str):
         return read_table(source)
