@@ -17,11 +17,18 @@ from tests.web.rig import Rig, drafting_entry, running_rig, study, write_users
 
 SCORED = 10
 PAGES = ("/", "/?days=30", "/?only=ruled_out", "/review", "/studies", "/studies?before=500", "/studies/1", "/queue")
+# Few studies match the second, and none the third, so both read every study's search text.
+SEARCHES = ("given", "A500000", "Jane Nobody")
 _AGE = "strftime('%s') - (:last - n) * 28.8"
 _UNSHOWN = ("decisions", "probabilities", "instances", "model", "cases", "text.promises", "wording.promises")
 _RECORD = f"json_remove(record, {', '.join(repr(f'$.{key}') for key in _UNSHOWN)})"
 _CHANGED = {
     "studies": {"id": "n", "uid": "'2.' || n", "accession": "'A' || n", "last_arrival": _AGE},
+    "patients": {"study": "n"},
+    "search_texts": {
+        "study": "n",
+        "text": "CAST('familyname' || (n % 9973) || ' given ' || (70000000 + n) || ' a' || n AS BLOB)",
+    },
     "runs": {"study": "n"},
     "reports": {"id": "n", "study": "n", "record": _RECORD, "files": "'{}'", "draft": "NULL"},
     "deliveries": {"id": "NULL", "report": "n", "state": "'sent'"},
@@ -43,14 +50,14 @@ def multiply(rig: Rig, last: int) -> None:
             connection.execute(text("DROP TABLE temp.originals"))
 
 
-def measure(rig: Rig) -> None:
+def measure(rig: Rig, pages: tuple[str, ...] = (*PAGES, "/metrics", *SEARCHES)) -> None:
     client = rig.client("jane")
     search = client.form("/studies", "/studies")
-    for page in (*PAGES, "/metrics", "search"):
+    for page in pages:
         seconds = []
         for _ in range(3):
             start = time.process_time()
-            (search(sought="A500") if page == "search" else client.get(page)).raise_for_status()
+            client.get(search(sought=page).headers["location"] if page in SEARCHES else page).raise_for_status()
             seconds.append(time.process_time() - start)
         print(f"{page:<22}{median(seconds) * 1000:6.0f} ms of CPU", flush=True)
 
@@ -62,7 +69,14 @@ if __name__ == "__main__":
         with running_rig(folder, scorers, write_users(folder / "users.yaml")) as rig:
             for seed in range(1, SCORED + 1):
                 rig.score(study(seed))
-            multiply(rig, int(sys.argv[1]) if sys.argv[1:] else 1_000_000)
+            multiply(rig, last := int(sys.argv[1]) if sys.argv[1:] else 1_000_000)
+            print("With every flag unread:")
+            measure(rig, ("/",))
+            rig.execute(
+                text("UPDATE worklist SET triage = 'read' WHERE triage = 'ruled_in' AND study < :last - 200"),
+                {"last": last},
+            )
+            print("With the flags of all but the last 200 studies read:")
             measure(rig)
             print("With an alarm in another group:")
             rig.raise_alarm("sex M, age <50", {"sex": "M", "age": "<50"})

@@ -26,6 +26,7 @@ from monai_conformal.node.store.actions import log_action
 from monai_conformal.node.store.completeness import NEXT_REVISION
 from monai_conformal.node.store.database import DamagedLedgerError, image_files, last_study, rebuilding, report_folders
 from monai_conformal.node.store.ledger import KeptReport, Revision, insert_report
+from monai_conformal.node.store.patients import read_again, read_patients
 from monai_conformal.node.store.presence import live_processes
 from monai_conformal.node.store.schema import arrivals, calibrations, holds, reports, runs, storage, studies, worklist
 from monai_conformal.node.store.spool import Spool
@@ -123,6 +124,8 @@ class _Recovery:
             number = connection.scalar(select(studies.c.id).filter_by(uid=uid)) or _add_study(connection, uid)
             self._enter_images(connection, number, images, None)
         _mark_moved(connection)
+        while read_patients(connection, self.spool):
+            pass
 
     def set_aside(self, paths: Iterable[Path]) -> None:
         for path in paths:
@@ -210,6 +213,7 @@ class _Recovery:
 
     def _enter_images(self, connection: Connection, number: int, images: list[_Image], report: _Report | None) -> None:
         """The study is scored if an image is newer than a model's last report, or images outnumber revisions."""
+        read_again(connection, [number])
         if not images:
             return
         for image in images:

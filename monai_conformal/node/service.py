@@ -20,6 +20,7 @@ from monai_conformal.node.send.delivery import delivering
 from monai_conformal.node.send.outbox import pending_deliveries
 from monai_conformal.node.store.database import DamagedLedgerError, check_ledger, paired_ledger
 from monai_conformal.node.store.ledger import Ledger, Revision
+from monai_conformal.node.store.patients import fill_in
 from monai_conformal.node.store.presence import Duty, Presence
 from monai_conformal.node.store.retention import sweep
 from monai_conformal.node.store.spool import Spool
@@ -80,6 +81,7 @@ def running_node(
             wake_couriers = parts.enter_context(_couriers(config, ledger, spool, presence))
             sweeping = partial(Loop, "Retention", partial(sweep, ledger, spool, config.retention))
             parts.enter_context(Duty(presence, "retention", sweeping).sought())
+            parts.enter_context(Loop("Reading patients", partial(fill_in, ledger.engine, spool)))
             scorers = parts.enter_context(_monitoring(config, scorers, ledger, presence))
             work: Callable[[Revision], None]
             work = Reporter(ledger, spool, scorers, config.named_destinations(), wake_couriers)

@@ -50,8 +50,8 @@ class Site:
         """With this prefix, browsers let no other host of the domain set it."""
         return "__Host-conformal" if self.web.is_encrypted else "conformal"
 
-    def user(self, token: str) -> User | None:
-        login = self.sessions.login_of(token, self.users.hash_of)
+    def user(self, token: str, is_activity: bool = True) -> User | None:
+        login = self.sessions.login_of(token, self.users.hash_of, is_activity)
         return self.users.get(login) if login else None
 
 
@@ -82,7 +82,8 @@ def form_token(token: str) -> str:
 
 def visit(request: Request) -> Visit:
     site = site_of(request)
-    if not (user := site.user(token_of(request))):
+    # A page that refreshes itself sends this header, or an open Triage would keep its session alive.
+    if not (user := site.user(token_of(request), is_activity="x-unattended" not in request.headers)):
         raise HTTPException(401)
     request.state.login = user.login
     return Visit(site, request, user)

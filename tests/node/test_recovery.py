@@ -12,6 +12,7 @@ from monai_conformal.node.config import NodeConfig, Retention, read_config
 from monai_conformal.node.recovery import recover
 from monai_conformal.node.service import running_node
 from monai_conformal.node.store.database import database_url, open_database, open_ledger
+from monai_conformal.node.store.patients import patients_of
 from monai_conformal.node.store.retention import sweep
 from monai_conformal.node.store.schema import reports, runs, studies
 from monai_conformal.node.store.spool import Spool
@@ -87,6 +88,9 @@ def test_a_lost_ledger_is_refused_until_it_is_recovered(received, harm, request)
             pass
     for _ in range(2):
         operating.recover(NODE_FILE)
+    with open_ledger(read_config(NODE_FILE)) as recovered:
+        patients = patients_of(recovered.engine, [1, 2, 3, 4])
+    assert (len(patients), patients[1].name, patients[1].id) == (4, waiting.PatientName, waiting.PatientID)
     ledger = run_node()
     assert ledger["studies"][0] == (1, waiting.StudyInstanceUID)
     assert sorted(ledger["reports"]) == [(number, "renamed") for number in (1, 2, 3, 4)]

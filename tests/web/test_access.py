@@ -108,7 +108,7 @@ def test_the_token_reads_metrics_only_and_no_patient_is_in_them_or_the_log(tmp_p
         assert scraper.get("/").status_code == 303
         assert scraper.get("/metrics", headers={"Authorization": "Bearer other"}).status_code == 401
         for sought in ("1.2.840.1", " ACC1 ", "1"):
-            assert "Study 1" in jane.form("/studies", "/studies")(sought=sought).text
+            assert "Study 1" in jane.get(jane.form("/studies", "/studies")(sought=sought).headers["location"]).text
         for path in ("/studies/1", "/studies/1.2.840.1", "/PATIENT-1", "/studies?ACC1"):
             jane.get(path)
         scraper.log_in("PATIENT-1")

@@ -26,6 +26,12 @@ def listed(client, address):
     return {name: numbers for name, numbers in found.items() if numbers}
 
 
+def shown_as_ruled_out(client):
+    """The studies that have a rule-out among their marks, and neither a flag nor a signed text."""
+    rows = re.findall(r"Study (\d+)</a>(.*?)(?=<tr>|</table>)", client.get("/studies").text, re.S)
+    return [int(number) for number, row in rows if "○" in row and not re.search("▲|not verified", row)]
+
+
 def clear(number, **tags):
     return study(CLEAR, **{"StudyInstanceUID": f"1.{number}", "SOPInstanceUID": f"1.{number}.1"} | tags)
 
@@ -43,14 +49,14 @@ def test_only_a_study_on_which_nothing_casts_doubt_is_listed_as_ruled_out(rig):
     rig.arrive(clear(5, SOPInstanceUID="1.9"))
     assert list(listed(client, "/").items()) == [
         ("ruled_in", [flagged]),
+        ("verified", [signed]),
         ("unscored", [failed]),
         ("no_result", [withdrawn, blank]),
         ("undetermined", [undetermined]),
-        ("verified", [signed]),
     ]
     assert listed(client, "/?only=ruled_out") == {"ruled_out": [cleared]}
     assert "The image is blank" in client.get("/").text
-    assert client.get("/studies").text.count("ruled out") == 1
+    assert shown_as_ruled_out(client) == [cleared]
     assert all(client.get(f"/studies/{number}").is_success for number in (blank, withdrawn, failed, late))
     assert client.form(f"/studies/{failed}", "/review")(verdict="reject", findings="keep").status_code == 422
 
@@ -62,7 +68,7 @@ def test_only_a_study_on_which_nothing_casts_doubt_is_listed_as_ruled_out(rig):
     rig.raise_alarm()
     assert listed(client, "/?only=ruled_out") == {}
     assert cleared in listed(client, "/")["in_alarm"]
-    assert "ruled out" not in client.get("/studies").text
+    assert shown_as_ruled_out(client) == []
     assert "Rely on no rule-out" in client.get(f"/studies/{cleared}").text
     rig.reporter(revision := longest_waiting(rig.ledger)[0])
     rig.ledger.mark_done(revision)
@@ -182,7 +188,7 @@ def test_a_study_with_two_labelled_images_shows_the_finding_that_one_contradicts
 
 def test_a_list_names_the_findings_of_a_report_of_either_format(rig):
     client, (report, _) = rig.client("guest"), rig.current(rig.score(study(FLAGGED)))
-    line = f"<strong>{report.record['text']['summary'][0]}</strong>"
-    assert line in client.get("/").text
+    [title] = report.record["wording"]["findings"]["ruled_in"]
+    assert re.findall('"Ruled in:">▲</span> (.*)</span>', client.get("/").text) == [title]
     rig.execute(reports.update().values(record={key: own for key, own in report.record.items() if key != "wording"}))
-    assert f"{line.removesuffix('.</strong>')}; Any of 14 chest findings.</strong>" in client.get("/").text
+    assert re.findall('"Ruled in:">▲</span> (.*)</span>', client.get("/").text) == [title, "Any of 14 chest findings"]

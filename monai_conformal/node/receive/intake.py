@@ -13,6 +13,7 @@ from monai_conformal.dicom.header import is_ours, is_sound, peek_header, read_fi
 from monai_conformal.errors import InputError
 from monai_conformal.node.store.completeness import Hold
 from monai_conformal.node.store.ledger import Ledger
+from monai_conformal.node.store.patients import Patient
 from monai_conformal.node.store.spool import Spool
 
 log = logging.getLogger(__name__)
@@ -78,8 +79,8 @@ class Intake:
             if _is_another_image(place, received, series_uid):
                 place = self.spool.image_path(study_uid, image_uid, series_uid)
             file = self.spool.keep_image(received, place, overwrite=whole)
-        accession = text_of(header, "AccessionNumber")
-        revision = self.ledger.record_arrival(study_uid, image_uid, file, caller, accession, series_uid, hold)
+        accession, patient = text_of(header, "AccessionNumber"), Patient.of(header)
+        revision = self.ledger.record_arrival(study_uid, image_uid, file, caller, accession, series_uid, hold, patient)
         (self.spool.root / file).stat()  # no Success if retention has deleted it at this very moment
         self.on_arrival()
         if whole:

@@ -1,15 +1,16 @@
-"""The dashboard's queries. Each list reads one page through an index, however large the ledger is."""
+"""The dashboard's queries. Each list but a search reads one page through an index, however large the ledger is."""
 
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Engine, exists, false, func, or_, select
+from sqlalchemy import ColumnElement, Engine, Select, exists, false, func, or_, select
 from sqlalchemy.exc import OperationalError
 
 from monai_conformal.node.store.calibrations import read_calibration
 from monai_conformal.node.store.ledger import KeptDraft, Revision
+from monai_conformal.node.store.patients import matching
 from monai_conformal.node.store.schema import (
     DAY,
     UNFINISHED,
@@ -21,6 +22,7 @@ from monai_conformal.node.store.schema import (
     read_values,
     reports,
     runs,
+    search_texts,
     studies,
     worklist,
 )
@@ -29,7 +31,7 @@ from monai_conformal.reports.formats import DICOM_FORMATS
 
 if TYPE_CHECKING:
     from monai_conformal.calibration.calibration import Calibration
-    from monai_conformal.reports.report import ReportRecord
+    from monai_conformal.reports.report import ReportRecord, VerificationRecord
 
 PAGE = 50
 MOST_COUNTED = 1000
@@ -46,8 +48,10 @@ _BLIND = _CASE.where(
 )
 _ANOTHER_MODEL_DIFFERS = exists().where(_other.c.study == worklist.c.study, _other.c.triage != "ruled_out")
 _LISTED = worklist.join(studies, studies.c.id == worklist.c.study)
+_UNREAD = select(worklist.c.report).where(worklist.c.triage == "ruled_in")
 _STUDIES = select(
-    *studies.c["id", "uid", "accession", "revision", "state", "last_arrival"], _HAS_FAILED.label("failed")
+    *studies.c["id", "uid", "accession", "revision", "state", "last_arrival", "holds_images"],
+    _HAS_FAILED.label("failed"),
 )
 
 
@@ -66,16 +70,8 @@ class StudySummary(NamedTuple):
     revision: int
     state: str
     last_arrival: float
+    holds_images: bool
     failed: bool
-
-
-class WorklistEntry(NamedTuple):
-    study: int
-    model: str
-    report: int
-    triage: str
-    in_alarm: bool
-    is_clear: bool  # whether everything is ruled out, and nothing casts doubt on that
 
 
 class NumberedReport(NamedTuple):
@@ -94,9 +90,8 @@ class ListedReport(NamedTuple):
     study: int
     model: str
     time: float
-    accession: str
-    state: str
-    failed: bool
+    triage: str
+    read_by: str | None
     in_alarm: bool
     record: "ReportRecord"
 
@@ -105,6 +100,15 @@ class Listing(NamedTuple):
     rows: list[ListedReport]
     total: int  # up to MOST_COUNTED
     older: int | None  # where the next page starts
+
+
+class Signature(NamedTuple):
+    study: int
+    model: str
+    urgency: str | None
+    is_current: bool  # false once the model has replaced the signed report
+    findings_kept: bool
+    verification: "VerificationRecord"
 
 
 def is_outage(error: Exception) -> bool:
@@ -125,12 +129,42 @@ class DashboardQueries:
             return Listing([], 0, None)
         found = select(worklist.c.report).select_from(_LISTED).where(_belongs(name, scopes), worklist.c.report >= first)
         found = found.order_by(worklist.c.report.desc())
-        total = self._first(select(func.count()).select_from(found.limit(MOST_COUNTED).subquery()))
-        record = select(reports.c.record).where(reports.c.id == worklist.c.report).scalar_subquery().label("record")
-        shown = found.add_columns(*worklist.c["study", "model", "time"], *studies.c["accession", "state"], record)
-        shown = shown.add_columns(_HAS_FAILED.label("failed"), _in_alarm(scopes).label("in_alarm"))
-        rows = read_rows(self.engine, ListedReport, shown.where(worklist.c.report < before).limit(most + 1))
-        return Listing(rows[:most], total, rows[most - 1].report if len(rows) > most else None)
+        rows = self._listed(found.where(worklist.c.report < before).limit(most + 1), scopes)
+        return Listing(rows[:most], self._count(found), rows[most - 1].report if len(rows) > most else None)
+
+    def unread(self, scopes: Sequence[AlarmScope], start: int, most: int) -> Listing:
+        """The flags that nobody has read, however old, in the order in which their studies came."""
+        oldest = _UNREAD.where(worklist.c.study >= start).order_by(worklist.c.study, worklist.c.model)
+        rows = self._listed(oldest.limit(most + 1), scopes)
+        return Listing(rows[:most], self._count(_UNREAD), rows[most].study if len(rows) > most else None)
+
+    def newest_unread(self, scopes: Sequence[AlarmScope], start: int, most: int) -> list[ListedReport]:
+        newest = _UNREAD.where(worklist.c.study >= start).order_by(worklist.c.study.desc())
+        return self._listed(newest.limit(most), scopes)[::-1]
+
+    def listed_reports(self, numbers: Sequence[int], scopes: Sequence[AlarmScope]) -> list[ListedReport]:
+        """Each model's current report on these studies."""
+        own = select(worklist.c.report).where(worklist.c.study.in_(numbers))
+        return self._listed(own.order_by(worklist.c.study, worklist.c.model), scopes)
+
+    def signatures(self, numbers: Sequence[int]) -> list[Signature]:
+        query = select(*worklist.c["study", "model", "urgency", "report", "signed"], *reports.c["record", "draft"])
+        query = query.join_from(worklist, reports, reports.c.id == worklist.c.signed)
+        with self.engine.connect() as connection:
+            rows = connection.execute(query.where(worklist.c.study.in_(numbers))).all()
+        return [
+            Signature(
+                *(row.study, row.model, row.urgency, row.signed == row.report),
+                findings_kept=not row.draft or row.draft["review"]["findings_kept"],
+                verification=row.record["verification"],
+            )
+            for row in rows
+        ]
+
+    def studies_matching(self, sought: str, before: int, most: int) -> list[int]:
+        """Newest first. It reads every study's search text until it has enough."""
+        query = matching(self.engine, sought).where(search_texts.c.study < before)
+        return read_values(self.engine, query.order_by(search_texts.c.study.desc()).limit(most))
 
     def studies_before(self, number: int, most: int) -> list[StudySummary]:
         query = _STUDIES.where(studies.c.id < number).order_by(studies.c.id.desc())
@@ -143,16 +177,6 @@ class DashboardQueries:
     def unfinished(self, most: int) -> list[StudySummary]:
         query = _STUDIES.where(studies.c.state.in_(UNFINISHED)).order_by(studies.c.last_arrival)
         return read_rows(self.engine, StudySummary, query.limit(most))
-
-    def entries(self, numbers: Sequence[int], scopes: Sequence[AlarmScope] = ()) -> list[WorklistEntry]:
-        """How each model's current report lists these studies."""
-        doubts = _in_alarm(scopes).label("in_alarm"), _belongs("ruled_out", scopes).label("is_clear")
-        query = select(*worklist.c[WorklistEntry._fields[:-2]], *doubts)
-        return read_rows(self.engine, WorklistEntry, query.select_from(_LISTED).where(worklist.c.study.in_(numbers)))
-
-    def records(self, numbers: Sequence[int]) -> dict[int, "ReportRecord"]:
-        query = select(*reports.c[NumberedReport._fields]).where(reports.c.id.in_(numbers))
-        return {one.id: one.record for one in read_rows(self.engine, NumberedReport, query)}
 
     def report(self, number: int) -> NumberedReport | None:
         query = select(*reports.c[NumberedReport._fields]).filter_by(id=number)
@@ -184,7 +208,7 @@ class DashboardQueries:
         return bool(self._first(select(worklist.c.study).filter_by(study=study).where(_in_alarm(scopes))))
 
     def file_with_patient(self, study: int) -> str | None:
-        """The ledger holds no names. They are in the newest report, or else in the images."""
+        """The newest report, or else an image. A report keeps the name after the ledger has lost it."""
         files = self._first(select(reports.c.files).filter_by(study=study).order_by(reports.c.id.desc())) or {}
         written = (files[kind] for kind, one in DICOM_FORMATS.items() if kind in files and not one.has_pixels)
         kept = select(arrivals.c.file).filter_by(study=study, state="kept")
@@ -200,6 +224,14 @@ class DashboardQueries:
         query = select(monitors.c.model, calibrations.c.id).join(calibrations).order_by(calibrations.c.time)
         with self.engine.connect() as connection:
             return [(model, read_calibration(connection, name)) for model, name in connection.execute(query).all()]
+
+    def _listed(self, found: Select[tuple[int]], scopes: Sequence[AlarmScope]) -> list[ListedReport]:
+        record = select(reports.c.record).where(reports.c.id == worklist.c.report).scalar_subquery().label("record")
+        shown = found.add_columns(*worklist.c["study", "model", "time", "triage", "read_by"], record)
+        return read_rows(self.engine, ListedReport, shown.add_columns(_in_alarm(scopes).label("in_alarm")))
+
+    def _count(self, found: Select[tuple[int]]) -> int:
+        return int(self._first(select(func.count()).select_from(found.limit(MOST_COUNTED).subquery())))
 
     def _first(self, query: Any) -> Any:
         return next(iter(read_values(self.engine, query.limit(1))), None)

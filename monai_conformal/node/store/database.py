@@ -201,7 +201,7 @@ def _engine(url: URL) -> Iterator[Engine]:
 
 
 def _prepare_sqlite(connection: DBAPIConnection, _: object) -> None:
-    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=ON"):
         connection.execute(f"PRAGMA {pragma}")
 
 

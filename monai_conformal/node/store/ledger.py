@@ -23,6 +23,7 @@ from monai_conformal.node.store.completeness import (
     strike_off,
     take_as_whole,
 )
+from monai_conformal.node.store.patients import Patient, enter_patient, read_again
 from monai_conformal.node.store.schema import (
     UNFINISHED,
     arrivals,
@@ -82,6 +83,7 @@ class ReviewRecord(TypedDict):
     action: str  # approved, edited or rejected
     user: str
     findings_kept: bool
+    urgency: NotRequired[str]  # of a signed text, as its reader said: critical, other or none
     drafter: dict[str, str]
     images: dict[str, str]  # a hash of each file that the reviewer saw
 
@@ -125,6 +127,7 @@ class Ledger:
         accession: str = "",
         series: str = "",
         hold: Hold | None = None,
+        patient: Patient | None = None,
     ) -> Revision:
         if self._is_damaged:  # an arrival might still be written, but never be reported
             raise OSError(errno.EIO, DAMAGED)
@@ -138,6 +141,7 @@ class Ledger:
             revision = Revision(*(known or connection.execute(self._new_study(study_uid, waiting)).one()))
             arrival = {"study": revision.study, "uid": image_uid, "file": file, "caller": caller, "time": now}
             connection.execute(_NEW_ARRIVAL, arrival)
+            enter_patient(connection, revision.study, patient or Patient())
             _take_from_other_studies(connection, image_uid, revision.study)
             strike_off(connection, study_uid, series, image_uid)
             if hold:
@@ -305,7 +309,9 @@ def insert_report(
     pending = {"report": number, "state": "pending", "attempts": 0, "next_try": now, "reason": ""}
     for destination, kind in sends:
         connection.execute(deliveries.insert(), {"destination": destination, "kind": kind, **pending})
-    list_report(connection, number, revision.study, model, report.record, reviewed="review" in (report.draft or {}))
+    list_report(
+        connection, number, revision.study, model, report.record, report.draft.get("review") if report.draft else None
+    )
     return number
 
 
@@ -315,6 +321,7 @@ def _take_from_other_studies(connection: Connection, image_uid: str, study: int)
     if others := connection.scalars(_OTHER_STUDIES, which).all():
         connection.execute(studies.update().where(studies.c.id.in_(others)).values(holds_images=True, **NEXT_REVISION))
         connection.execute(arrivals.update().where(_MISFILED).values(state="moved"), which)
+        read_again(connection, others)  # they may be listed under that image's patient
 
 
 def _is(revision: Revision) -> ColumnElement[bool]:

@@ -1,4 +1,4 @@
-"""Delete images, and the pictures and masks that show them, when their time is up. Decisions stay."""
+"""Delete images, the pictures and masks that show them, and whose they are, when their time is up. Decisions stay."""
 
 import logging
 import shutil
@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Engine, exists, select
 from monai_conformal.node.config import Retention
 from monai_conformal.node.store.actions import log_action
 from monai_conformal.node.store.ledger import Ledger
+from monai_conformal.node.store.patients import enter_patient, forget_searches
 from monai_conformal.node.store.schema import DAY, UNSENT, arrivals, deliveries, read_values, reports, runs, studies
 from monai_conformal.node.store.spool import Spool
 from monai_conformal.reports.formats import FORMATS, format_name
@@ -32,6 +33,7 @@ OPEN_FAILURE = (
 
 def sweep(ledger: Ledger, spool: Spool, retention: Retention) -> float:
     """Returns the seconds until it should run again. Several processes may sweep at once."""
+    forget_searches(ledger.engine)
     if retention.days == "forever":
         return _SECONDS_BETWEEN_SWEEPS
     now = time.time()
@@ -78,6 +80,7 @@ def _delete_images(connection: Connection, spool: Spool, study: int, expired: Co
     claim = studies.update().where(studies.c.id == study, expired).values(holds_images=False)
     if not connection.execute(claim).rowcount:
         return False
+    enter_patient(connection, study, None)
     own_arrivals, own_reports = arrivals.c.study == study, reports.c.study == study
     connection.execute(arrivals.update().where(own_arrivals, arrivals.c.state == "kept").values(state="deleted"))
     written = connection.scalars(select(reports.c.files).where(own_reports)).all()

@@ -74,6 +74,35 @@ studies = Table(
     Index("studies_by_age", "holds_images", "last_arrival"),
 )
 
+# Whose a study is, until retention deletes its images. JSON, which holds any script whatever the database's encoding.
+patients = Table(
+    "patients",
+    metadata,
+    Column("study", ForeignKey("studies.id"), primary_key=True),
+    Column("patient", JSON, nullable=False),
+)
+
+# A study's name, id and accession number as a search compares them. Kept narrow, since a search may read all of it.
+search_texts = Table(
+    "search_texts",
+    metadata,
+    Column("study", ForeignKey("studies.id"), primary_key=True),
+    Column("text", LargeBinary, nullable=False),
+)
+
+# Studies whose patient is yet to be read from their files.
+patients_to_read = Table("patients_to_read", metadata, Column("study", ForeignKey("studies.id"), primary_key=True))
+
+# What users searched for in the last hours, so that an address can name a search without holding it.
+searches = Table(
+    "searches",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("login", Text, nullable=False),
+    Column("sought", JSON, nullable=False),
+    Column("time", Double, nullable=False),
+)
+
 # The processes that are running, and those that died without a word.
 processes = Table(
     "processes",
@@ -314,11 +343,13 @@ worklist = Table(
     Column("model", Text, primary_key=True),
     Column("report", ForeignKey("reports.id"), nullable=False),
     Column("time", Double, nullable=False, index=True),
-    Column(
-        "triage", Text, nullable=False
-    ),  # ruled_in, missed, no_result, undetermined, measured, verified or ruled_out
+    Column("triage", Text, nullable=False),  # the list that it is in
     Column("awaits", Text, nullable=False),  # from a reviewer: draft, label or nothing
+    Column("signed", Integer),  # the last signed report, even if the model has replaced it; null after a rejection
+    Column("urgency", Text),  # of that one, if its reader was asked: critical, other or none
+    Column("read_by", Text),  # who marked this report's flag as read
     Index("worklist_by_triage", "triage", "report"),
+    Index("worklist_by_arrival", "triage", "study"),
     Index("worklist_by_review", "awaits", "report"),
 )
 

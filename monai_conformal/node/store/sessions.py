@@ -43,7 +43,7 @@ class Sessions:
             log_action(connection, login, "logged in", address=attempt["address"])
         return token
 
-    def login_of(self, token: str, password_of: Callable[[str], str | None]) -> str | None:
+    def login_of(self, token: str, password_of: Callable[[str], str | None], is_activity: bool = True) -> str | None:
         """None once the session has expired, or its user is gone or has another password."""
         this, now = sessions.c.token == _digest(token), time.time()
         alive = (sessions.c.began > now - LONGEST_SESSION) & (sessions.c.seen > now - self.idle_seconds)
@@ -51,7 +51,7 @@ class Sessions:
             row = connection.execute(select(sessions).where(this, alive)).first()
         if not (row and (password := password_of(row.login)) and _digest(password) == row.password):
             return None
-        if row.seen < now - _SECONDS_BETWEEN_TOUCHES:
+        if is_activity and row.seen < now - _SECONDS_BETWEEN_TOUCHES:
             with self.engine.begin() as connection:
                 connection.execute(sessions.update().where(this).values(seen=now))
         return str(row.login)

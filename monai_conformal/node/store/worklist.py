@@ -1,10 +1,11 @@
 """Each model's current report on each study, sorted for triage and review, so that no list walks the reports."""
 
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Engine, select
 
+from monai_conformal.node.store.actions import log_action
 from monai_conformal.node.store.calibrations import (
     Outline,
     is_bounded,
@@ -12,22 +13,37 @@ from monai_conformal.node.store.calibrations import (
     read_outline,
     structures_in,
 )
-from monai_conformal.node.store.schema import calibrations, cases, monitors, reports, worklist
+from monai_conformal.node.store.schema import DAY, calibrations, cases, monitors, reports, worklist
 
 if TYPE_CHECKING:
+    from monai_conformal.node.store.ledger import ReviewRecord
     from monai_conformal.reports.report import ReportRecord
 
 HAS_TRUTH = cases.c.label.is_not(None) | cases.c.answers.is_not(None)
 
 
+class _Reading(NamedTuple):
+    """What people have said of a listed study, as in the worklist's columns."""
+
+    signed: int | None = None
+    urgency: str | None = None
+    read_by: str | None = None
+
+
 def list_report(
-    connection: Connection, number: int, study: int, model: str, record: "ReportRecord", reviewed: bool
+    connection: Connection, number: int, study: int, model: str, record: "ReportRecord", review: "ReviewRecord | None"
 ) -> None:
     """Call it in the transaction that adds the report, with the study locked."""
-    connection.execute(worklist.delete().where(worklist.c.study == study, worklist.c.model == model))
+    replaced = worklist.delete().filter_by(study=study, model=model).returning(*worklist.c["signed", "urgency"])
+    reading = _Reading(*connection.execute(replaced).first() or ())
+    if record.get("verification"):
+        reading = _Reading(number, review.get("urgency") if review else None)
+    elif review or any(note["code"] == "rejected" for note in record.get("draft_notes", ())):  # `recover` has no review
+        reading = _Reading()
     outline = read_outline(connection, record.get("calibration", ""))
-    row = {"study": study, "model": model, "report": number, "time": time.time(), "triage": _triage(record, outline)}
-    connection.execute(worklist.insert(), row | {"awaits": "" if reviewed else _awaits(record, outline)})
+    row = {"study": study, "model": model, "report": number, "time": time.time(), **reading._asdict()}
+    place = {"triage": _triage(record, outline, reading), "awaits": "" if review else _awaits(record, outline)}
+    connection.execute(worklist.insert(), row | place)
     if "ruled_out" in record.get("findings", {}).values():  # the study may have been labelled before this report
         check_labels(connection, study, model)
 
@@ -41,8 +57,8 @@ def check_labels(connection: Connection, study: int, model: str) -> None:
     listed = (worklist.c.study == study) & (worklist.c.model == model)
     weights = (monitors.c.model == model) & (monitors.c.fingerprint == reports.c.fingerprint)
     used = (calibrations.c.monitor == monitors.c.id) & (calibrations.c.id == reports.c.calibration)
-    current = select(*reports.c["id", "record", "calibration"], calibrations.c.monitor).select_from(worklist)
-    current = current.join(reports).join(monitors, weights).join(calibrations, used).where(listed)
+    current = select(*reports.c["id", "record", "calibration"], calibrations.c.monitor, *worklist.c[_Reading._fields])
+    current = current.select_from(worklist).join(reports).join(monitors, weights).join(calibrations, used).where(listed)
     if not (report := connection.execute(current).first()):
         return
     is_missed = any(
@@ -50,18 +66,51 @@ def check_labels(connection: Connection, study: int, model: str) -> None:
         for *truth, monitor in labelled
         if monitor == report.monitor
     )
-    usual = _triage(report.record, read_outline(connection, report.calibration))
-    triage = "missed" if is_missed and usual != "ruled_in" else usual
+    reading = _Reading(report.signed, report.urgency, report.read_by)
+    usual = _triage(report.record, read_outline(connection, report.calibration), reading)
+    triage = "missed" if is_missed and usual not in ("ruled_in", "critical") else usual
     connection.execute(worklist.update().where(listed, worklist.c.report == report.id).values(triage=triage))
 
 
-def _triage(record: "ReportRecord", outline: Outline) -> str:
-    """A flag comes first whatever else holds. A person's text may overrule a rule-out, so it is listed apart."""
+def mark_read(engine: Engine, user: str, report: int) -> None:
+    """Take a flag off the unread list. A report that has been replaced meanwhile stays unread in its new form."""
+    change = worklist.update().filter_by(triage="ruled_in", report=report).values(triage="read", read_by=user)
+    with engine.begin() as connection:
+        if listed := connection.execute(change.returning(*worklist.c["study", "model"])).first():
+            log_action(connection, user, "marked the flag as read", listed.study, model=listed.model, report=report)
+            check_labels(connection, *listed)
+
+
+def mark_unread(engine: Engine, user: str, report: int) -> None:
+    change = worklist.update().filter_by(triage="read", report=report).values(triage="ruled_in", read_by=None)
+    with engine.begin() as connection:
+        if listed := connection.execute(change.returning(*worklist.c["study", "model"])).first():
+            log_action(connection, user, "marked the flag as unread", listed.study, model=listed.model, report=report)
+
+
+def mark_old_read(engine: Engine, user: str, days: int) -> None:
+    """For a backlog, such as that of a ledger from before flags could be marked."""
+    old = worklist.update().filter_by(triage="ruled_in").where(worklist.c.time < time.time() - days * DAY)
+    with engine.begin() as connection:
+        if count := connection.execute(old.values(triage="read", read_by=user)).rowcount:
+            log_action(connection, user, "marked old flags as read", flags=count, days=days)
+
+
+def _triage(record: "ReportRecord", outline: Outline, reading: _Reading) -> str:
+    """A signed text goes by its reader's word, never by the model's. Nothing else shows that a text is normal.
+
+    When the model replaces a signed report, a new flag is unread, and nothing else lowers the study's place.
+    """
     states = set(outline.calibrated(record.get("findings", {})).values())
-    if "ruled_in" in states:
+    is_signed = bool(record.get("verification"))
+    if "ruled_in" in states and not (is_signed or reading.read_by):
         return "ruled_in"
-    if record.get("verification"):
-        return "verified"
+    if reading.signed and reading.urgency != "none":
+        return "critical" if reading.urgency == "critical" else "verified"
+    if is_signed:
+        return "normal"
+    if "ruled_in" in states:
+        return "read"
     if record.get("confidence") == "non_diagnostic":
         return "no_result"
     if not outline.has_outputs:
