@@ -109,6 +109,7 @@ _WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} |
     "a computer's, and were not verified.",
     "edited": "The reviewer edited a machine-written draft. No promise of the draft gate covers edited text.",
     "approved": "The reviewer approved a machine-written draft unchanged. It rests on that review, not on the gate.",
+    "written": "The reviewer wrote this text. There was no machine-written draft.",
     "draft_released": "Draft report: machine-written and unverified. It covers only what is assessed here, and no "
     "other image of the study.",
     "draft_withheld": "The draft report is withheld.",

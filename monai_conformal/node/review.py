@@ -1,4 +1,4 @@
-"""A person approves, edits or rejects a draft. The report that results replaces the current one, or nothing changes."""
+"""A person signs a text or rejects a draft. The report that results replaces the current one, or nothing changes."""
 
 import re
 import shutil
@@ -19,8 +19,17 @@ from monai_conformal.gate.policy import label_called
 from monai_conformal.node.monitoring.calibrations import load_gate
 from monai_conformal.node.monitoring.state import Monitor
 from monai_conformal.node.send.outbox import outgoing
-from monai_conformal.node.store.actions import log_action
-from monai_conformal.node.store.ledger import KeptDraft, KeptReport, Ledger, ReviewRecord, Revision, insert_report
+from monai_conformal.node.store.actions import StaleError, log_action
+from monai_conformal.node.store.calibrations import is_bounded
+from monai_conformal.node.store.ledger import (
+    KeptDraft,
+    KeptReport,
+    Ledger,
+    ReviewRecord,
+    Revision,
+    Urgency,
+    insert_report,
+)
 from monai_conformal.node.store.schema import monitors, read_rows, runs, studies
 from monai_conformal.node.store.spool import Spool
 from monai_conformal.node.work.reporter import image_hashes
@@ -61,12 +70,8 @@ def stated_rule_outs(calibration: Calibration, states: Mapping[str, str], text: 
     return [calibration.task.finding_title(name) for name in states if states[name] == "ruled_out" and is_in_text(name)]
 
 
-class StaleError(InputError):
-    def __init__(self) -> None:
-        super().__init__(
-            "Nothing was recorded: since you opened the page, an image has come or somebody else has acted on this "
-            "study. Look at it again as it now stands."
-        )
+class DiscordError(InputError):
+    """The reader's urgency and the findings that they keep disagree. They may confirm both."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,9 @@ class Review:
     missed: Collection[str] = ()  # the titles of the ruled-out findings that the recorded labels have
     suspended: bool = False  # whether a drift alarm has suspended rule-outs for the patient's group
     shifted: Collection[str] = ()  # the findings whose predictive values an alarm on prevalence has suspended
+    urgency: Urgency | None = None  # a signature needs it
+    confirmed: str = ""  # the urgency that the reviewer stands by, though told that the kept findings disagree
+    submission: str = ""  # tells the form that was sent from any other
 
 
 @dataclass(frozen=True)
@@ -91,40 +99,48 @@ class Reviewer:
     destinations: Mapping[str, Destination]
 
     def __call__(self, review: Review, calibration: Calibration) -> str:
-        """Returns what was done: approved, edited or rejected. `calibration` is that of the current report."""
+        """Returns the action of its `ReviewRecord`. `calibration` is that of the current report."""
         images = self.ledger.images(review.revision)
         current = self.ledger.current_report(review.revision.study, review.model)
-        if not (images and current and current.draft and current.calibration == calibration.id):
+        if not (images and current and current.calibration == calibration.id):
             raise StaleError
-        before = current.draft.get("review")
+        kept: KeptDraft = current.draft or {}
+        before, drafted, states = kept.get("review"), draft_text(kept), current.record["findings"]
         keep_findings = review.keep_findings and (not before or before["findings_kept"])
         runs_now = self.ledger.latest_runs(current.record["study_uid"])
-        has_failed = any((run.model, run.state) == (review.model, "failed") for run in runs_now)
+        run = next((one.state for one in runs_now if one.model == review.model), "")
         if keep_findings:
-            _check_rule_outs(review, current.record["findings"], has_failed)
-            _check_rule_ins(review, calibration, current.record["findings"])
-        drafter = before["drafter"] if before else cast(ReportedDraftRecord, current.record["draft"])["drafter"]
+            _check_rule_outs(review, current.record, run == "failed")
+            _check_rule_ins(review, calibration, states)
+        seen = image_hashes(self.spool, images, current)
+        done = ReviewRecord(action="rejected", user=review.user, findings_kept=keep_findings, images=seen)
+        if "draft" in kept:
+            done["drafter"] = (before or cast(ReportedDraftRecord, current.record["draft"]))["drafter"]
         cases = stored_cases(self.spool, current.record, current.files)
         report = reissued(calibration, current.record, cases, keep_findings)
         if review.signature:
-            _check_signable(cases, has_failed)
+            _check_signable(cases, run)
             text = _checked_text(review.text)
+            if not review.urgency:
+                raise InputError("Say whether the text reports a critical finding, another one or nothing to act on.")
             if keep_findings:
                 self._check_text(review.model, calibration, current, text)
-            edited = text != plain_text(str(current.draft["draft"]["text"]))
+                _check_urgency(review, calibration, states)
+            edited = text != drafted if drafted else None
             report = replace(report, verification=Verification(*review.signature, text, edited))
-            action = "edited" if edited else "approved"
-        else:
-            notes = (Note("rejected"),)
-            rejected = ReportedDraft(drafter["name"], drafter["fingerprint"], current.draft["gate"], notes=notes)
-            report, action = replace(report, draft=rejected), "rejected"
-        seen = image_hashes(self.spool, images, current)
-        done = ReviewRecord(action=action, user=review.user, findings_kept=keep_findings, drafter=drafter, images=seen)
-        draft: KeptDraft = {**current.draft, "review": done}
+            done["action"] = "written" if edited is None else "edited" if edited else "approved"
+            done["urgency"] = review.urgency
+        elif drafted:
+            drafter, notes = done["drafter"], (Note("rejected"),)
+            rejected = ReportedDraft(drafter["name"], drafter["fingerprint"], kept["gate"], notes=notes)
+            report = replace(report, draft=rejected)
+        elif not current.record.get("verification"):
+            raise InputError("There is no draft to reject, and no signed text to take back.")
+        draft: KeptDraft = {**kept, "review": done}
         # A changed study must lose the signature even if the model says the same, but must not undo a rejection.
         digest = f"{current.digest.split()[0]}{' verified' if review.signature else ''}"
         self._post(review, report, replace(current, digest=digest, record=report.record(), draft=draft), done)
-        return action
+        return done["action"]
 
     def _check_text(self, model: str, calibration: Calibration, current: KeptReport, text: str) -> None:
         engine = self.ledger.engine
@@ -146,10 +162,23 @@ class Reviewer:
                 _advance(connection, review.revision)
                 number = insert_report(connection, Revision(study, seen + 1), review.model, kept, sends)
                 detail = {"model": review.model, "report": number, "findings_kept": done["findings_kept"]}
-                log_action(connection, review.user, f"{done['action']} the draft", study, **detail)
+                given = {"urgency": done.get("urgency"), "submission": review.submission}
+                detail |= {key: value for key, value in given.items() if value}
+                log_action(connection, review.user, _logged(done, kept), study, **detail)
         except (InputError, OSError):  # after a database's error the commit may have gone through, so the files stay
             shutil.rmtree(folder)
             raise
+
+
+def draft_text(kept: KeptDraft | None) -> str:
+    """Empty if there is no drafter, or it wrote nothing."""
+    return plain_text(str(kept["draft"]["text"])) if kept and "draft" in kept else ""
+
+
+def _logged(done: ReviewRecord, kept: KeptReport) -> str:
+    if draft_text(kept.draft):
+        return f"{done['action']} the draft"
+    return "took the text back" if done["action"] == "rejected" else "wrote the text"
 
 
 def stored_cases(spool: Spool, record: ReportRecord, files: Mapping[str, str]) -> list[ReportedImage]:
@@ -164,14 +193,15 @@ def plain_text(text: str) -> str:
     return "\n".join(line.rstrip() for line in text_lines(text)).strip()
 
 
-def _check_rule_outs(review: Review, states: Mapping[str, State], has_failed: bool) -> None:
-    """Refuses to keep rule-outs that no longer hold, since the new report would send them again."""
+def _check_rule_outs(review: Review, record: ReportRecord, has_failed: bool) -> None:
+    """Refuses to keep rule-outs and bounds that no longer hold, since the new report would send them again."""
     remedy = "Withdraw its findings."
     if review.missed:
         raise InputError(f"The model ruled out {listed(review.missed)}, but the label says otherwise. {remedy}")
-    if "ruled_out" in states.values() and (review.suspended or has_failed):
+    said = "rule-outs" if "ruled_out" in record["findings"].values() else "intervals" if is_bounded(record) else ""
+    if said and (review.suspended or has_failed):
         cause = "it has since failed on the study" if has_failed else "a drift alarm concerns this patient's group"
-        raise InputError(f"The model's rule-outs can't be sent again: {cause}. {remedy}")
+        raise InputError(f"The model's {said} can't be sent again: {cause}. {remedy}")
 
 
 def _check_rule_ins(review: Review, calibration: Calibration, states: Mapping[str, State]) -> None:
@@ -183,9 +213,27 @@ def _check_rule_ins(review: Review, calibration: Calibration, states: Mapping[st
             )
 
 
-def _check_signable(cases: list[ReportedImage], has_failed: bool) -> None:
-    if has_failed:
-        raise InputError("The model failed on the study as it now stands, so this draft may not fit its images.")
+def _check_urgency(review: Review, calibration: Calibration, states: Mapping[str, State]) -> None:
+    """The reader may be right against the findings that they keep, but must have noticed."""
+    own = {calibration.task.finding_title(name): states[name] for name in calibration.findings}
+    ruled_in, ruled_out = ([title for title in own if own[title] == state] for state in ("ruled_in", "ruled_out"))
+    if review.urgency == "none" and ruled_in:
+        discord = f"You report nothing to act on, but keep the model's rule-in of {listed(ruled_in)}."
+    elif review.urgency == "critical" and ruled_out and not ruled_in:
+        discord = f"You report a critical finding, but keep the model's rule-out of {listed(ruled_out)}."
+    elif review.urgency == "other" and ruled_out and len(ruled_out) == len(own):
+        discord = f"You report a finding, but keep the model's rule-out of {listed(ruled_out)}."
+    else:
+        return
+    if review.confirmed != review.urgency:
+        raise DiscordError(f"Nothing was signed yet. {discord} Withdraw its findings, or confirm that you mean both.")
+
+
+def _check_signable(cases: list[ReportedImage], run: str) -> None:
+    if run == "failed":
+        raise InputError("The model failed on the study as it now stands, so this report may not fit its images.")
+    if run == "withdrawn":
+        raise InputError("The model's report is withdrawn, and may cite images that are no longer this study's.")
     if not all(source.file.exists() for case in cases for source in case.sources):
         raise InputError("The images are no longer stored, so nothing can be verified. Send the study again.")
 

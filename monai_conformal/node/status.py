@@ -30,6 +30,7 @@ from monai_conformal.node.store.schema import (
 )
 
 if TYPE_CHECKING:
+    from monai_conformal.reports.report import VerificationRecord
     from monai_conformal.tasks.records import Structure
 
 MOST_LISTED = 20
@@ -124,6 +125,7 @@ class ReportEntry(TypedDict):
     measurement: NotRequired[str]  # those as the report words them
     confidence: str | None
     instances: dict[str, dict[str, str]] | None
+    verification: "VerificationRecord | None"
     notes: list[str]
     deliveries: list[DeliveryEntry]
 
@@ -202,7 +204,7 @@ def _report(connection: Connection, report: dict[str, Any], is_current: bool) ->
         "current": is_current,
         "findings": record.get("findings") and outline.calibrated(record["findings"]),
         "set": record.get("set") if outline.has_label else None,
-        **{key: record.get(key) for key in ("confidence", "instances")},
+        **{key: record.get(key) for key in ("confidence", "instances", "verification")},
         "notes": record.get("text", {}).get("notes", []),
         "deliveries": read_rows(connection, DeliveryEntry, sent.order_by(deliveries.c.id)),
     }
@@ -344,6 +346,10 @@ def _report_lines(report: ReportEntry) -> Iterator[str]:
 
 
 def _draft_lines(kept: KeptDraft) -> Iterator[str]:
+    if "release" not in kept:
+        review = kept["review"]
+        yield f"  Report text {'taken back' if review['action'] == 'rejected' else 'written'} by {review['user']}."
+        return
     release = kept["release"]
     state = "released" if release["released"] else "WITHHELD"
     yield " ".join([f"  Draft, machine-written and unverified: {state} by gate {kept['gate']}.", *release["notes"]])

@@ -62,7 +62,7 @@ class VerificationRecord(TypedDict):
     name: str
     organization: str
     text: str
-    edited: bool
+    edited: bool | None
     origin: str
 
 
@@ -135,12 +135,15 @@ class ReportedDraft:
 
 @dataclass(frozen=True)
 class Verification:
-    """A reviewer's approval. `name` is a DICOM person name. `edited` tells whether `text` differs from the draft."""
+    """A reviewer's approval. `name` is a DICOM person name.
+
+    `edited` tells whether `text` differs from the draft, and is None if there was no draft.
+    """
 
     name: str
     organization: str
     text: str
-    edited: bool
+    edited: bool | None
 
     @property
     def status(self) -> str:
@@ -148,7 +151,7 @@ class Verification:
 
     @property
     def origin(self) -> str:
-        return Note("edited" if self.edited else "approved")
+        return Note("written" if self.edited is None else "edited" if self.edited else "approved")
 
     def record(self) -> VerificationRecord:
         return cast(VerificationRecord, asdict(self) | {"origin": str(self.origin)})

@@ -13,6 +13,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from monai_conformal.node.monitoring.state import monitoring_status
+from monai_conformal.node.review import draft_text, plain_text
 from monai_conformal.node.store.calibrations import is_bounded, measurement_line
 from monai_conformal.reports.report import readable_name
 from monai_conformal.web.site import LARGEST_MASK_MEGABYTES, Site, Visit, form_token, token_of
@@ -29,6 +30,7 @@ _HEADINGS = {
     "old": "old calibration",
     "reference": "reference report",
 }
+_UNTOLD = ("earlier", "submission")
 
 
 def moment(seconds: float | None, form: str = "%Y-%m-%d %H:%M") -> str:
@@ -50,7 +52,7 @@ class Wording:
     def details(self, details: Mapping[str, Any]) -> Iterator[str]:
         """An action's details, each as `heading: value`."""
         model = details.get("model", "")
-        yield from self._told({key: value for key, value in details.items() if key != "earlier"}, model)
+        yield from self._told({key: value for key, value in details.items() if key not in _UNTOLD}, model)
         yield from dict.fromkeys(
             f"earlier {text}" for case in details.get("earlier", {}).values() for text in self._told(case, model)
         )
@@ -106,6 +108,7 @@ _templates = Environment(
 )
 _templates.filters |= {"moment": moment, "readable_name": readable_name, "percent": "{:.1%}".format}
 _templates.filters["measurement"] = measurement_line
+_templates.filters |= {"draft_text": draft_text, "plain_text": plain_text}
 _templates.tests["bounded"] = is_bounded
 _templates.filters["amount"] = lambda count: f"{round(count, 1):.10g}"
 _templates.filters["day"] = lambda text: re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text)
@@ -114,6 +117,7 @@ _templates.globals |= {
     "script": _SCRIPT,
     "user": None,
     "problem": "",
+    "urgencies": {"critical": "A critical finding", "other": "Another finding", "none": "Nothing to act on"},
     "largest_mask": LARGEST_MASK_MEGABYTES,
 }
 

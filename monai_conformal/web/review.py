@@ -1,9 +1,10 @@
-"""What a reviewer sends: a label or reference report, or a verdict on a draft."""
+"""What a reviewer sends: a label or reference report, or a text to sign or reject."""
 
+import hashlib
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, get_args
 
 from fastapi import APIRouter, Response
 from fastapi.responses import RedirectResponse
@@ -13,9 +14,10 @@ from monai_conformal.errors import InputError
 from monai_conformal.node.monitoring.labels import record_label
 from monai_conformal.node.monitoring.state import monitoring_status
 from monai_conformal.node.monitoring.true_masks import ReducedMask
-from monai_conformal.node.review import Review, Reviewer, StaleError, plain_text
-from monai_conformal.node.store.ledger import Revision
-from monai_conformal.web.site import LABEL_ROUTE, Form, Number, Site, Visitor, field, number_in
+from monai_conformal.node.review import DiscordError, Review, Reviewer, plain_text
+from monai_conformal.node.store.actions import StaleError, was_recorded
+from monai_conformal.node.store.ledger import Revision, Urgency
+from monai_conformal.web.site import LABEL_ROUTE, Form, Number, Site, Visit, Visitor, field, number_in
 from monai_conformal.web.study import StoredReport, show_images, show_study
 
 routes = APIRouter()
@@ -28,12 +30,15 @@ _ENDINGS = (".nii.gz", ".nii")  # other formats are told by their content
 def label(visit: Visitor, report: Number, form: Form) -> Response:
     visit.require("reviewer")
     site, stored, is_blind = visit.site, StoredReport.numbered(visit.site, report), "blind" in form
+    study, submission = stored.row.study, _submission(report, form)
     try:
-        study = _seen(site, stored, form).study
-        record_label(site.ledger.engine, study, stored.row.model, visit.user.login, **_truth(stored, form))
+        _seen(site, stored, form)
+        given = _truth(stored, form) | {"seen": field(form, "seen"), "submission": submission}
+        record_label(site.ledger.engine, study, stored.row.model, visit.user.login, **given)
     except InputError as error:
-        refusal = (_status(error), str(error), form)
-        return show_images(visit, stored, *refusal) if is_blind else show_study(visit, stored.row.study, *refusal)
+        if not _is_repeat(visit, study, error, submission):
+            refusal = (_status(error), str(error), form)
+            return show_images(visit, stored, *refusal) if is_blind else show_study(visit, study, *refusal)
     stored = StoredReport(site, stored.row)  # with the new label
     if not is_blind or stored.missed:
         return RedirectResponse(f"/studies/{study}", 303)
@@ -44,21 +49,45 @@ def label(visit: Visitor, report: Number, form: Form) -> Response:
 def review(visit: Visitor, report: Number, form: Form) -> Response:
     visit.require("reviewer")
     site, user, stored = visit.site, visit.user, StoredReport.numbered(visit.site, report)
+    study, submission = stored.row.study, _submission(report, form)
     try:
         revision = _seen(site, stored, form)
         if field(form, "verdict") not in ("approve", "reject") or field(form, "findings") not in ("keep", "withdraw"):
-            raise InputError("Say whether the model's findings stay in the report, then approve or reject.")
+            raise InputError("Say whether the model's findings stay in the report, then sign or reject.")
         signature = (str(user.name), str(user.organization)) if form["verdict"] == "approve" else None
         verdict = (signature, field(form, "text"), form["findings"] == "keep")
         suspends = site.config.monitoring.suspend
         monitors = (one for one in monitoring_status(site.ledger.engine) if one["model"] == stored.row.model)
         shifted = [shift["finding"] for one in monitors for shift in one["prevalence_alarms"] if suspends]
         doubts = (stored.missed, suspends and stored.in_alarm, shifted)
+        urgency = next((one for one in get_args(Urgency) if one == field(form, "urgency")), None)
+        said = (urgency, field(form, "confirmed"), submission)
         reviewer = Reviewer(site.ledger, site.spool, site.config.named_destinations())
-        reviewer(Review(user.login, revision, stored.row.model, *verdict, *doubts), stored.calibration)
+        reviewer(Review(user.login, revision, stored.row.model, *verdict, *doubts, *said), stored.calibration)
     except InputError as error:
-        return show_study(visit, stored.row.study, _status(error), str(error), form)
-    return RedirectResponse(f"/studies/{revision.study}", 303)
+        if not _is_repeat(visit, study, error, submission):
+            asked = [("discord", str(error))] if isinstance(error, DiscordError) else []
+            return show_study(visit, study, _status(error), str(error), FormData([*form.multi_items(), *asked]))
+    return RedirectResponse(f"/studies/{study}", 303)
+
+
+def _submission(report: int, form: FormData) -> str:
+    """Equal for both halves of a double click. The form's token keeps anybody from guessing a text by it."""
+    sent = [(key, value if isinstance(value, str) else _file_digest(value)) for key, value in form.multi_items()]
+    return hashlib.sha256(ascii([report, sent]).encode()).hexdigest()[:32]
+
+
+def _file_digest(upload: UploadFile) -> str:
+    digest = hashlib.sha256()
+    while chunk := upload.file.read(2**20):
+        digest.update(chunk)
+    upload.file.seek(0)
+    return digest.hexdigest()
+
+
+def _is_repeat(visit: Visit, study: int, error: InputError, submission: str) -> bool:
+    """A form that is stale only because it went through itself is answered as it was the first time."""
+    return isinstance(error, StaleError) and was_recorded(visit.site.ledger.engine, study, visit.user.login, submission)
 
 
 def _seen(site: Site, stored: StoredReport, form: FormData) -> Revision:
@@ -83,6 +112,7 @@ def _truth(stored: StoredReport, form: FormData) -> dict[str, Any]:
         "reference": reference or None,
         "aligned": _ANSWERS.get(field(form, "aligned")),
         "mask": _mask(stored, form),
+        "clear_reference": "clear_reference" in form or None,
     }
     if all(value is None for value in truth.values()):
         task = stored.calibration.task

@@ -87,7 +87,7 @@ def _refusal(request: Request, error: Exception) -> Response:
     if error.status_code != 401:
         return render("error", error.status_code, problem=error.detail)
     if request.method == "GET":
-        return RedirectResponse("/login", 303)
+        return RedirectResponse(login.login_address(request), 303)
     return render("error", 401, problem="Your session has ended, so nothing was recorded. Log in again.")
 
 

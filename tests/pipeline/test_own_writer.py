@@ -231,7 +231,10 @@ def test_the_node_and_its_dashboard_work_without_a_classifier(home, tmp_path):
         assert f"/studies/{released}" in jane.get("/?only=drafted").text
         assert f"/studies/{withheld}" in jane.get("/review?only=drafts").text
         assert '/label"' not in jane.get("/review/drawn").text + jane.get(f"/studies/{released}").text
-        assert jane.form(f"/studies/{withheld}", "/review")(text=CLEAR, verdict="approve").status_code == 303
+        assert (
+            jane.form(f"/studies/{withheld}", "/review")(text=CLEAR, verdict="approve", urgency="none").status_code
+            == 303
+        )
         assert rig.sr(withheld).VerificationFlag == "VERIFIED"
         assert_valid(rig.current(withheld)[1])
 

@@ -94,7 +94,7 @@ def test_a_session_ends(tmp_path, scorers):
             client = rig.client("sam")
             assert client.get("/queue").status_code == 200
             end(client)
-            assert client.get("/queue").headers["location"] == "/login"
+            assert client.get("/queue").headers["location"] == "/login?next=/queue"
 
 
 def test_the_token_reads_metrics_only_and_no_patient_is_in_them_or_the_log(tmp_path, scorers, users, caplog):

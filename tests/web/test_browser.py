@@ -55,6 +55,7 @@ def test_a_radiologist_labels_edits_and_approves_and_the_pacs_gets_it(browser, t
                 follow(page, name)
             expect(page.get_by_role("link", name="The report's picture")).to_be_visible()
             page.get_by_label("Report text").fill("Lungs clear.\nNo effusion.")
+            page.get_by_label("Nothing to act on").check()
             page.get_by_label("Keep them").check()
             page.get_by_role("button", name="Approve and send").click()
             expect(page.get_by_role("heading", name="Verified by Dr Jane Müller")).to_be_visible()

@@ -45,7 +45,9 @@ def test_only_a_study_on_which_nothing_casts_doubt_is_listed_as_ruled_out(rig):
     rig.score(clear(2, ViewPosition="LL"))
     cannot_withdraw = replace(rig.reporter, scorers={"tiny": lambda *_: 1 / 0})
     replace(rig, reporter=cannot_withdraw).score(clear(3))
-    client.form(f"/studies/{signed}", "/review")(verdict="approve", findings="keep", text="A fracture.")
+    client.form(f"/studies/{signed}", "/review")(
+        verdict="approve", findings="keep", text="A fracture.", urgency="other", confirmed="other"
+    )
     rig.arrive(clear(5, SOPInstanceUID="1.9"))
     assert list(listed(client, "/").items()) == [
         ("ruled_in", [flagged]),
@@ -142,7 +144,7 @@ def test_several_labels_for_one_of_two_images_and_another_models_doubt(tmp_path,
         assert labels == {"1.9": ["effusion", "pneumothorax"], "1.1.1": []}
         assert "labels" not in listed(client, "/review")
         assert client.form(f"/studies/{number}", "/review")(
-            verdict="approve", findings="withdraw", text="Two."
+            verdict="approve", findings="withdraw", text="Two.", urgency="other"
         ).is_redirect
         for page in ("/", "/coverage", "/alarms", "/calibrations", f"/studies/{number}"):
             assert "&lt;a/b&gt;" in client.get(page).text

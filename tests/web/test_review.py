@@ -19,7 +19,7 @@ from tests.reports.examples import assert_valid
 from tests.web.rig import CLEAR, OPEN, running_rig, study
 
 TEXT = "Kein Erguß.\r\n  <b>Small</b> healed scar."
-APPROVE = {"verdict": "approve", "findings": "keep", "text": TEXT}
+APPROVE = {"verdict": "approve", "findings": "keep", "text": TEXT, "urgency": "none"}
 REJECT = {"verdict": "reject", "findings": "keep"}
 
 
@@ -194,7 +194,7 @@ def test_no_review_sends_a_rule_out_again_under_an_alarm(rig, jane):
 def test_incomplete_forms_and_other_roles_change_nothing(rig, jane):
     number = rig.score(study(OPEN))
     approve, label = (jane.form(f"/studies/{number}", ending) for ending in ("/review", "/label"))
-    for fields in ({"text": " \r\n"}, {"text": "x" * 20_001}, {"findings": ""}, {"verdict": "maybe"}):
+    for fields in ({"text": " \r\n"}, {"text": "x" * 20_001}, {"findings": ""}, {"urgency": ""}, {"verdict": "maybe"}):
         assert approve(**APPROVE | fields).status_code == 422
     for fields in ({}, {"label": "gout"}, {"label": ["effusion", "pneumothorax"]}, {"none": ""}):
         assert label(**fields).status_code == 422

@@ -36,11 +36,11 @@ class StoredDraft(TypedDict):
 
 
 class GivenTruth(TypedDict, total=False):
-    """What a reader says of a case. An answer of None takes back the earlier one."""
+    """What a reader says of a case. An answer or reference of None takes back the earlier one."""
 
     label: list[str]
     answers: dict[str, bool | None]
-    reference: str
+    reference: str | None
     aligned: bool
 
 

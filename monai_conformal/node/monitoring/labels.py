@@ -1,19 +1,20 @@
 """True labels and reference reports: which are wanted, and recording one."""
 
+import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Engine, select
+from sqlalchemy import ColumnElement, Connection, Engine, func, select
 
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.errors import InputError, listed
 from monai_conformal.node.monitoring.cases import GivenTruth, StoredCase, writing_cases
 from monai_conformal.node.monitoring.state import Monitor, current_monitors, find_monitor, is_waiting, newest
 from monai_conformal.node.monitoring.true_masks import ReducedMask
-from monai_conformal.node.store.actions import log_action
+from monai_conformal.node.store.actions import StaleError, log_action
 from monai_conformal.node.store.calibrations import read_calibration
-from monai_conformal.node.store.schema import cases, monitors, read_rows, studies
+from monai_conformal.node.store.schema import actions, cases, monitors, read_rows, studies
 from monai_conformal.tables.table import refuse_thousands
 from monai_conformal.tasks.base import AnyTask
 from monai_conformal.tasks.drafting import ONLY_A_GATE
@@ -30,6 +31,7 @@ class LabelledStudy(NamedTuple):
 
     judged_by: str
     cases: list[StoredCase]
+    version: str = ""  # changes whenever a label is recorded
 
 
 class WantedCase(NamedTuple):
@@ -52,11 +54,14 @@ def record_label(
     aligned: bool | None = None,
     case: str | None = None,
     mask: ReducedMask | None = None,
+    clear_reference: bool = False,
+    seen: str | None = None,
+    submission: str = "",
 ) -> None:
     """Label one case, or all of a study. What is not given stays. A label counts only if the study was drawn.
 
     `answers` says by finding whether the case has it, or with None that this is not known. A segmentation
-    takes a `mask` in place of a label.
+    takes a `mask` in place of a label. `seen` is the `version` of the labels that the user had before them.
     """
     if not (monitor := _monitor_of(engine, study, model)):
         raise InputError(f"Study {study} has no case that {model} scored, so there is nothing to label.")
@@ -68,8 +73,11 @@ def record_label(
             raise InputError(f"This model has no finding {strangers[0]!r:.80}. Answer for its own.")
         label = None if label is None else _checked_label(label, calibration)
         label, case = (mask.label, mask.case.uid) if mask else (label, case)
-        given = given_truth(label, answers or {}, reference or "", aligned)
-        own = [one for one in writer.cases(cases.c.study == study) if one.standing and case in (None, one.uid)]
+        given = given_truth(label, answers or {}, reference or "", aligned, clear_reference)
+        standing = [one for one in writer.cases(cases.c.study == study) if one.standing]
+        if seen not in (None, _version(writer.connection, study, model, standing)):
+            raise StaleError("a label has been recorded for this study")
+        own = [one for one in standing if case in (None, one.uid)]
         if not own:
             raise InputError(f"Study {study} has no case {case!r:.80}. Give one of its own.")
         if mask and not all(map(mask.holds_for, own)):
@@ -82,7 +90,17 @@ def record_label(
         writer.admit()
         task = calibration.task
         earlier = {one.uid: for_log(task, {key: getattr(one, key) for key in given}) for one in own}
-        log_action(writer.connection, user, "label", study, model=model, earlier=earlier, **for_log(task, given))
+        more = {"cleared": "the reference report" if clear_reference else "", "submission": submission}
+        details = for_log(task, given) | {key: value for key, value in more.items() if value}
+        log_action(writer.connection, user, "label", study, model=model, earlier=earlier, **details)
+
+
+def _version(connection: Connection, study: int, model: str, own: Sequence[StoredCase]) -> str:
+    """The count of actions notices a label that changed nothing, and the values notice an import."""
+    labelled = select(func.count()).where(actions.c.study == study, actions.c.action == "label")
+    count = connection.scalar(labelled.where(actions.c.details["model"].as_string() == model))
+    truths = [(one.label, one.answers, one.reference, one.aligned) for one in own]
+    return hashlib.sha256(ascii([count, truths]).encode()).hexdigest()[:32]
 
 
 def for_log(task: AnyTask, truth: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,7 +119,11 @@ def true_sizes(task: AnyTask, label: Sequence[str]) -> str:
 
 
 def given_truth(
-    label: Sequence[str] | None, answers: Mapping[str, bool | None], reference: str, aligned: bool | None
+    label: Sequence[str] | None,
+    answers: Mapping[str, bool | None],
+    reference: str,
+    aligned: bool | None,
+    clear_reference: bool = False,
 ) -> GivenTruth:
     """Only the parts that are filled in."""
     given: GivenTruth = {}
@@ -111,6 +133,10 @@ def given_truth(
         given["answers"] = dict(answers)
     if checked := checked_reference(reference):
         given["reference"] = checked
+    if clear_reference:
+        if checked:
+            raise InputError("Either give a new reference report or clear the old one, not both.")
+        given["reference"] = None
     if aligned is not None:
         given["aligned"] = aligned
     return given
@@ -160,8 +186,10 @@ def cases_of(engine: Engine, study: int, model: str) -> LabelledStudy:
     """It has no case if the model scored none, or withdrew its report."""
     if not (monitor := _monitor_of(engine, study, model)):
         return LabelledStudy("", [])
-    own = read_rows(engine, StoredCase, select(cases).filter_by(study=study, monitor=monitor.id, standing=True))
-    return LabelledStudy(monitor.judged_by, sorted(own, key=lambda case: case.id))
+    with engine.connect() as connection:
+        own = read_rows(connection, StoredCase, select(cases).filter_by(study=study, monitor=monitor.id, standing=True))
+        own.sort(key=lambda case: case.id)
+        return LabelledStudy(monitor.judged_by, own, _version(connection, study, model, own))
 
 
 def _monitor_of(engine: Engine, study: int, model: str) -> Monitor | None:

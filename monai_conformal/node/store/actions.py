@@ -6,9 +6,18 @@ from typing import TypedDict
 from pydantic import JsonValue
 from sqlalchemy import Connection, Engine, select
 
+from monai_conformal.errors import InputError
 from monai_conformal.node.store.schema import LARGEST_NUMBER, actions, read_rows
 
 NODE = "node"
+
+
+class StaleError(InputError):
+    def __init__(self, change: str = "an image has come or somebody else has acted on this study") -> None:
+        super().__init__(
+            f"Nothing was recorded: since you opened the page, {change}. Compare what now stands with what you "
+            "entered, which is still in the form."
+        )
 
 
 class Action(TypedDict):
@@ -24,6 +33,12 @@ def log_action(connection: Connection, user: str, action: str, study: int | None
     """In the transaction of the change itself, so that neither is kept without the other."""
     row = {"time": time.time(), "user": user, "action": action, "study": study, "details": details}
     connection.execute(actions.insert(), row)
+
+
+def was_recorded(engine: Engine, study: int, user: str, submission: str) -> bool:
+    """Whether this very form of the user's has gone through already."""
+    own = (one for one in recent_actions(engine, study) if one["user"] == user)
+    return any(one["details"].get("submission") == submission for one in own)
 
 
 def recent_actions(

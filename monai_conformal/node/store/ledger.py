@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from pydantic import JsonValue
 from sqlalchemy import ColumnElement, Connection, Engine, Executable, bindparam, event, func, select, tuple_
@@ -79,21 +79,24 @@ class Image(NamedTuple):
     came_again: bool
 
 
+Urgency = Literal["critical", "other", "none"]  # the finding that a signed text reports, by its reader's word
+
+
 class ReviewRecord(TypedDict):
-    action: str  # approved, edited or rejected
+    action: str  # approved, edited, written (without a draft) or rejected
     user: str
     findings_kept: bool
-    urgency: NotRequired[str]  # of a signed text, as its reader said: critical, other or none
-    drafter: dict[str, str]
+    urgency: NotRequired[Urgency]  # a rejection has none, nor has an older signature
+    drafter: NotRequired[dict[str, str]]
     images: dict[str, str]  # a hash of each file that the reviewer saw
 
 
 class KeptDraft(TypedDict):
-    """A gated draft, with its review once it has one."""
+    """A gated draft, with its review once it has one. For a model without a drafter it holds only the review."""
 
-    gate: str
-    draft: dict[str, JsonValue]
-    release: "ReleaseRecord"
+    gate: NotRequired[str]
+    draft: NotRequired[dict[str, JsonValue]]
+    release: NotRequired["ReleaseRecord"]
     review: NotRequired[ReviewRecord]
 
 
