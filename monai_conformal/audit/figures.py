@@ -40,14 +40,14 @@ def audit_figures(metrics: Record) -> Iterator[tuple[str, Figure]]:
         if metrics["structures"]:
             groups = view[metrics["unit"]]["groups"]
             rows = {
-                f"{title[:30]}: {one['name'][:40]}": one["structures"][name]
+                f"{title[:40]}: {one['name'][:40]}": one["structures"][name]
                 for name, title in metrics["structures"].items()
                 for one in groups
             }
             yield f"missed-{number}", _missed(rows, metrics["policy"]["alpha"])
     if by_size := list(metrics["by_size"].items())[:_MOST_STRUCTURES]:
         rows = {
-            f"{metrics['structures'][name][:30]}: {size_span(one)} {metrics['measured_in']}": one
+            f"{metrics['structures'][name][:40]}: {size_span(one)} {metrics['measured_in']}": one
             for name, quarters in by_size
             for one in quarters
         }
@@ -188,7 +188,7 @@ def _errors(titles: dict[str, str], groups: Sequence[Record]) -> Figure:
         axes.set(title=title, xlim=(-0.003, min(1, max(0.1, *reach))))
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.locator_params(axis="x", nbins=5, steps=[1, 2, 5])
-    panels[0].set_yticks(range(len(rows)), [f"{titles[name][:30]}: {group['name'][:40]}" for name, group in rows])
+    panels[0].set_yticks(range(len(rows)), [f"{titles[name][:40]}: {group['name'][:40]}" for name, group in rows])
     panels[0].set_ylim(len(rows) - 0.5, -0.5)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure

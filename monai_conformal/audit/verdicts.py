@@ -328,6 +328,8 @@ def _of_finding(calibration: Calibration, record: Record, promise: _Promise) -> 
     wrong, right, useful = ("with", "without", "ruled_out_without")
     if (way := SIDES[promise.loss][0]) == "in":
         wrong, right, useful = ("without", "with", "ruled_in_with")
+    if not (promise.errors or rates[useful]["count"]):
+        return f"{calibration.task.finding_title(name)} was never ruled {way}."
     sentence = (
         f"{calibration.task.finding_title(name)} was ruled {way} for {promise.error_rate:.1%} of {people} {wrong} "
         f"it (target: at most {percent(promise.rate)})"

@@ -19,6 +19,7 @@ from monai_conformal.pipeline.labels import MASK, LabelTable
 from monai_conformal.tables.groups import FIRST_STUDY
 from monai_conformal.tables.table import header_key
 from monai_conformal.tasks.policy import Policy
+from monai_conformal.tasks.truth import LABELLED_BY
 
 _BUILT_IN = tuple(read_attributes(Dataset()))
 
@@ -50,7 +51,7 @@ def shareable(table: LabelTable | None, policy: Policy | None, kept: Sequence[st
     if unknown := [name for name in kept if header_key(name) not in keys]:
         raise InputError(f"--keep-column names {listed(unknown)}. Give a column of --labels: {listed(carried, 20)}.")
     grouped = policy.attributes if policy else ()
-    allowed = set(map(header_key, (*_BUILT_IN, FIRST_STUDY, "label", *answers, *grouped, *kept)))
+    allowed = set(map(header_key, (*_BUILT_IN, FIRST_STUDY, "label", LABELLED_BY, *answers, *grouped, *kept)))
     if dropped := [name for name in carried if header_key(name) not in allowed]:
         warnings.warn(
             f"Left out the columns {listed(dropped, 20)}, which may identify patients. To share one as it is, name it "
