@@ -9,12 +9,12 @@ from sqlalchemy import select
 
 from monai_conformal.node.store.schema import DAY, deliveries, sessions, worklist
 from tests.web.chromium import logged_in
-from tests.web.rig import FLAGGED, study
+from tests.web.rig import CLEAR, FLAGGED, study
 from tests.web.test_lists import listed
 
 JANE = {"PatientName": "Müller^Jane", "PatientID": "MRN-4471", "PatientAge": "063Y", "PatientSex": "F"}
 JANE |= {"StudyDate": "20260304", "StudyDescription": "Chest <PA>", "SpecificCharacterSet": "ISO_IR 192"}
-SHOWN = re.compile(r"Jane Müller.*MRN-4471.*63 y, F.*2026-03-04 Chest <PA>", re.S)
+SHOWN = re.compile(r"Jane Müller.*MRN-4471.*63 y, F.*Chest <PA>.*2026-03-04", re.S)
 
 
 def refresh(page):
@@ -91,6 +91,51 @@ def test_triage_keeps_old_flags_on_top_and_refreshes_without_taking_focus_or_kee
         page.clock.run_for(20_000)
         expect(page.get_by_role("alert")).to_contain_text("Your session has ended")
         expect(page.locator("a.patient")).to_have_count(0)
+
+
+def test_a_signed_study_shows_the_text_and_is_placed_by_its_reader_whatever_the_model_said(browser, any_rig):
+    jane = any_rig.client("jane")
+
+    def sign(state, text, urgency, findings):
+        number = any_rig.add(state)
+        send = jane.form(f"/studies/{number}", "/review")
+        assert send(verdict="approve", text=text, urgency=urgency, confirmed=urgency, findings=findings).is_redirect
+        return number
+
+    normal = sign("flagged", "No pneumothorax", "none", "keep")
+    critical = sign("flagged", "Tension pneumothorax", "critical", "withdraw")
+    other = sign("clear", "<b>Rippenfraktur</b> links, 骨折", "other", "keep")
+    unread, undetermined = any_rig.add("flagged"), any_rig.add("open")
+    order = [
+        ("ruled_in", unread),
+        ("critical", critical),
+        ("verified", other),
+        ("undetermined", undetermined),
+        ("normal", normal),
+    ]
+    assert list(listed(jane, "/").items()) == [(name, [number]) for name, number in order]
+    assert listed(jane, "/?only=ruled_out") == {}
+    with logged_in(browser, any_rig.address) as page:
+        texts = ["Tension pneumothorax", "<b>Rippenfraktur</b> links, 骨折", "No pneumothorax"]
+        expect(page.locator("blockquote")).to_have_text(texts)
+        expect(page.locator("#normal .marks")).to_contain_text(re.compile(r"Model, not verified:\s+▲"))
+        expect(page.locator("#verified .marks")).to_contain_text(re.compile(r"Model, not verified:\s+○"))
+        expect(page.locator("#critical .marks")).to_have_text("Model: findings withdrawn by the reader")
+        page.get_by_role("link", name="Studies").click()
+        expect(page.locator("blockquote")).to_have_text([texts[1], texts[0], texts[2]])
+
+
+def test_a_later_image_does_not_sink_what_was_signed_but_taking_it_back_does(rig):
+    jane, number = rig.client("jane"), rig.score(study(CLEAR))
+    review = f"/studies/{number}", "/review"
+    jane.form(*review)(verdict="approve", text="Tension pneumothorax", urgency="critical", findings="withdraw")
+    rig.score(study(CLEAR, SOPInstanceUID="1.9"))
+    assert set(rig.current(number)[0].record["findings"].values()) == {"ruled_out"}
+    assert (listed(jane, "/"), listed(jane, "/?only=ruled_out")) == ({"critical": [number]}, {})
+    assert re.search("replaced by an unsigned report.*not verified.*Tension pneumothorax", jane.get("/").text, re.S)
+    jane.form(*review)(verdict="reject", findings="keep")
+    assert listed(jane, "/?only=ruled_out") == {"ruled_out": [number]}
+    assert "Tension" not in jane.get("/studies").text
 
 
 def test_a_backlog_hides_no_new_flag_and_only_a_reviewer_marks_it(rig, monkeypatch):
