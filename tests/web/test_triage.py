@@ -4,17 +4,26 @@ import logging
 import re
 import time
 
+import pytest
 from playwright.sync_api import expect
 from sqlalchemy import select
 
 from monai_conformal.node.store.schema import DAY, deliveries, sessions, worklist
 from tests.web.chromium import logged_in
-from tests.web.rig import CLEAR, FLAGGED, study
+from tests.web.rig import CLEAR, FLAGGED, running_rig, study
 from tests.web.test_lists import listed
 
 JANE = {"PatientName": "Müller^Jane", "PatientID": "MRN-4471", "PatientAge": "063Y", "PatientSex": "F"}
 JANE |= {"StudyDate": "20260304", "StudyDescription": "Chest <PA>", "SpecificCharacterSet": "ISO_IR 192"}
 SHOWN = re.compile(r"Jane Müller.*MRN-4471.*63 y, F.*Chest <PA>.*2026-03-04", re.S)
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def rig(request, tmp_path, scorers, users):
+    on_server = request.param == "postgresql"
+    settings = {"database": request.getfixturevalue("postgresql").render_as_string()} if on_server else {}
+    with running_rig(tmp_path, scorers, users, **settings) as rig:
+        yield rig
 
 
 def refresh(page):
