@@ -21,7 +21,11 @@ SHOWN = re.compile(r"Jane Müller.*MRN-4471.*63 y, F.*Chest <PA>.*2026-03-04", r
 @pytest.fixture(params=["sqlite", "postgresql"])
 def rig(request, tmp_path, scorers, users):
     on_server = request.param == "postgresql"
-    settings = {"database": request.getfixturevalue("postgresql").render_as_string()} if on_server else {}
+    settings = (
+        {"database": request.getfixturevalue("postgresql").render_as_string().replace("@/", "@localhost/")}
+        if on_server
+        else {}
+    )
     with running_rig(tmp_path, scorers, users, **settings) as rig:
         yield rig
 
@@ -142,9 +146,11 @@ def test_a_later_image_does_not_sink_what_was_signed_but_taking_it_back_does(rig
     assert set(rig.current(number)[0].record["findings"].values()) == {"ruled_out"}
     assert (listed(jane, "/"), listed(jane, "/?only=ruled_out")) == ({"critical": [number]}, {})
     assert re.search("replaced by an unsigned report.*not verified.*Tension pneumothorax", jane.get("/").text, re.S)
-    jane.form(*review)(verdict="reject", findings="keep")
+    assert jane.form(*review)(verdict="approve", text="A skin fold", urgency="none", findings="keep").is_redirect
+    assert listed(jane, "/") == {"normal": [number]}
+    assert jane.form(*review)(verdict="reject", findings="keep").is_redirect
     assert listed(jane, "/?only=ruled_out") == {"ruled_out": [number]}
-    assert "Tension" not in jane.get("/studies").text
+    assert "<blockquote" not in jane.get("/studies").text
 
 
 def test_a_backlog_hides_no_new_flag_and_only_a_reviewer_marks_it(rig, monkeypatch):
