@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from math import floor, sqrt
 from typing import Literal
 
-from scipy.stats import beta, betabinom, binom
-
 from monai_conformal.audit.rates import NARROWED, Record
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.calibration.fallback import SIDES, of_audited
 from monai_conformal.errors import listed
 from monai_conformal.notes import percent
-from monai_conformal.stats.metrics import beta_shapes
-from monai_conformal.stats.ranks import cases_needed, tail_rank
+from monai_conformal.stats.ranks import cases_needed
+from monai_conformal.stats.verdicts import LEVEL, Losses, chance_of
 from monai_conformal.tables.groups import group_key
 from monai_conformal.tasks.records import (
     GOOD_ACCEPTED,
@@ -29,7 +27,6 @@ from monai_conformal.tasks.records import (
 Status = Literal["exceeded", "above", "not_promised", "undecided", "unchecked", "kept"]
 
 WORST_FIRST: tuple[Status, ...] = ("exceeded", "above", "not_promised", "undecided", "unchecked", "kept")
-_LEVEL = 0.05
 _MOST_SPELLED_OUT = 3
 _PER_IMAGE_SLACK = 0.015  # rates per image are approximate
 
@@ -91,7 +88,7 @@ def judge(calibration: Calibration, record: Record, calibrated: bool, fixed: boo
             if promise.calibrated_on is None or promise.loss in ON_AVERAGE
             else max(0, needed - promise.calibrated_on)
         )
-        status = _status(calibration, promise, _LEVEL / len(promises), fixed and not too_small)
+        status = _status(calibration, promise, LEVEL / len(promises), fixed and not too_small)
         if (lacking or too_small or not promise.is_made) and status != "exceeded":
             status = "not_promised"
         promise.record.update(target=round(promise.quoted(promise.rate), 12), status=status, cases_needed=lacking)
@@ -168,18 +165,12 @@ def _status(calibration: Calibration, promise: _Promise, level: float, fixed: bo
         return "kept" if record["of"] >= cases_needed(promise.rate) else "unchecked"
     if cases is not None and promise.loss in ON_AVERAGE:  # one calibration may fall short, by an unknown amount
         return "above"
-    # One calibration's own error rate may lie above the target by chance, the more so the fewer cases it had.
-    j = tail_rank(cases, promise.rate, calibration.policy.confidence) if fixed and cases and not promise.of_class else 0
+    losses = Losses(promise.errors, record["of"])
     if promise.loss == MISSED_VOXELS:
         squares = record["of"] * (record["mean"] ** 2 + (record["error"] or 0) ** 2 * (record["of"] - 1))
-        weight = cases / (cases + record["of"]) if j and cases else 1
-        chance = beta.cdf(
-            promise.rate, *(weight * one for one in beta_shapes(record["count"], record["of"], squares, 0))
-        )
-    elif j and cases:
-        chance = betabinom.sf(promise.errors - 1, record["of"], j, cases + 1 - j)
-    else:
-        chance = binom.sf(promise.errors - 1, record["of"], promise.rate)
+        losses = Losses(record["count"], record["of"], squares)
+    calibrated_on = cases if fixed and cases and not promise.of_class else 0
+    chance = chance_of(losses, promise.rate, calibrated_on, calibration.policy.confidence)
     return "exceeded" if chance <= level else "above"
 
 

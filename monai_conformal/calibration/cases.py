@@ -17,7 +17,7 @@ from monai_conformal.tasks.base import rows_named
 from monai_conformal.tasks.policy import Policy
 from monai_conformal.tasks.records import Where
 
-_FEWEST_TUNING_PATIENTS = 10
+FEWEST_TUNING_PATIENTS = 10
 _MOST_WITHOUT_ID = 0.05  # of the rows. A few can be spared, to keep the promise per patient
 _MOST_OF_ONE_PATIENT = 20
 
@@ -134,9 +134,9 @@ def _real_ids(patient_ids: Sequence[str]) -> Sequence[str]:
 def _set_aside(patients: Sequence[str], share: float) -> Tensor:
     distinct = sorted(set(patients))
     count = ceil(share * len(distinct))
-    if not _FEWEST_TUNING_PATIENTS <= count < len(distinct):
+    if not FEWEST_TUNING_PATIENTS <= count < len(distinct):
         raise InputError(
-            f"`auto` tunes on {count} of the {len(distinct)} patients. It needs at least {_FEWEST_TUNING_PATIENTS}, "
+            f"`auto` tunes on {count} of the {len(distinct)} patients. It needs at least {FEWEST_TUNING_PATIENTS}, "
             "and others to calibrate on. Add patients, change tuning_share, or give numbers in place of `auto`."
         )
     aside = {distinct[position] for position in stable_uniform(distinct, "tuning").argsort()[:count].tolist()}

@@ -1,6 +1,7 @@
 """The commands for labels and for a node's calibrations. They need a model only for true masks."""
 
 import getpass
+import sys
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,6 +21,7 @@ calibrations = typer.Typer(no_args_is_help=True, help="Compare a node's calibrat
 _DAYS = ["%Y-%m-%d"]
 _Model = Annotated[str | None, typer.Option(help="The model's name, if the node has several.")]
 _Id = Annotated[str, typer.Argument(metavar="ID", help="A calibration, as `calibration list` names it.")]
+_Yes = Annotated[bool, typer.Option("--yes", help="Do not ask, even if something would be lost.")]
 _Complete = Annotated[
     tuple[datetime, datetime] | None,
     typer.Option(formats=_DAYS, metavar="FIRST LAST", help="Every case scored on these days, like 2026-01-31."),
@@ -114,34 +116,45 @@ def list_(config: NodeFile = None, model: _Model = None) -> None:
 
 @calibrations.command()
 def compare(name: _Id, config: NodeFile = None, model: _Model = None) -> None:
-    """Show again how a proposed calibration compared with the one then in use."""
+    """Show what a switch to a calibration would lose, and how it compared on cases when it was proposed."""
     from monai_conformal.node.monitoring.calibrations import find_calibration
-    from monai_conformal.node.monitoring.recalibration import comparison_lines
+    from monai_conformal.node.monitoring.changes import planned
+    from monai_conformal.node.monitoring.comparison import change_lines, comparison_lines
     from monai_conformal.node.status import printable
 
     with ledger_of(config) as ledger:
-        if not (comparison := find_calibration(ledger.engine, model, name).comparison):
-            raise InputError(f"The calibration {name} came from the node file. Give one that recalibrate proposed.")
-    typer.echo(printable(comparison_lines(comparison)))
+        one = find_calibration(ledger.engine, model, name)
+        if one.in_use and not one.comparison:
+            raise InputError(f"The calibration {one.id} is in use, and came from the node file. Give another.")
+        parts = [] if one.in_use else [change_lines(planned(ledger.engine, model, one.id))]
+    parts += [comparison_lines(one.comparison)] if one.comparison else []
+    typer.echo("\n\n".join(map(printable, parts)))
 
 
 @calibrations.command()
-def switch(name: _Id, config: NodeFile = None, model: _Model = None) -> None:
-    """Use a calibration and its gate from the next study on."""
-    from monai_conformal.node.monitoring import calibrations as switching
-
-    with ledger_of(config) as ledger:
-        switching.switch(ledger.engine, model, name, getpass.getuser())
-        _show_state(ledger.engine, model)
+def switch(name: _Id, config: NodeFile = None, model: _Model = None, yes: _Yes = False) -> None:
+    """Use a calibration and its gate from the next study on. Asks first if something would be lost."""
+    _change(config, model, name, yes)
 
 
 @calibrations.command()
-def rollback(config: NodeFile = None, model: _Model = None) -> None:
-    """Go back to the calibration before this one. Its alarms stand again."""
-    from monai_conformal.node.monitoring.calibrations import roll_back
+def rollback(config: NodeFile = None, model: _Model = None, yes: _Yes = False) -> None:
+    """Go back to the calibration before this one, whose alarms stand again. Asks first if something would be lost."""
+    _change(config, model, None, yes)
+
+
+def _change(config: Path | None, model: str | None, name: str | None, yes: bool) -> None:
+    from monai_conformal.node.monitoring.changes import carry_out, planned
+    from monai_conformal.node.monitoring.comparison import setback_lines
+    from monai_conformal.node.status import printable
 
     with ledger_of(config) as ledger:
-        roll_back(ledger.engine, model, getpass.getuser())
+        change = planned(ledger.engine, model, name)
+        if change.setbacks:
+            say(printable(setback_lines(change)))
+            if not (yes or (sys.stdin.isatty() and typer.confirm(f"Use {change.new.id} all the same?", err=True))):
+                raise InputError("Nothing was changed. To accept these losses, run it again with --yes.")
+        carry_out(ledger.engine, change, getpass.getuser(), change.token)
         _show_state(ledger.engine, model)
 
 

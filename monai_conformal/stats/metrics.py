@@ -13,10 +13,6 @@ def share_by_group(values: Tensor, index: Tensor, groups: int) -> Tensor:
     return sums / torch.bincount(index, minlength=groups)
 
 
-def binomial_interval(count: float, of: int) -> tuple[float, float]:
-    return mean_interval(count, of)
-
-
 def mean_interval(total: float, count: int, squares: float | None = None) -> tuple[float, float]:
     """A two-sided 95% interval for the mean of `count` values from 0 to 1, or NaN without any.
 

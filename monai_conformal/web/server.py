@@ -22,7 +22,7 @@ from monai_conformal.node.monitoring.true_masks import MaskReducer
 from monai_conformal.node.store.dashboard import is_outage
 from monai_conformal.node.store.ledger import Ledger
 from monai_conformal.node.store.spool import Spool
-from monai_conformal.web import health, lists, login, monitoring, review, study
+from monai_conformal.web import health, lists, login, monitoring, recalibration, review, study
 from monai_conformal.web.pages import CONTENT_POLICY, render
 from monai_conformal.web.site import Site, checked_form, site_of, visit
 from monai_conformal.web.users import Users
@@ -53,7 +53,7 @@ def application(site: Site) -> FastAPI:
     app.state.site = site
     app.include_router(health.routes)
     app.include_router(login.routes)
-    for part in (lists, study, viewer, review, monitoring):
+    for part in (lists, study, viewer, review, monitoring, recalibration):
         app.include_router(part.routes, dependencies=[Depends(visit), Depends(checked_form)])
     app.add_exception_handler(HTTPException, _refusal)
     app.add_exception_handler(RequestValidationError, _refusal)

@@ -83,9 +83,10 @@ def test_coverage_alarms_and_recalibration(browser, rig):
         follow(page, "Recalibration")
         in_use = page.locator("h2", has_text="In use")
         page.get_by_role("button", name="Fit and compare").click()
-        expect(page.locator("pre")).to_contain_text(f"old {first}")
+        expect(page.locator(".sides").first).to_contain_text(f"In use {first}")
         expect(in_use).to_contain_text(first)
         page.get_by_role("button", name="Switch to this one").click()
+        page.get_by_role("button", name="Accept the losses").click()
         expect(in_use).to_contain_text("from the ledger")
         assert rig.current(rig.score(study(OPEN)))[0].calibration != first
         page.get_by_role("button", name="Go back").click()

@@ -80,7 +80,7 @@ def test_a_table_with_one_finding_leads_to_a_node_that_speaks_of_it_alone(tmp_pa
         assert "151 cases have counted, 0 drawn ones wait" in run("labels", "import", table, *config)
         assert site.watched("labels") == 151
         shown = [run("recalibrate", *config), run("status", "--study", number, *config)]
-        run("calibration", "switch", new := re.search(r"calibration switch (\w+)", shown[0])[1], *config)
+        run("calibration", "switch", new := re.search(r"calibration switch (\w+)", shown[0])[1], "--yes", *config)
         assert "pneumothorax: missed" in shown[0]
         later = site.send(study(2))
         assert later.calibration == new

@@ -3,18 +3,15 @@ import re
 from dataclasses import replace
 
 import numpy as np
-import pytest
 
 from monai_conformal.calibration.api import calibrate
 from monai_conformal.node.config import ModelEntry
 from monai_conformal.node.monitoring.drift import Watcher
 from monai_conformal.node.monitoring.label_tables import import_labels
 from monai_conformal.node.monitoring.labels import cases_of
-from monai_conformal.node.monitoring.rates import Quoted
 from monai_conformal.node.monitoring.state import find_monitor
 from monai_conformal.node.store.schema import reports
 from monai_conformal.node.work.scorer import open_scorers
-from monai_conformal.web.monitoring import rate
 from tests.node.peers import longest_waiting
 from tests.web.rig import CLEAR, FLAGGED, OPEN, add_labelled_cases, running_rig, study
 
@@ -148,11 +145,6 @@ def test_several_labels_for_one_of_two_images_and_another_models_doubt(tmp_path,
         ).is_redirect
         for page in ("/", "/coverage", "/alarms", "/calibrations", f"/studies/{number}"):
             assert "&lt;a/b&gt;" in client.get(page).text
-
-
-@pytest.mark.parametrize(("count", "is_floor", "broken"), [(8, False, False), (12, False, True), (1, True, False)])
-def test_a_promise_is_broken_only_if_the_whole_interval_is_past_it(count, is_floor, broken):
-    assert rate(Quoted(count, 100), 0.05, is_floor).breaks_promise is broken
 
 
 def test_actions_and_history_are_in_plain_words(rig):

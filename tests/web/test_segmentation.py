@@ -21,12 +21,13 @@ from monai_conformal.errors import InputError
 from monai_conformal.node.config import ModelEntry, Retention
 from monai_conformal.node.monitoring.calibrations import find_calibration, switch
 from monai_conformal.node.monitoring.cases import StoredCase
+from monai_conformal.node.monitoring.comparison import comparison_lines
 from monai_conformal.node.monitoring.drift import Watcher
 from monai_conformal.node.monitoring.evidence import packed, tallied
 from monai_conformal.node.monitoring.label_tables import export_wanted, import_labels
 from monai_conformal.node.monitoring.labels import cases_of, record_label, waiting
 from monai_conformal.node.monitoring.rates import live_figures
-from monai_conformal.node.monitoring.recalibration import comparison_lines, propose
+from monai_conformal.node.monitoring.recalibration import propose
 from monai_conformal.node.monitoring.state import monitoring_status
 from monai_conformal.node.monitoring.true_masks import MaskReducer, ReducedMask
 from monai_conformal.node.recovery import recover
@@ -283,7 +284,7 @@ def test_larger_true_masks_raise_an_alarm_and_recalibration_misses_fewer_voxels(
         record_label(engine, revision.study, "masks", "reader", mask=mask)
     assert Watcher(engine, live.monitor_id)() == 0
     assert "labels" in [one["kind"] for one in monitoring_status(engine)[0]["alarms"]]
-    assert "Promise not met" in rig.client("jane").get("/coverage?structure=spot").text
+    assert 'id="broken"' in rig.client("jane").get("/coverage?structure=spot").text
 
     name = propose(engine, None, "admin")
     lines = "\n".join(comparison_lines(find_calibration(engine, None, name).comparison))

@@ -5,7 +5,7 @@ import time
 from secrets import token_hex
 from typing import Any, NamedTuple, TypedDict
 
-from sqlalchemy import Engine, select
+from sqlalchemy import Connection, Engine, select
 
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.errors import InputError, listed
@@ -53,22 +53,36 @@ def find_calibration(engine: Engine, model: str | None, name: str) -> ListedCali
     raise InputError(f"This model has no calibration {name!r:.80}. Give one of {listed(known)}.")
 
 
-def switch(engine: Engine, model: str | None, name: str, user: str) -> None:
+def switch(engine: Engine, model: str | None, name: str, user: str, seen: str = "", lost: str = "") -> None:
+    """Only from the calibration `seen`, if one is given. What is `lost` goes into the log of actions."""
     name = find_calibration(engine, model, name).id
     with writing_cases(engine, find_monitor(engine, model).id) as writer:
+        check_in_use(writer.monitor, seen or writer.monitor.calibration)
         if name == writer.monitor.calibration:
             raise InputError(f"The calibration {name} is in use already.")
-        _switch_to(writer, name, user)
+        _switch_to(writer, name, user, **{"lost": lost} if lost else {})
 
 
-def roll_back(engine: Engine, model: str | None, user: str) -> str:
+def roll_back(engine: Engine, model: str | None, user: str, seen: str = "", lost: str = "") -> str:
     """To the calibration that the one in use replaced."""
     with writing_cases(engine, find_monitor(engine, model).id) as writer:
-        way_back = select(calibrations.c.replaced).where(is_calibration(writer.monitor))
-        if not (earlier := writer.connection.scalar(way_back)):
-            raise InputError(f"The calibration {writer.monitor.calibration} replaced none, so there is no way back.")
-        _use(writer, earlier, user, "roll back")
+        check_in_use(writer.monitor, seen or writer.monitor.calibration)
+        earlier = way_back(writer.connection, writer.monitor)
+        _use(writer, earlier, user, "roll back", **{"lost": lost} if lost else {})
+    return earlier
+
+
+def way_back(connection: Connection, monitor: Monitor) -> str:
+    if not (earlier := connection.scalar(select(calibrations.c.replaced).where(is_calibration(monitor)))):
+        raise InputError(f"The calibration {monitor.calibration} replaced none, so there is no way back.")
     return str(earlier)
+
+
+def check_in_use(monitor: Monitor, seen: str) -> None:
+    if seen != monitor.calibration:
+        raise InputError(
+            f"Nothing was changed: the calibration has been switched meanwhile, and {monitor.calibration} is in use."
+        )
 
 
 def _switch_to(writer: CaseWriter, name: str, user: str, **details: Any) -> None:

@@ -17,7 +17,16 @@ if TYPE_CHECKING:  # a listener imports this module, and must not load torch
     from monai_conformal.tasks.policy import Policy
     from monai_conformal.tasks.records import Loss, Measurand, Structure
 
-_EVERYONE = "all patients"
+EVERYONE = "all patients"
+_TITLES = {
+    "missed_voxels": "Missed by the possible mask",
+    "size_coverage": "True size in the interval",
+    "wrongly_accepted": "Wrongly accepted",
+    "miss_rate": "Missed",
+    "false_alarm_rate": "False alarms",
+    "positive_predictive_value": "Rule-ins that are right",
+    "negative_predictive_value": "Rule-outs that are right",
+}
 STATES = ("ruled_in", "ruled_out", "undetermined")
 
 
@@ -80,6 +89,11 @@ class Tally(Counter[str]):
     def in_state(self, state: str, finding: str) -> int:
         return self[f"{state} {finding}"]
 
+    def decided(self, finding: str) -> int:
+        """A comparison of version 1 does not tell which way. A calibration that lacks the finding decides none."""
+        is_known = any(f"{state} {finding}" in self for state in STATES)
+        return self["cases"] - self.in_state("undetermined", finding) if is_known else 0
+
 
 class GroupTallies(NamedTuple):
     name: str
@@ -137,6 +151,17 @@ def _key(kind: str, loss: "Loss") -> str:
     return " ".join(filter(None, (kind, *loss)))
 
 
+def loss_heading(task: "AnyTask", loss: "Loss") -> str:
+    return _TITLES.get(loss.name) or ("Truth in the interval" if task.measurand else "Truth in the set")
+
+
+def loss_title(task: "AnyTask", loss: "Loss", of_class: str | None = None) -> str:
+    """With the finding, structure or class that it is about."""
+    name, heading = loss.structure or of_class, loss_heading(task, loss)
+    about = task.finding_title(loss.finding) if loss.finding else name and task.class_title(name)
+    return f"{about}: {heading[0].lower()}{heading[1:]}" if about else heading
+
+
 def width_unit(task: "AnyTask") -> str:
     from monai_conformal.tasks.segmentation_policy import SegmentationPolicy
 
@@ -159,7 +184,7 @@ def tallied_groups(policy: "Policy", decision: StoredDecision, name: str) -> set
     from monai_conformal.tables.groups import group_name
 
     cells = policy.cells(decision.get("group", {}))
-    return {_EVERYONE, *([group_name(cell).replace("\0", "") for cell in cells] if len(cells) > 1 else [name])}
+    return {EVERYONE, *([group_name(cell).replace("\0", "") for cell in cells] if len(cells) > 1 else [name])}
 
 
 def contribution(
@@ -203,7 +228,7 @@ def by_group(parts: Iterable[tuple[str, Mapping[str, float]]]) -> dict[str, Tall
     sums: dict[str, Tally] = defaultdict(Tally)
     for group, counts in parts:
         sums[group].update(counts)
-    return {name: sums[name] for name in sorted(sums, key=lambda name: (name == _EVERYONE, name))}
+    return {name: sums[name] for name in sorted(sums, key=lambda name: (name == EVERYONE, name))}
 
 
 def live_figures(engine: Engine, model: str | None, days: int = 182, step: int = 7) -> LiveFigures:

@@ -6,15 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
+from math import ceil, floor
 
 from sqlalchemy import Engine, select
 
 from monai_conformal.calibration.calibration import Calibration
+from monai_conformal.calibration.cases import FEWEST_TUNING_PATIENTS
 from monai_conformal.calibration.decision import decide
-from monai_conformal.calibration.fallback import of_cell
 from monai_conformal.calibration.fitting import fit
 from monai_conformal.calibration.promises import summary
-from monai_conformal.errors import InputError, listed
+from monai_conformal.errors import InputError
 from monai_conformal.fingerprints import same_model
 from monai_conformal.gate.alignment import is_empty, judge
 from monai_conformal.gate.drafts import Draft
@@ -35,6 +36,7 @@ from monai_conformal.node.monitoring.rates import (
     watched_losses,
     width_unit,
 )
+from monai_conformal.node.monitoring.shortfalls import TooFewCasesError, shortfalls
 from monai_conformal.node.monitoring.state import PREVALENCE, Monitor, find_monitor, newest
 from monai_conformal.node.store.actions import log_action
 from monai_conformal.node.store.schema import actions, alarms, cases, read_rows, read_values
@@ -42,15 +44,13 @@ from monai_conformal.pipeline.drafts import TopClass
 from monai_conformal.tables.groups import group_name
 from monai_conformal.tables.names import comparable
 from monai_conformal.tasks.drafting import ONLY_A_GATE
-from monai_conformal.tasks.records import MISSED_VOXELS, NPV, PPV, SIZE_COVERAGE, WRONGLY_ACCEPTED, Loss, Tuning
+from monai_conformal.tasks.records import Tuning
 
 # A patient's key fixes their part for good, so no calibration or gate is ever fitted on those who compare.
 _GATE_FROM, _COMPARE_FROM = 0.45, 0.8
 
 _PROPOSE = "propose calibration"
 _MORE = "Label the cases that `labels export` lists, or import a complete period."
-_WORDS = {"coverage": "covered", "miss_rate": "missed", "false_alarm_rate": "false alarms"}
-_WORDS |= {PPV: "rule-ins right", NPV: "rule-outs right", SIZE_COVERAGE: "size covered"}
 
 
 def propose(engine: Engine, model: str | None, user: str, since: float = 0) -> str:
@@ -68,13 +68,14 @@ def propose(engine: Engine, model: str | None, user: str, since: float = 0) -> s
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
         warnings.filterwarnings("ignore", module=r"pydicom\.")  # another thread's, which may quote a patient
         new, gate, no_gate, comparison = _made(engine, monitor, old, rows)
-    comparison["warnings"] = [*_losses(old, new), *_short_of_repeats(new, rows)]
+    comparison["warnings"] = [*_short_of_repeats(new, rows)]
     comparison["warnings"] += dict.fromkeys(str(warning.message) for warning in raised)
     if gate and comparison["gate"]:
         comparison["gate"]["tries"] = len({gate.id, *_gates_tried(engine, monitor, rows)})
     with writing_cases(engine, monitor.id) as writer:
         if new.id == writer.monitor.calibration:
-            raise InputError(f"These cases give the calibration in use, {new.id}. {_MORE}")
+            reason = f"These cases give the calibration in use, {new.id}. Another needs at least 1 more. {_MORE}"
+            raise TooFewCasesError(reason, shortfalls(old, new), calibrating_share(new, bool(gate)))
         keep(writer, new, gate, "ledger", start, no_gate=no_gate, comparison=comparison)
         told: dict[str, object] = {"model": monitor.model, "new": new.id, "gate": gate and gate.id}
         told |= {f"cases_to_{use}": count for use, count in comparison["cases"].items()}
@@ -125,10 +126,14 @@ def _made(
     referenced = judged(monitor, like, rows) if like else []
     for_gate, no_gate = _part(referenced, _GATE_FROM, _COMPARE_FROM), ""
     if like and len(for_gate) < (needed := 2 * like.policy.drafts_needed):
-        no_gate = f"The calibration has no gate: {len(for_gate)} drafts could be judged for one, of {needed} needed."
+        more = needed - len(for_gate)
+        no_gate = (
+            f"The calibration has no gate: {len(for_gate)} drafts could be judged for one, of {needed} needed. For "
+            f"{more:,} more, judge about {ceil(more / (_COMPARE_FROM - _GATE_FROM)):,}."
+        )
         for_gate = []
     fitting, held = _part(rows, 0, _GATE_FROM if for_gate else _COMPARE_FROM), _part(rows, _COMPARE_FROM, 1)
-    new = _fitted(old, monitor, fitting, len(rows))
+    new = _fitted(old, monitor, fitting, len(rows), bool(for_gate))
     gate = calibrate_gate(like.policy, drafts_under(new, monitor, for_gate)) if like and for_gate else None
     before, after = (_figures(calibration, monitor, held) for calibration in (old, new))
     comparison: CalibrationComparison = {
@@ -154,34 +159,37 @@ def _made(
     return new, gate, no_gate, comparison
 
 
-def _fitted(old: Calibration, monitor: Monitor, rows: Sequence[StoredCase], eligible: int) -> Calibration:
+def calibrating_share(calibration: Calibration, has_gate: bool) -> float:
+    """The share of the labelled patients who set thresholds."""
+    policy = calibration.policy
+    return (_GATE_FROM if has_gate else _COMPARE_FROM) * (1 - policy.tuning_share if policy.needs_tuning else 1)
+
+
+def _fitted(
+    old: Calibration, monitor: Monitor, rows: Sequence[StoredCase], eligible: int, has_gate: bool
+) -> Calibration:
+    usable = f"{eligible:,} labelled cases of {monitor.model} can be used"
+    which = f"Only drawn cases count, up to the first without a label, and after an alarm only later ones. {_MORE}"
+    patients, tuning_share = len({case.patient for case in rows}), old.policy.tuning_share
+    if old.policy.needs_tuning and ceil(tuning_share * patients) < FEWEST_TUNING_PATIENTS:
+        more = floor((FEWEST_TUNING_PATIENTS - 1) / tuning_share) + 1 - patients
+        raise InputError(
+            f"{usable}, which is too few for the policy's `auto` to tune on. That needs {more:,} more patients of any "
+            f"group, so label about {ceil(more / (_GATE_FROM if has_gate else _COMPARE_FROM)):,}. {which}"
+        )
     with warnings.catch_warnings():
         if old.outlier_above is not None:
             warnings.filterwarnings("ignore", "The outlier test is off")
         task = replace(old.task, tuning=Tuning())
         new = fit(task, scored_cases(old, monitor, rows), true_labels(old, rows)) if rows else None
     if not new or not any(new.has_enough(group) for group in new.groups):
-        raise InputError(
-            f"{eligible:,} labelled cases of {monitor.model} can be used, which is too few for any group. Only drawn "
-            f"cases count, up to the first without a label, and after an alarm only later ones. {_MORE}"
-        )
+        reason = f"{usable}, which is too few for any group. {which}"
+        raise TooFewCasesError(reason, shortfalls(old, new), calibrating_share(old, has_gate))
     kept: dict[str, object] = {"scope": new.scope.completed_by(old.scope)}  # older cases may not tell theirs
     if new.outlier_above is None and old.outlier_above is not None:  # or any picture could be ruled out from now on
         warnings.warn("The outlier test keeps its threshold: there are too few cases to set a new one.", stacklevel=2)
         kept["outlier_above"] = old.outlier_above
     return Calibration(**{key: getattr(new, key) for key in Calibration.model_fields} | kept)
-
-
-def _losses(old: Calibration, new: Calibration) -> Iterator[str]:
-    """What has no new cases is in no table, and yet a switch would end its promises."""
-    for own in old.groups:
-        if old.has_enough(own) and of_cell(new, own.group).basis != "group":
-            yield f"The group ({group_name(own.group)}) is calibrated now, and would not be: it has too few new cases."
-    if lost := [name for name in old.findings if name not in new.findings]:
-        yield f"No longer decided, since no new case has an answer for it: {listed(lost, 20)}."
-    if old.has_label and not new.has_label:
-        lacking = "interval" if new.task.measurand else "possible mask" if new.task.structures else "differential"
-        yield f"Reports would have no {lacking}: too few new cases have a label, and not only answers for findings."
 
 
 def _short_of_repeats(new: Calibration, rows: Sequence[StoredCase]) -> Iterator[str]:
@@ -264,68 +272,3 @@ def released(gate: Gate | None, drafts: list[Draft]) -> Releases:
         passed = [draft for draft, one in zip(drafts, apply_gate(gate, drafts), strict=True) if one.released]
         right = judge(gate.policy, gate.examiner().labeler, passed) if passed else []
     return {"drafts": len(drafts), "released": len(passed), "wrong": len(passed) - sum(right)}
-
-
-def comparison_lines(comparison: CalibrationComparison) -> Iterator[str]:
-    cases, losses = comparison["cases"], [Loss(*loss) for loss in comparison["losses"]]
-    yield from comparison["promises"].splitlines()
-    yield from (f"Warning: {warning}" for warning in comparison["warnings"])
-    yield ""
-    yield f"Compared on {cases['compare']:,} other cases, on which no calibration or gate from the ledger is fitted."
-    yield "Small counts say little. The promises rest on the calibration cases, not on this table."
-    yield ""
-    rows = [("", f"old {comparison['old']}", f"new {comparison['new']}")]
-    for group in comparison["groups"]:
-        old, new = (dict(_cells(Tally(group[side]), losses, comparison.get("unit", ""))) for side in ("old", "new"))
-        rows += [(group["name"], "", ""), *((f"  {key}", old.get(key, "–"), new.get(key, "–")) for key in old | new)]
-    if gate := comparison["gate"]:
-        rows += [("drafts", "", "")]
-        before, after = gate["old"], gate["new"]
-        rows += [
-            ("  released", _share(before["released"], before["drafts"]), _share(after["released"], after["drafts"])),
-            ("  wrong", _share(before["wrong"], before["released"]), _share(after["wrong"], after["released"])),
-        ]
-    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
-    yield from (f"{name:<{first}}  {old:<{second}}  {new}".rstrip() for name, old, new in rows)
-    if gate:
-        yield from ("", *gate["promises"].splitlines())
-        if tries := gate.get("tries"):
-            yield f"This is try {tries} at a gate on these cases. Trying until a gate opens voids its bound."
-
-
-def _cells(tally: Tally, losses: list[Loss], unit: str) -> Iterator[tuple[str, str]]:
-    cases = tally["cases"]
-
-    def rates(finding: str | None = None, structure: str | None = None) -> Iterator[tuple[str, str]]:
-        for loss in losses:
-            if (loss.finding, loss.structure) == (finding, structure):
-                cell = (_mean if loss.name == MISSED_VOXELS else _share)(*tally.quoted(loss))
-                yield _WORDS.get(loss.name, loss.name.replace("_", " ")), cell
-
-    yield from rates()
-    if "size" in tally:
-        yield "mean set size", f"{tally['size'] / cases:.2f}"
-    yield from _widths(tally, unit)
-    for name in dict.fromkeys(loss.structure for loss in losses if loss.structure):
-        yield from ((f"{name}: {words}", cell) for words, cell in (*rates(structure=name), *_widths(tally, unit, name)))
-        if Loss(WRONGLY_ACCEPTED, structure=name) in losses:
-            yield f"{name}: accepted", _share(tally.accepted(name), cases)
-    yield "non-diagnostic", _share(tally["non_diagnostic"], cases)
-    for name in dict.fromkeys(loss.finding for loss in losses if loss.finding):
-        yield from ((f"{name}: {words}", cell) for words, cell in rates(name))
-        yield f"{name}: decided", _share(cases - tally.in_state("undetermined", name), cases)
-
-
-def _widths(tally: Tally, unit: str, structure: str = "") -> Iterator[tuple[str, str]]:
-    if (width := tally.mean_width(structure)) is not None:
-        yield "mean width", f"{width:.4g} {unit}".rstrip()
-    if 0 < tally.intervals(structure) < tally["cases"]:
-        yield "with an interval", _share(tally.intervals(structure), tally["cases"])
-
-
-def _mean(total: float, of: int) -> str:
-    return f"{total / of:.1%} on average, in {of:,}" if of else "no cases"
-
-
-def _share(count: float, of: int) -> str:
-    return f"{round(count, 1):,.10g} of {of:,} ({count / of:.0%})" if of else "no cases"

@@ -9,10 +9,12 @@ import torch
 from monai_conformal.app.check import _groups
 from monai_conformal.calibration.drift import PrevalenceWatch, prevalence_scores
 from monai_conformal.node.monitoring.calibrations import find_calibration, load_calibration, switch
+from monai_conformal.node.monitoring.changes import planned
 from monai_conformal.node.monitoring.drift import alarm_scopes
 from monai_conformal.node.monitoring.labels import waiting
 from monai_conformal.node.monitoring.rates import live_figures
 from monai_conformal.node.monitoring.recalibration import propose
+from monai_conformal.node.monitoring.setbacks import Setback
 from monai_conformal.node.monitoring.state import find_monitor
 from tests.images import radiograph
 from tests.node.monitoring.site import with_policy
@@ -39,9 +41,10 @@ def test_with_each_a_case_is_watched_tallied_and_suspended_by_every_value(site, 
     assert {one["group"]: one["cases"] for one in site.status()["martingales"] if one["kind"] == "labels"} == counts
     well = [case["decision"]["set"] for case in site.cases() if site.truth[case["uid"]] == "no_finding"]
     assert figures.groups[-1].total.covered("no_finding") == (sum("no_finding" in own for own in well), len(well))
-    comparison = find_calibration(site.engine, None, propose(site.engine, None, "physicist")).comparison
+    change = planned(site.engine, None, propose(site.engine, None, "physicist"))
+    comparison = change.comparison
     assert [one["name"] for one in comparison["groups"]] == [*counts, "all patients"]
-    assert sum("would not be" in warning for warning in comparison["warnings"]) == 1
+    assert Setback("everything", ("age 50+",)) in change.setbacks
     assert sum(comparison["cases"].values()) == len(uids)
 
     site.simulate(60, spread=0.1)

@@ -52,12 +52,15 @@ def test_from_alarm_to_switch_and_back(site, run):
     output = run("recalibrate")
     new = re.search(r"calibration switch (\w+)", output)[1]
     assert re.search(rf"old {old} +new {new}", output)
-    assert output.count("is calibrated now, and would not be") == 3
+    assert output.startswith("What would be lost")
+    assert "Nothing would be decided any more for sex F, age 50+; sex M, age <50; sex M, age 50+." in output
     used = find_calibration(site.engine, None, new).comparison["cases"]
     assert used["calibrate"] + used["compare"] == 105 - max(case for (case,) in rows(site, alarms, "last_case"))
     assert Note("suspended") in site.send(radiograph(seed=1)).record["text"]["notes"]
 
-    assert "No drift alarm" in run("calibration", "switch", new)
+    assert "run it again with --yes" in run("calibration", "switch", new, code=1)
+    assert site.status()["calibration"] == old
+    assert "No drift alarm" in run("calibration", "switch", new, "--yes")
     report = site.send(radiograph(seed=2))
     assert report.calibration == new
     assert Note("suspended") not in report.record["text"]["notes"]
@@ -66,13 +69,15 @@ def test_from_alarm_to_switch_and_back(site, run):
     assert "in use already" in run("calibration", "switch", new, code=1)
     assert "has no calibration 'abc'" in run("calibration", "switch", "abc", code=1)
 
-    assert "DRIFT ALARM" in run("calibration", "rollback")
+    assert f"A drift alarm would stand again for {WOMEN}." in run("calibration", "rollback", code=1)
+    assert "DRIFT ALARM" in run("calibration", "rollback", "--yes")
     report = site.send(radiograph(seed=3))
     assert (report.calibration, report.record["text"]["notes"][-1]) == (old, Note("suspended"))
     assert "no way back" in run("calibration", "rollback", code=1)
     done = recent_actions(site.engine)
     assert [one["action"] for one in done[:3]] == ["roll back", "switch calibration", "propose calibration"]
     assert done[0]["details"]["in_alarm"] == [WOMEN]
+    assert "A drift alarm would stand again" in done[0]["details"]["lost"]
 
 
 @pytest.mark.parametrize("site", ["sqlite", "postgresql"], indirect=True)
