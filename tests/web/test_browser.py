@@ -90,6 +90,10 @@ def test_coverage_alarms_and_recalibration(browser, rig):
         expect(in_use).to_contain_text("from the ledger")
         assert rig.current(rig.score(study(OPEN)))[0].calibration != first
         page.get_by_role("button", name="Go back").click()
+        accept = page.get_by_role("button", name="Accept the losses and go back")
+        expect(accept.or_(in_use.filter(has_text=first))).to_be_visible()
+        if accept.count():  # the patients who compare are drawn anew in each run, and the old one may decide less
+            accept.click()
         expect(in_use).to_contain_text(first)
         rig.raise_alarm()
         follow(page, "Queue")

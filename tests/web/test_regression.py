@@ -153,4 +153,4 @@ def test_larger_errors_raise_an_alarm_and_recalibration_widens_the_interval(rig,
     switch(engine, None, name, "admin")
     low, high = rig.current(rig.score(study(1, PatientSex="F")))[0].record["interval"]
     assert high - low > 2 * old
-    assert "mean width" in rig.client("jane").get("/calibrations").text
+    assert "Mean width" in rig.client("jane").get("/calibrations").text
