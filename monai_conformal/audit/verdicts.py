@@ -283,14 +283,14 @@ def _problems(calibration: Calibration, promises: list[_Promise], statuses: tupl
                 subject = _subject(calibration, promise)
                 yield (
                     f"{subject[0].upper()}{subject[1:]}: {promise.error_rate:.1%} against a target of "
-                    f"at most {percent(promise.rate)}. " + _explanation(promise, _LEVEL / len(promises))
+                    f"at most {percent(promise.rate)}. " + _explanation(promise, LEVEL / len(promises))
                 )
 
 
 def _explanation(promise: _Promise, level: float) -> str:
     if promise.record["status"] == "exceeded":
         return "That is more than chance explains."
-    if promise.loss in ON_AVERAGE and binom.sf(promise.errors - 1, promise.record["of"], promise.rate) <= level:
+    if promise.loss in ON_AVERAGE and chance_of(Losses(promise.errors, promise.record["of"]), promise.rate) <= level:
         return (
             "That is more than the luck of these cases explains. It is promised only on average over calibrations, "
             "and for patients like those who calibrated."

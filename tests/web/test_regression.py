@@ -13,6 +13,7 @@ from monai_conformal.errors import InputError
 from monai_conformal.node.config import ModelEntry
 from monai_conformal.node.monitoring.calibrations import find_calibration, switch
 from monai_conformal.node.monitoring.cases import StoredCase
+from monai_conformal.node.monitoring.changes import planned
 from monai_conformal.node.monitoring.comparison import comparison_lines
 from monai_conformal.node.monitoring.drift import Watcher
 from monai_conformal.node.monitoring.evidence import packed, tallied
@@ -150,7 +151,10 @@ def test_larger_errors_raise_an_alarm_and_recalibration_widens_the_interval(rig,
     old, new = map(float, re.search(r"mean width +([\d.]+) months +([\d.]+) months", lines).groups())
     assert new > 2 * old
     assert "set size" not in lines
+    assert "Intervals would be much wider" in rig.client("jane").get("/calibrations").text
+    assert "Truth in the interval" in rig.client("jane").get("/coverage").text.partition('id="broken"')[2][:600]
     switch(engine, None, name, "admin")
     low, high = rig.current(rig.score(study(1, PatientSex="F")))[0].record["interval"]
     assert high - low > 2 * old
     assert "Mean width" in rig.client("jane").get("/calibrations").text
+    assert "A drift alarm would stand again for sex F." in map(str, planned(engine, None, None).setbacks)

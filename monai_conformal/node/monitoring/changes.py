@@ -48,9 +48,9 @@ class Change:
 
 def planned(engine: Engine, model: str | None, name: str | None) -> Change:
     """To the calibration of this name, or without one back to that which the one in use replaced."""
-    monitor = find_monitor(engine, model)
+    monitor, named = find_monitor(engine, model), None if name is None else find_calibration(engine, model, name).id
     with engine.connect() as connection:
-        target = way_back(connection, monitor) if name is None else find_calibration(engine, model, name).id
+        target = named or way_back(connection, monitor)
         if target == monitor.calibration:
             raise InputError(f"The calibration {target} is in use already.")
         old, new = (read_calibration(connection, one) for one in (monitor.calibration, target))

@@ -36,10 +36,10 @@ class Row(NamedTuple):
 
 
 class _Cell(NamedTuple):
-    """`count` is of something of which more is better, and `size` a mean of which less is."""
+    """`gain` is a count of which more is better, and `size` a mean of which less is."""
 
     text: str = "–"
-    count: float | None = None
+    gain: float | None = None
     size: float | None = None
 
 
@@ -99,7 +99,7 @@ def case_rows(comparison: CalibrationComparison) -> list[tuple[str, list[Row]]]:
 
 
 def _row(key: _Key, old: _Cell, new: _Cell, cases: int) -> Row:
-    is_worse = is_much_less(old.count or 0, new.count or 0) or is_much_larger(old.size, new.size, cases)
+    is_worse = is_much_less(old.gain or 0, new.gain or 0) or is_much_larger(old.size, new.size, cases)
     return Row(key[0], old.text, new.text, is_worse, *key[1:])
 
 
