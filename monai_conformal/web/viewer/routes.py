@@ -23,7 +23,7 @@ from monai_conformal.web.viewer.series import Reading, Series, kept_files, study
 
 routes = APIRouter(prefix="/studies/{study}")
 
-_STUDIES_KEPT = 8
+_STUDIES_KEPT, _SLICES_KEPT = 64, 10_000
 
 
 class Viewing(NamedTuple):
@@ -64,6 +64,10 @@ _recent: dict[tuple[Path, int, str], list[Series]] = {}
 _recent_lock = threading.Lock()
 
 
+def _slices_kept() -> int:
+    return sum(len(series.slices) for study in _recent.values() for series in study)
+
+
 def _opened(visit: Visitor, study: Number, stamp: str) -> Opened:
     site = visit.site
     if not (found := site.queries.studies_numbered([study])):
@@ -75,7 +79,7 @@ def _opened(visit: Visitor, study: Number, stamp: str) -> Opened:
     with _recent_lock:
         _recent.pop(key, None)
         _recent[key] = series
-        if len(_recent) > _STUDIES_KEPT:
+        while len(_recent) > _STUDIES_KEPT or (len(_recent) > 1 and _slices_kept() > _SLICES_KEPT):
             del _recent[next(iter(_recent))]
     return Opened(found[0], series)
 
