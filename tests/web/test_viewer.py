@@ -169,6 +169,18 @@ def test_it_starts_where_the_mask_is_and_its_contour_lies_on_it(browser, any_rig
         assert not drawn(page)["coloured"]
 
 
+@pytest.mark.parametrize("any_model", ["segmentation"], indirect=True)
+def test_contours_last_as_long_as_the_findings(any_rig):
+    number, client = any_rig.add(), any_rig.client("jane")
+    for findings, count in (("keep", 4), ("withdraw", 0)):
+        sign = client.form(f"/studies/{number}", "/review")
+        assert sign(verdict="approve", text=f"Seen, {findings}.", urgency="critical", findings=findings).is_redirect
+        page = client.get(f"/studies/{number}").text
+        assert page.index(f"Seen, {findings}.") < page.index('class="result"')
+        stamp = re.search(r'data-stamp="(.*?)"', page)[1]
+        assert len(client.get(f"/studies/{number}/answer/0", params={"stamp": stamp}).json()["layers"]) == count
+
+
 def test_what_reaches_the_screen(browser, tmp_path, scorers, users):
     def alike(number, pixels, **tags):
         return study(CLEAR, pixels=pixels, SOPInstanceUID=f"1.9.{number}", SeriesInstanceUID=f"1.8.{number}", **tags)
