@@ -105,12 +105,15 @@
   };
 
   const send = async (form, button) => {
+    const isUpload = form.enctype === "multipart/form-data";
+    const isOwn = async () => resume(await parsed(await fetch(location.pathname)));
+    if (isUpload && !(await isOwn())) return lock(form); // a refused upload may be cut off without an answer
     const fields = new FormData(form);
     if (button?.name) fields.set(button.name, button.value);
-    const body = form.enctype === "multipart/form-data" ? fields : new URLSearchParams(fields);
+    const body = isUpload ? fields : new URLSearchParams(fields);
     const response = await fetch(form.action, { method: "POST", body });
     if (response.status !== 401 && response.status !== 403) return show(response, form);
-    if (!resume(await parsed(await fetch(location.pathname)))) return lock(form);
+    if (!(await isOwn())) return lock(form);
     tell(form, problem("You have logged in again since this page was opened. Nothing was recorded yet: send it again."));
   };
 
