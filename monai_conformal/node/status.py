@@ -347,8 +347,8 @@ def _report_lines(report: ReportEntry) -> Iterator[str]:
 
 def _draft_lines(kept: KeptDraft) -> Iterator[str]:
     if "release" not in kept:
-        review = kept["review"]
-        yield f"  Report text {'taken back' if review['action'] == 'rejected' else 'written'} by {review['user']}."
+        done = "taken back" if kept["review"]["action"] == "rejected" else "written"
+        yield f"  Report text {done} by {kept['review']['user']}."
         return
     release = kept["release"]
     state = "released" if release["released"] else "WITHHELD"

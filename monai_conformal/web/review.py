@@ -33,7 +33,8 @@ def label(visit: Visitor, report: Number, form: Form) -> Response:
     study, submission = stored.row.study, _submission(report, form)
     try:
         _seen(site, stored, form)
-        given = _truth(stored, form) | {"seen": field(form, "seen"), "submission": submission}
+        given = _truth(stored, form)
+        given.update(seen=field(form, "seen"), submission=submission)
         record_label(site.ledger.engine, study, stored.row.model, visit.user.login, **given)
     except InputError as error:
         if not _is_repeat(visit, study, error, submission):

@@ -45,8 +45,10 @@ def test_typed_text_survives_every_answer_and_signing_is_deliberate(browser, any
     rig, number = any_rig, any_rig.add("flagged")
     has_draft, colleague = rig.kind == "classifier", rig.client("jane")
     with logged_in(browser, rig.address) as page:
-        expect(button(page, "Log out")).to_be_visible()
+        button(page, "Log out").click()
+        expect(button(page, "Log in")).to_be_visible()
         page.goto(f"{rig.address}/studies/{number}")
+        log_in(page, "jane")
         text, reference, alert = (
             page.get_by_label("Report text"),
             page.locator("[name=reference]"),
@@ -60,7 +62,7 @@ def test_typed_text_survives_every_answer_and_signing_is_deliberate(browser, any
         page.get_by_label("Withdraw them").check()
         type_reference(page, "Mine.")
         button(page, "Record").dblclick()
-        expect(page.get_by_role("status")).to_contain_text("Recorded once")
+        expect(page.locator(".recorded")).to_contain_text("Recorded once")
         expect(text).to_have_value("First text.")
 
         type_reference(page, "Mine, again.")
@@ -93,7 +95,7 @@ def test_typed_text_survives_every_answer_and_signing_is_deliberate(browser, any
         reference.fill("")
         page.get_by_label("Clear the recorded reference").check()
         button(page, "Record").click()
-        expect(page.get_by_role("status")).to_contain_text("you gave a label")
+        expect(page.locator(".recorded")).to_contain_text("you gave a label")
         assert reference_of(rig, number) is None
 
         row, files = rig.current(number)

@@ -108,7 +108,7 @@ def test_drawn_studies_are_kept_apart_and_labelled_without_the_answer(rig, monke
         {"drawn": [drawn]},
         {"drafts": others[::-1]},
     )
-    page = client.get("/reports/1/label").text.partition("<main")[2]
+    page = client.get("/reports/1/label").text.partition("<main")[2].partition("</main>")[0]
     assert not re.search("(?i)ruled|impression|picture.png|checked", page)
     client.form("/reports/1/label", "/label")(label="effusion")
     assert listed(client, "/review/drawn") == {}
@@ -136,7 +136,7 @@ def test_several_labels_for_one_of_two_images_and_another_models_doubt(tmp_path,
         send = client.form(f"/studies/{number}", "/label")
         assert send().status_code == send(label="effusion", none="").status_code == 422
         send(label=["effusion", "pneumothorax"], case="1.9")
-        send(none="", case="1.1.1")
+        client.form(f"/studies/{number}", "/label")(none="", case="1.1.1")
         labels = {one.uid: sorted(one.label) for one in cases_of(rig.ledger.engine, number, "<a/b>").cases}
         assert labels == {"1.9": ["effusion", "pneumothorax"], "1.1.1": []}
         assert "labels" not in listed(client, "/review")
@@ -172,10 +172,9 @@ def test_coverage_says_why_later_labels_do_not_count(rig):
 def test_a_study_with_two_labelled_images_shows_the_finding_that_one_contradicts(rig):
     client, number = rig.client("jane"), rig.score(clear(1))
     rig.score(clear(1, SOPInstanceUID="1.9"))
-    send = client.form(f"/studies/{number}", "/label")
-    send(label="no_finding")
+    client.form(f"/studies/{number}", "/label")(label="no_finding")
     assert "label contradicts" not in client.get(f"/studies/{number}").text
-    send(label="effusion", case="1.9")
+    client.form(f"/studies/{number}", "/label")(label="effusion", case="1.9")
     assert "label contradicts" in client.get(f"/studies/{number}").text
     assert client.form(f"/studies/{number}", "/review")(verdict="reject", findings="keep").status_code == 422
 

@@ -80,10 +80,16 @@ def test_a_measurement_is_kept_shown_labelled_and_suspended(rig, scorers):
     assert "ruled_out" in record["findings"].values()
     opposite = "0" if record["findings"]["young"] == "ruled_out" else "240"
     for typed, covered in ((opposite, 0), (f"{inside.replace('.', ',')} months", 1)):
-        assert send(value=typed).status_code == 303
+        assert client.form("/reports/1/label", "/label")(value=typed).status_code == 303
         assert live_figures(rig.ledger.engine, None).groups[0].total.quoted(Loss("coverage")) == (covered, 1)
         assert ("contradicts this report" in client.get("/studies/1").text) == (not covered)
     assert float(rig.execute(select(cases))[0].label[0]) == float(inside)
+
+    sign = client.form("/studies/1", "/review")
+    assert (
+        sign(verdict="approve", findings="keep", urgency="none", confirmed="none", text="As aged.").status_code == 303
+    )
+    assert rig.current(number)[0].record["interval"] == record["interval"]
 
     rig.raise_alarm("sex F", [("sex", "F")])
     later = rig.current(rig.score(study(1, PatientSex="F", StudyInstanceUID="1.9", SOPInstanceUID="1.9.1")))[0].record
