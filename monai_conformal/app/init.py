@@ -7,6 +7,8 @@ import shlex
 from pathlib import Path
 from string import Template
 
+import yaml
+
 from monai_conformal.errors import InputError, listed
 from monai_conformal.models.bundle import (
     REGRESSION,
@@ -14,11 +16,11 @@ from monai_conformal.models.bundle import (
     Metadata,
     check_kind,
     find_bundle,
+    inference_file,
     kind_of,
     read_metadata,
     shipped_folder,
 )
-from monai_conformal.models.fingerprint import read_inference_config
 from monai_conformal.pacs.destinations import Destination
 from monai_conformal.settings import validated
 from monai_conformal.tables.names import comparable
@@ -30,6 +32,7 @@ _OUR_POLICIES = {"Breast density classification": "breast_density"}  # by the na
 _BRATS = {"tumorcore": [1, 4], "wholetumor": [1, 2, 4], "enhancingtumor": [4]}
 _MODALITIES = {"ct": "CT", "mr": "MR", "mri": "MR", "pet": "PT", "us": "US"}
 _HEALTHY = re.compile(r"normal|healthy|benign|negative|absent|no[_-]?findings?")
+_MACRO = re.compile(r'(?<!\\)"%')
 _ADDRESS = re.compile(r"(?P<ae_title>.+)@\[?(?P<host>.+?)\]?:(?P<port>\d{1,5})")
 
 
@@ -103,10 +106,7 @@ def _policy(root: Path, metadata: Metadata, kind: str) -> str:
     if kind == REGRESSION:
         return _filled("regression_policy.yaml", outputs=_outputs(metadata))
     classes = metadata.own_classes
-    try:
-        postprocessing = json.dumps(read_inference_config(root).get("postprocessing"), default=str)
-    except (KeyError, ValueError) as error:
-        raise InputError(f"The inference config of {root} could not be read: {error}") from None
+    postprocessing = _postprocessing(root)
     if kind == SEGMENTATION:
         return _segmentation_policy(metadata, postprocessing)
     stated = metadata.conformal.task
@@ -119,6 +119,22 @@ def _policy(root: Path, metadata: Metadata, kind: str) -> str:
         classes=f"classes: {names}" if len(classes) > 1 or is_multilabel else f"# classes: {_lacking(classes)}",
         findings=_findings(classes, classes if is_multilabel else _diseases(classes)),
     )
+
+
+def _postprocessing(root: Path) -> str:
+    """As JSON. MONAI takes seconds to import, so it is asked only if the config has macros to expand."""
+    file = inference_file(root)
+    try:
+        config = (json.loads if file.suffix == ".json" else yaml.safe_load)(file.read_text(encoding="utf-8"))
+        if not isinstance(config, dict):
+            raise ValueError("it must map names to components")
+        if _MACRO.search(json.dumps(config, default=str)):
+            from monai_conformal.models.fingerprint import read_inference_config
+
+            config = read_inference_config(root)
+        return json.dumps(config.get("postprocessing"), default=str)
+    except (KeyError, ValueError, yaml.YAMLError) as error:
+        raise InputError(f"The inference config of {root} could not be read: {error}") from None
 
 
 def _segmentation_policy(metadata: Metadata, postprocessing: str) -> str:

@@ -2,18 +2,13 @@
 
 import json
 import re
-import warnings
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
-from monai_conformal.calibration.calibration import Calibration, as_calibration
-from monai_conformal.dicom.cases import STUDY_KEY, Case, FileTally, gather_cases
-from monai_conformal.dicom.header import find_files, peek_header, text_of
 from monai_conformal.dicom.selection import Input, Selection
 from monai_conformal.errors import InputError, listed
 from monai_conformal.settings import validated
@@ -21,6 +16,9 @@ from monai_conformal.tables.names import as_text, comparable
 from monai_conformal.tasks.policy import ModelSettings, Policy
 from monai_conformal.tasks.regression_policy import OUTPUTS
 from monai_conformal.tasks.segmentation_policy import without_background
+
+if TYPE_CHECKING:  # `init` reads the metadata without torch
+    from monai_conformal.calibration.calibration import Calibration
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _METADATA = "configs/metadata.json"
@@ -37,7 +35,7 @@ class ConformalSettings(ModelSettings):
     calibration: Path | None = None
     calibration_notices: dict[str, str] = {}  # noqa: RUF012
 
-    def notice_with(self, calibration: Calibration) -> str:
+    def notice_with(self, calibration: "Calibration") -> str:
         """The notice, and what the bundle says of this very calibration."""
         return " ".join(filter(None, (self.notice, self.calibration_notices.get(calibration.id))))
 
@@ -139,66 +137,13 @@ def bundle_gate(name_or_folder: str | Path) -> Path | None:
     return file if file.is_file() else None
 
 
-def bundle_notice(bundle_root: str | Path, calibration: Calibration | str | Path) -> str:
-    """What a bundle wants every reader to know of its reports with this calibration, for `ReportSaver`.
-
-    Args:
-        bundle_root: the bundle's folder.
-        calibration: a calibration or its file.
-
-    Returns:
-        The notice's text.
-
-    Raises:
-        InputError: the bundle's metadata or the calibration can't be read.
-    """
-    return read_metadata(Path(bundle_root)).conformal.notice_with(as_calibration(calibration))
-
-
-def selected_images(folder: str | Path, bundle_root: str | Path) -> list[dict[str, str | list[str]]]:
-    """The cases under a folder that pass a bundle's selection, as the data of a MONAI dataset.
-
-    Beside `image`, each has a text that tells `ReportSaver` of the study's other files.
-
-    Args:
-        folder: a folder of DICOM files, searched recursively.
-        bundle_root: the bundle's folder.
-
-    Returns:
-        A dictionary per case.
-
-    Raises:
-        InputError: the bundle's metadata or the folder can't be read.
-    """
-    settings = read_metadata(Path(bundle_root)).conformal
-    return [data for _, data in selected_cases(folder, settings.selection, settings.input)]
-
-
-def selected_cases(
-    folder: str | Path, selection: Selection, wanted: Input, key: str = "image"
-) -> list[tuple[Case, dict[str, str | list[str]]]]:
-    """Each case, with its data for a MONAI dataset."""
-    files = find_files(folder)
-    tally = FileTally()
-    cases, _ = gather_cases(files, selection, wanted, (), tally)
-    tally.unreadable += [case.refusal for case in cases if case.refusal]
-    if tally.unreadable:  # such a file may belong to a study that would otherwise be decided without it
-        raise InputError(listed(tally.unreadable))
-    skipped = "; ".join(f"{reason} ({count})" for reason, count in tally.skipped.items())
-    if not cases:
-        raise InputError(f"{folder} holds no image for this model: {skipped or 'it is empty'}. Give another folder.")
-    if skipped:
-        warnings.warn(f"Files skipped: {skipped}.", stacklevel=1)
-    others = defaultdict(list)
-    for file in sorted(set(files).difference(*(case.files for case in cases))):
-        others[text_of(peek_header(file), "StudyInstanceUID")].append(str(file))
-    rules = selection.model_dump(exclude_defaults=True)
-
-    def data(case: Case) -> dict[str, str | list[str]]:
-        study = json.dumps({"selection": rules, "others": others[case.attributes["study_uid"]]})
-        return {key: list(map(str, case.files)) if case.members else str(case.files[0]), STUDY_KEY: study}
-
-    return [(case, data(case)) for case in cases]
+def inference_file(bundle_root: str | Path) -> Path:
+    configs = Path(bundle_root, "configs")
+    candidates = [configs / f"inference.{ending}" for ending in ("json", "yaml", "yml")]
+    file = next((candidate for candidate in candidates if candidate.is_file()), None)
+    if file is None:
+        raise InputError(f"{configs} holds no inference.json or inference.yaml. Give the folder of a whole bundle.")
+    return file
 
 
 _OF_CLASSES = re.compile("class|probabilit|logit|logistic", re.I)

@@ -25,7 +25,7 @@ from monai_conformal.dicom.volumes import VOLUME_TREATMENT
 from monai_conformal.errors import InputError
 from monai_conformal.fingerprints import network_fingerprint
 from monai_conformal.inferers.outliers import IN_BUNDLE
-from monai_conformal.models.bundle import SEGMENTATION, kind_of, read_metadata, settings_of
+from monai_conformal.models.bundle import SEGMENTATION, inference_file, kind_of, read_metadata, settings_of
 from monai_conformal.models.randomness import check_repeatable, check_transforms
 from monai_conformal.settings import validated
 from monai_conformal.transforms.own_masks import is_saver
@@ -104,14 +104,10 @@ def read_inference_config(bundle_root: str | Path) -> ConfigParser:
     Raises:
         InputError: the bundle has no inference config.
     """
-    configs = Path(bundle_root, "configs")
-    candidates = [configs / f"inference.{ending}" for ending in ("json", "yaml", "yml")]
-    file = next((candidate for candidate in candidates if candidate.is_file()), None)
-    if file is None:
-        raise InputError(f"{configs} holds no inference.json or inference.yaml. Give the folder of a whole bundle.")
+    file = inference_file(bundle_root)
     config = ConfigParser()
     config.read_config(file)
-    config.read_meta(json.loads((configs / "metadata.json").read_bytes()))  # MONAI refuses a byte order mark
+    config.read_meta(json.loads(file.with_name("metadata.json").read_bytes()))  # MONAI refuses a byte order mark
     config["bundle_root"] = str(bundle_root)
     config.resolve_macro_and_relative_ids()
     config[USED_NETWORK] = _first(config, "evaluator::network", "network", "network_def")

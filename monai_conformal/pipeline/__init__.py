@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 from monai_conformal.exports import lazy_exports
 
 if TYPE_CHECKING:
-    from monai_conformal.models.bundle import bundle_notice, selected_images, shipped_folder
+    from monai_conformal.models.bundle import shipped_folder
     from monai_conformal.models.drafter import BundleDrafter
     from monai_conformal.models.fingerprint import read_inference_config
     from monai_conformal.models.model import Model
+    from monai_conformal.pipeline.config_helpers import bundle_notice, selected_images
     from monai_conformal.pipeline.overlay import Overlay
 
 __all__ = [
@@ -23,7 +24,8 @@ __all__ = [
 
 # Imported on first use, so that the commands on a ledger need no MONAI.
 _HOMES = {
-    "monai_conformal.models.bundle": ["bundle_notice", "selected_images", "shipped_folder"],
+    "monai_conformal.models.bundle": ["shipped_folder"],
+    "monai_conformal.pipeline.config_helpers": ["bundle_notice", "selected_images"],
     "monai_conformal.models.drafter": ["BundleDrafter"],
     "monai_conformal.models.fingerprint": ["read_inference_config"],
     "monai_conformal.models.model": ["Model"],

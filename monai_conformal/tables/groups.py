@@ -6,15 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
-import torch
 from pydantic import Field, model_validator
 
 from monai_conformal.errors import InputError, listed
 from monai_conformal.settings import OneOrMore, Settings
 from monai_conformal.tables.names import AT_LEAST, OLDEST, as_text, comparable, number_of, sex_code, yes_or_no
+
+if TYPE_CHECKING:  # a policy names its groups, and `init` reads policies without torch
+    from torch import Tensor
 
 UNKNOWN = "unknown"
 ANY = ""  # in the group of one attribute's value, the value of every other attribute
@@ -157,8 +159,10 @@ def as_list(column: Any, count: int, name: str) -> list[Any]:
 
 def assign_groups(
     groupings: Sequence[Grouping], columns: Columns, count: int, where: Callable[[int], str] = "case {}".format
-) -> tuple[torch.Tensor, list[Group]]:
+) -> tuple["Tensor", list[Group]]:
     """Each case's position in the list of groups, and that list: bands in order, `unknown` last."""
+    import torch
+
     if not groupings or not count:
         return torch.zeros(count, dtype=torch.long), [{}] * bool(count)
     index = np.zeros(count, dtype=np.int64)
@@ -231,8 +235,10 @@ def has_first_study(columns: Columns) -> bool:
     return attribute_key(FIRST_STUDY) in map(attribute_key, columns)
 
 
-def first_studies(columns: Columns, count: int, where: Callable[[int], str]) -> tuple[torch.Tensor, torch.Tensor]:
+def first_studies(columns: Columns, count: int, where: Callable[[int], str]) -> tuple["Tensor", "Tensor"]:
     """Which cases are known to be of a patient's first study, and which to be repeats."""
+    import torch
+
     if not has_first_study(columns):
         return (none := torch.zeros(count, dtype=torch.bool)), none
     codes, values = _coded(Grouping(attribute=FIRST_STUDY), columns, count, where)

@@ -1,43 +1,11 @@
-"""The kinds of model. A new one is a subclass of `Task` and a line in `TASKS`."""
+"""The kinds of model. They are imported on first use, so that the policies' own modules need no torch."""
 
-from collections.abc import Mapping
-from functools import lru_cache
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from monai_conformal.settings import as_word, load_yaml, validated
-from monai_conformal.tasks.base import AnyTask
-from monai_conformal.tasks.classification import Multiclass, Multilabel, Ordinal
-from monai_conformal.tasks.drafting import Drafting
-from monai_conformal.tasks.policy import Policy
-from monai_conformal.tasks.regression import Regression
-from monai_conformal.tasks.segmentation import Segmentation
+from monai_conformal.exports import lazy_exports
 
-TASKS: dict[str, type[AnyTask]] = {
-    "multiclass": Multiclass,
-    "ordinal": Ordinal,
-    "multilabel": Multilabel,
-    "regression": Regression,
-    "segmentation": Segmentation,
-    "drafting": Drafting,
-}
+if TYPE_CHECKING:
+    from monai_conformal.tasks.registry import TASKS, as_policy, bare_task, policy_type
 
-
-def policy_type(keys: object) -> type[Policy]:
-    """The class that reads these keys."""
-    named = {as_word(key): as_word(value) for key, value in keys.items()} if isinstance(keys, Mapping) else {}
-    return TASKS.get(str(named.get("task")), Multiclass).policy_type
-
-
-def as_policy(policy: Policy | Mapping[str, Any] | Path | str) -> Policy:
-    """A policy from its YAML file, or from a mapping with the same keys."""
-    if isinstance(policy, Policy):
-        return policy
-    keys, source = (load_yaml(policy), policy) if isinstance(policy, Path | str) else (policy, "policy")
-    return validated(keys, policy_type(keys), source)
-
-
-@lru_cache(maxsize=16)
-def bare_task(name: str, classes: tuple[str, ...]) -> AnyTask:
-    """A task without a policy of note, which can read labels and give losses."""
-    return TASKS[name](as_policy({"task": name, "alpha": 0.5, **TASKS[name].bare_keys}), classes)
+__all__ = ["TASKS", "as_policy", "bare_task", "policy_type"]
+__getattr__, __dir__ = lazy_exports(__name__, {"monai_conformal.tasks.registry": __all__})

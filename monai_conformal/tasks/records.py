@@ -14,10 +14,10 @@ from monai_conformal.stored import Stored
 from monai_conformal.tables.groups import Group
 from monai_conformal.tasks.masks import Masks
 from monai_conformal.tasks.policy import Code
+from monai_conformal.tasks.segmentation_policy import SizeUnit
 
 State = Literal["ruled_in", "ruled_out", "undetermined"]
 Confidence = Literal["highly_confident", "cautionary", "uncertain", "non_diagnostic"]
-SizeUnit = Literal["pixels", "mm2", "mL"]
 Where = Callable[[int], str]  # names a case in a message, by its position
 
 PPV, NPV = "positive_predictive_value", "negative_predictive_value"

@@ -37,7 +37,6 @@ from monai_conformal.tasks.records import (
     Promise,
     Result,
     Results,
-    SizeUnit,
     State,
     Structure,
     StructureResults,
@@ -45,7 +44,7 @@ from monai_conformal.tasks.records import (
     Where,
     rounded,
 )
-from monai_conformal.tasks.segmentation_policy import SegmentationPolicy
+from monai_conformal.tasks.segmentation_policy import SegmentationPolicy, SizeUnit
 from monai_conformal.tasks.truth import Truth, answer_columns, is_answer_column, read_answers
 from monai_conformal.tasks.voxels import (
     DICE,

@@ -9,7 +9,8 @@ from monai_conformal.settings import AnyCase, OneOrMore, Rate, Settings
 from monai_conformal.tables.names import comparable
 from monai_conformal.tasks.class_policy import ClassEntry
 from monai_conformal.tasks.policy import Finding, Name, Policy, check_distinct
-from monai_conformal.tasks.records import SizeUnit
+
+SizeUnit = Literal["pixels", "mm2", "mL"]
 
 MAX_STRUCTURES = 1000
 

@@ -2,11 +2,15 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
+import yaml
 
 from monai_conformal.app.init import write_starting_files
 from monai_conformal.errors import InputError
+from monai_conformal.models.bundle import inference_file
 from monai_conformal.node.config import read_config
 from monai_conformal.tasks import as_policy
 from tests.foreign_bundles import make_foreign
@@ -92,3 +96,20 @@ def test_a_bad_address_leaves_no_file(tmp_path, pacs):
     with pytest.raises(InputError, match="--pacs"):
         write_starting_files("chest_xray", tmp_path, pacs)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+def test_init_imports_neither_torch_nor_monai(tmp_path, foreign):
+    bundle = make_foreign(tmp_path / "theirs", classes=CLASSES) if foreign else "chest_xray"
+    command = [sys.executable, "-X", "importtime", "-m", "monai_conformal", "init", bundle, "--out", tmp_path]
+    lines = subprocess.run(command, check=True, capture_output=True, text=True).stderr.splitlines()
+    assert {line.split("|")[-1].strip() for line in lines} & {"pydantic", "torch", "monai"} == {"pydantic"}
+
+
+def test_a_macro_in_the_postprocessing_is_expanded(tmp_path):
+    root = make_foreign(tmp_path / "theirs", "jpeg_sigmoids_no_run", CLASSES)
+    file = inference_file(root)
+    config = yaml.safe_load(file.read_text())
+    file.write_text(json.dumps(config | {"elsewhere": config["postprocessing"], "postprocessing": "%elsewhere"}))
+    write_starting_files(str(root), tmp_path)
+    assert as_policy(tmp_path / "policy.yaml").task == "multilabel"

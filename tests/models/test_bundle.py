@@ -3,7 +3,8 @@ import json
 import pytest
 
 from monai_conformal.errors import InputError
-from monai_conformal.models.bundle import find_bundle, read_metadata, selected_images
+from monai_conformal.models.bundle import find_bundle, read_metadata
+from monai_conformal.pipeline import selected_images
 from tests.images import radiograph, save
 from tests.tiny_bundle import CHEST
 

@@ -10,8 +10,8 @@ from pydicom import dcmread, uid
 from monai_conformal.dicom.selection import Input, Selection
 from monai_conformal.errors import InputError
 from monai_conformal.handlers import ReportSaver
-from monai_conformal.models.bundle import selected_images
 from monai_conformal.models.model import Model
+from monai_conformal.pipeline import selected_images
 from monai_conformal.pipeline.folder import report_folder
 from monai_conformal.pipeline.infer.run import infer_folder
 from monai_conformal.pipeline.study import open_model, report_study
