@@ -181,7 +181,8 @@ def labelled_cases(
         warnings.warn(f"{table.path} has {lack}, so the rates are promised per image.", stacklevel=2)
     with naming(table.path):
         task, evidence, truth = TASKS[policy.task].of_table(policy, table, classes)
-        return task, _table_cases(table, evidence), truth
+        cases = _table_cases(table, evidence)
+        return task, replace(cases, patient_ids=table.column("patient_id") if table.has("patient_id") else None), truth
 
 
 def predict_table(source: TableSource, calibration: Calibration) -> Decisions:
@@ -203,9 +204,9 @@ def _table_cases(table: Table, evidence: Tensor) -> ScoredCases:
     return ScoredCases(
         evidence,
         table.where,
-        {name: table.column(name) for name in table.columns if not _RESERVED.fullmatch(header_key(name))},
+        table.texts([name for name in table.columns if not _RESERVED.fullmatch(header_key(name))]),
         distinct_ids(table),
-        table.column("patient_id") if table.has("patient_id") else None,
+        None,
         models[0] or None if models else None,
         torch.from_numpy(table.numbers("outlier_score")) if table.has("outlier_score") else None,
     )

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from monai_conformal.errors import InputError
 from monai_conformal.stats.hashing import stable_uniform
-from monai_conformal.tables.groups import Columns, first_studies
+from monai_conformal.tables.groups import Columns, distinct, first_studies
 from monai_conformal.tasks.base import rows_named
 from monai_conformal.tasks.policy import Policy
 from monai_conformal.tasks.records import Where
@@ -67,19 +68,21 @@ def split_rows(cases: ScoredCases, policy: Policy, usable: Tensor) -> Calibratio
     if cases.patient_ids is None and not policy.needs_tuning:
         return CalibrationRows(rows, single, aside, knows_patients, knows_first)
     ids = cases.ids or [str(row) for row in range(len(cases))]
-    given = _real_ids(cases.patient_ids or [""] * len(cases))
-    patients, has_id = _named(ids, given), torch.tensor(list(map(bool, given)))
+    given = cases.patient_ids or [""] * len(cases)
+    has_repeats = len(set(given)) < len(given)
+    given = _real_ids(given) if has_repeats else given
+    has_id = torch.from_numpy(np.fromiter(map(bool, given), bool, len(given)))
     lacking = len(cases) - int(has_id.sum())
     knows_patients = lacking <= _MOST_WITHOUT_ID * len(cases)
-    if has_id.any():
-        single = one_per_patient(ids, patients, single)
+    if has_repeats and has_id.any():
+        single = single & ~has_id | one_per_patient(ids, given, single & has_id)
     if knows_patients and policy.one_per_patient:
         rows, single = rows & has_id, single & has_id
     if policy.one_per_patient and 0 < lacking < len(cases):
         fate = "They are left out" if knows_patients else "So all rows calibrate, and the rates are promised per image"
         warnings.warn(f"{rows_named(~has_id, cases.where)}: no patient_id tells whose they are. {fate}.", stacklevel=2)
     if policy.needs_tuning:
-        aside = _set_aside(patients, policy.tuning_share)
+        aside = _set_aside(_named(ids, given), policy.tuning_share)
     tuning = (single if knows_patients and policy.one_per_patient else rows) & aside
     return CalibrationRows(rows & ~aside, single & ~aside, tuning, knows_patients, knows_first)
 
@@ -97,9 +100,12 @@ def patient_rows(cases: ScoredCases, policy: Policy, among: Tensor) -> tuple[Ten
 
 def one_per_patient(ids: Sequence[str], patients: Sequence[str], among: Tensor) -> Tensor:
     """A mask with one of each patient's rows `among` these, chosen by its id."""
-    order = stable_uniform(ids, "patient").argsort()
-    chosen = {patients[row]: row for row in order[among[order]].tolist()}
-    return torch.zeros_like(among).index_fill(0, torch.tensor([*chosen.values()], dtype=torch.long), True)
+    rows, places = np.flatnonzero(among.numpy()), distinct(patients, len(patients), "patient_ids")[1]
+    rivals = rows[np.bincount(places[rows])[places[rows]] > 1]
+    draws = stable_uniform(map(ids.__getitem__, rivals.tolist()), "patient").numpy()
+    order = np.lexsort((draws, places[rivals]))
+    passed_over = rivals[order[:-1][np.diff(places[rivals[order]]) == 0]]  # all but each patient's highest draw
+    return among.index_fill(0, torch.from_numpy(passed_over), False)
 
 
 def patients_of(ids: Sequence[str], patient_ids: Sequence[str]) -> list[str]:
@@ -132,12 +138,12 @@ def _real_ids(patient_ids: Sequence[str]) -> Sequence[str]:
 
 
 def _set_aside(patients: Sequence[str], share: float) -> Tensor:
-    distinct = sorted(set(patients))
-    count = ceil(share * len(distinct))
-    if not FEWEST_TUNING_PATIENTS <= count < len(distinct):
+    everyone = sorted(set(patients))
+    count = ceil(share * len(everyone))
+    if not FEWEST_TUNING_PATIENTS <= count < len(everyone):
         raise InputError(
-            f"`auto` tunes on {count} of the {len(distinct)} patients. It needs at least {FEWEST_TUNING_PATIENTS}, "
+            f"`auto` tunes on {count} of the {len(everyone)} patients. It needs at least {FEWEST_TUNING_PATIENTS}, "
             "and others to calibrate on. Add patients, change tuning_share, or give numbers in place of `auto`."
         )
-    aside = {distinct[position] for position in stable_uniform(distinct, "tuning").argsort()[:count].tolist()}
+    aside = {everyone[position] for position in stable_uniform(everyone, "tuning").argsort()[:count].tolist()}
     return torch.tensor([patient in aside for patient in patients])

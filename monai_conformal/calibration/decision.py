@@ -1,18 +1,24 @@
 """The one path from evidence to the decision for a case, and from those to a study's."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import chain
+from json.encoder import encode_basestring_ascii
 from math import nan
-from typing import TYPE_CHECKING, Any, NotRequired, Self, TypedDict, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, Self, TypedDict, overload
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.calibration.cases import ScoredCases
 from monai_conformal.calibration.fallback import AppliedThresholds, Basis, thresholds_for
 from monai_conformal.notes import Note
+from monai_conformal.stats.kernels import distinct_rows
 from monai_conformal.tables.frames import to_frame
 from monai_conformal.tables.groups import Group, assign_groups
 from monai_conformal.tasks.masks import Masks
@@ -22,6 +28,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _ROWS_AT_ONCE = 64  # more would outlive the young generations, and have the collector walk all of torch
+_VALUES_AT_ONCE, _LINES_AT_ONCE = 2**19, 2**10
 _UNSCORED, _OUTLIER = Note("unscored"), Note("outlier")
 
 
@@ -90,6 +97,18 @@ class Decision(Result):
         return replace(self, notes=(reason,))
 
 
+class _Alike(NamedTuple):
+    """Some cases' ids, a decision for each kind of answer among them, and each case's kind.
+
+    A case's answer is that of its kind, but for its id and its row of `measurements`.
+    """
+
+    ids: Sequence[str]
+    decisions: Iterator[Decision]
+    kinds: NDArray[np.intp]
+    measurements: NDArray[np.float64] | None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Decisions(Sequence[Decision]):
     """A sequence with a `Decision` for each case, and the same answers as masks on the scores' device."""
@@ -131,19 +150,58 @@ class Decisions(Sequence[Decision]):
         `notes`. One whose name a finding has taken gets an underscore at its end.
         """
         task, columns = self._calibration.task, defaultdict(list)
-        for one in (
-            self
-            if len(self)
-            else [undecided(self._calibration, "", dict.fromkeys(task.policy.attributes, ""), _UNSCORED)]
-        ):
+        parts, kinds, count = list(self._alike()), [], 0
+
+        def add(one: Decision) -> None:
             last = {"confidence": one.confidence, "basis": one.basis, "notes": " ".join(one.notes)}
             before, after = (
-                {f"{name}_" if name in one.findings else name: cell for name, cell in part.items()}
-                for part in ({"id": one.id} | one.group | _narrowed(one), last)
+                {self._heading(name): cell for name, cell in cells.items()}
+                for cells in ({"id": one.id} | one.group | _narrowed(one), last)
             )
             for name, cell in (before | one.findings | after).items():
                 columns[name].append(cell)
-        return to_frame({name: cells[: len(self)] for name, cells in columns.items()}, self._frame_index)
+
+        if not parts:
+            add(undecided(self._calibration, "", dict.fromkeys(task.policy.attributes, ""), _UNSCORED))
+            return to_frame({name: [] for name in columns}, self._frame_index)
+        for part in parts:
+            kinds.append(part.kinds + count)
+            count += int(part.kinds.max()) + 1
+            for one in part.decisions:
+                add(one)
+        frame = to_frame(columns).take(np.concatenate(kinds)).reset_index(drop=True)
+        measured = [part.measurements for part in parts if part.measurements is not None]
+        frame[self._heading("id")] = list(chain.from_iterable(part.ids for part in parts))
+        for name, values in zip(
+            ("estimate", "low", "high"), np.concatenate(measured).T if measured else (), strict=False
+        ):
+            frame[self._heading(name)] = np.where(frame[self._heading(name)].isna(), nan, values)
+        return frame if self._frame_index is None else frame.set_axis(self._frame_index)
+
+    def _heading(self, name: str) -> str:
+        return f"{name}_" if name in self._calibration.task.policy_findings else name
+
+    def _alike(self) -> Iterator[_Alike]:
+        """Most cases share their answer with many others, and it is worded once for all of them."""
+        task, batch = self._calibration.task, self.results
+        reasons = np.zeros(len(self), np.int64)
+        codes = {reason: code for code, reason in enumerate(set(self._reasons.values()), 1)}
+        reasons[list(self._reasons)] = [codes[reason] for reason in self._reasons.values()]
+        step = max(_ROWS_AT_ONCE, _VALUES_AT_ONCE // max(4, task.width))
+        for start in range(0, len(self), step):
+            numbers = range(len(self))[rows := slice(start, start + step)]
+            if (traits := task.traits(batch, rows)) is None:
+                examples = kinds = np.arange(len(numbers))
+            else:
+                own = (self._index[rows], self._unscored[rows], *batch.ruled_in[rows].T, *batch.ruled_out[rows].T)
+                examples, kinds = distinct_rows([reasons[rows], *(one.cpu().numpy() for one in (*own, *traits.T))])
+            measurements = task.measurements(batch, rows)
+            yield _Alike(
+                list(map(str, numbers)) if self._ids is None else self._ids[rows],
+                self._each((examples + start).tolist()),
+                kinds,
+                None if measurements is None else measurements.cpu().numpy(),
+            )
 
     def __len__(self) -> int:
         return len(self._index)
@@ -160,8 +218,11 @@ class Decisions(Sequence[Decision]):
         return list(self._of_rows(rows)) if isinstance(rows, range) else next(self._of_rows([rows]))
 
     def __iter__(self) -> Iterator[Decision]:
-        for start in range(0, len(self), _ROWS_AT_ONCE):
-            yield from self[start : start + _ROWS_AT_ONCE]
+        return self._each(range(len(self)))
+
+    def _each(self, rows: Sequence[int]) -> Iterator[Decision]:
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            yield from self._of_rows(rows[start : start + _ROWS_AT_ONCE])
 
     def _of_rows(self, rows: Sequence[int]) -> Iterator[Decision]:
         task, taken = self._calibration.task, list(rows)
@@ -186,6 +247,32 @@ class Decisions(Sequence[Decision]):
                 possible=possible.withdrawn() if unscored else possible,
                 basis=basis,
             )
+
+
+def json_lines(decisions: Decisions) -> Iterator[str]:
+    """Each decision's record as a line of JSON, many lines at a time."""
+    for part in decisions._alike():
+        forms = np.array([*map(_line_form, part.decisions)], object)
+        for start in range(0, len(part.ids), _LINES_AT_ONCE):
+            rows = slice(start, start + _LINES_AT_ONCE)
+            own = forms[part.kinds[rows]]
+            middles, ends = own[:, 0].tolist(), own[:, 1].tolist()
+            pieces = ['{"id": '] * (4 * len(ends))
+            pieces[1::4], pieces[2::4] = map(encode_basestring_ascii, part.ids[rows]), middles
+            pieces[3::4] = (
+                ends if part.measurements is None else map(str.format, ends, *part.measurements[rows].T.tolist())
+            )
+            yield "".join(pieces)
+
+
+def _line_form(decision: Decision) -> tuple[str, str]:
+    """What follows the id in its line, in two parts. In a regression the second has a gap for each number."""
+    text = json.dumps(decision.record() | {"id": 0}, allow_nan=False).removeprefix('{"id": 0') + "\n"
+    if not decision.measurement:
+        return text, ""
+    middle, key, _ = text.rpartition('"estimate": ')
+    estimate, interval = "null" if decision.estimate is None else "{0}", "[{1}, {2}]" if decision.interval else "null"
+    return middle + key, f'{estimate}, "interval": {interval}}}}}\n'
 
 
 def _narrowed(result: Result) -> dict[str, object]:

@@ -106,7 +106,7 @@ class Scope(Stored):
 
 def scope_columns(attributes: Columns) -> Columns:
     """Those of the attributes that a scope reads."""
-    return {name: column for name, column in attributes.items() if attribute_key(name) in _FIELD_OF_KEY}
+    return {name: attributes[name] for name in attributes if attribute_key(name) in _FIELD_OF_KEY}
 
 
 def _columns(

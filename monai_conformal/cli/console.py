@@ -29,9 +29,12 @@ def check_out(out: Path | None, *inputs: Path) -> None:
 
 
 def write_lines(records: Iterable[Mapping[str, object]], out: Path | None) -> None:
+    write_output((json.dumps(record, allow_nan=False) + "\n" for record in records), out)
+
+
+def write_output(lines: Iterable[str], out: Path | None) -> None:
     from monai_conformal.files import replacing
 
-    lines = (json.dumps(record, allow_nan=False) + "\n" for record in records)
     if out is None:
         sys.stdout.writelines(lines)
         return

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from monai_conformal.cli.console import check_out, progress, say, write_lines
+from monai_conformal.cli.console import check_out, progress, say, write_output
 from monai_conformal.errors import InputError
 
 _Table = Annotated[Path, Argument(metavar="TABLE", help="A score table: CSV, TSV or xlsx.", show_default=False)]
@@ -35,9 +35,10 @@ def predict(
     """Give each row its prediction set and findings."""
     from monai_conformal.calibration.api import predict_table
     from monai_conformal.calibration.calibration import Calibration
+    from monai_conformal.calibration.decision import json_lines
 
     check_out(out, table, calibration)
-    write_lines((decision.record() for decision in predict_table(table, Calibration.load(calibration))), out)
+    write_output(json_lines(predict_table(table, Calibration.load(calibration))), out)
 
 
 def evaluate(

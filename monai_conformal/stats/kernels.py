@@ -1,9 +1,11 @@
 """Row-wise work on large arrays of scores. On the CPU, most of it is several times faster in NumPy than in torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 _VALUES_PER_BLOCK = 2**16
@@ -16,6 +18,21 @@ def in_blocks(work: Callable[..., Tensor], scores: Tensor, *per_row: Tensor) -> 
         return work(scores, *per_row)
     blocks = zip(*(each.split(rows) for each in (scores, *per_row)), strict=True)
     return torch.cat([work(*block) for block in blocks])
+
+
+def distinct_rows(columns: Sequence[NDArray[Any]]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Of columns of small whole numbers from 0: one row of each kind, and each row's place among those."""
+    keys, bound = np.zeros(len(columns[0]), np.int64), 1
+    for column in columns:
+        if (values := int(column.max()) + 1) == 1:
+            continue
+        if bound * values >= 2**63:
+            keys, bound = np.unique(keys, return_inverse=True)[1], len(keys)
+        keys, bound = keys * values + column, bound * values
+    kinds = (np.cumsum(np.bincount(keys) > 0) - 1)[keys] if bound <= 2**20 else np.unique(keys, return_inverse=True)[1]
+    examples = np.empty(kinds.max() + 1, np.intp)
+    examples[kinds] = np.arange(len(kinds))
+    return examples, kinds
 
 
 def ascending(scores: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """DataFrames in and out. pandas is imported only when one is made."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -51,7 +52,13 @@ class _FrameTable(Table):
     def column(self, name: str) -> list[str]:
         if (key := header_key(name)) in self._arrays and key not in self._cells:
             values = self._arrays[key]
-            self._cells[key] = [*map(as_text, (self.numbers(name) if values.dtype.kind == "f" else values).tolist())]
+            if values.dtype.kind == "f":  # told apart by their bits, as 0 and -0 must be
+                bits, index = np.unique(self.numbers(name).view(np.int64), return_inverse=True)
+                texts = [*map(as_text, bits.view(np.float64).tolist())]
+            else:
+                whole, index = np.unique(values, return_inverse=True)
+                texts = [*map(str, whole.tolist())]
+            self._cells[key] = np.array(texts, object)[index].tolist()
         return super().column(name)
 
     def numbers(self, name: str) -> NDArray[np.float64]:
@@ -83,8 +90,15 @@ def _of_frame(frame: "DataFrame") -> Table:
         if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "iuf":
             runs[key], arrays[key] = [], cells.to_numpy()
         else:
-            runs[key] = [BETWEEN.join(map(_text, cells.tolist()))] * bool(len(frame))
+            runs[key] = [_run(cells.tolist())] * bool(len(frame))
     return _FrameTable(path, list(names.values()), runs, np.arange(len(frame)), _arrays=arrays)
+
+
+def _run(cells: list[Any]) -> str:
+    with suppress(TypeError):  # most columns hold nothing but text
+        if (run := BETWEEN.join(cells)).count(BETWEEN) < len(cells):
+            return run
+    return BETWEEN.join(map(_text, cells))
 
 
 def _text(cell: object) -> str:

@@ -2,27 +2,40 @@
 
 import csv
 import io
-import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Self, TextIO
 from zipfile import ZipFile
 
 from monai_conformal.errors import InputError, listed
 from monai_conformal.files import check_size, read_text
-from monai_conformal.tables.names import as_text
+from monai_conformal.tables.workbooks import Sheet, read_sheets
 
 MAX_MEGABYTES = 1000
 MAX_XLSX_MEGABYTES = 100
 MAX_INFLATION = 100
 MAX_LINE_CHARACTERS = 2_000_000
 _HEADER_WITHIN = 50
+_CHARACTERS_AT_ONCE, _ROWS_AT_ONCE = 2**15, 256  # more would leave the processor's cache
 
-Rows = Iterator[tuple[int, list[str]]]  # numbered as a spreadsheet does
+
+class Block(NamedTuple):
+    """Rows that follow each other: the first one's number in a spreadsheet, all their cells, and how many each has."""
+
+    first: int
+    cells: list[str]
+    widths: list[int]
+
+    @classmethod
+    def of(cls, first: int, rows: Sequence[list[str]]) -> Self:
+        return cls(first, list(chain.from_iterable(rows)), list(map(len, rows)))
+
+
+Rows = Iterator[Block]  # the first is the header alone
 
 
 class NoHeaderError(InputError):
@@ -57,23 +70,37 @@ def _text_rows(path: Path, marks: Sequence[str]) -> Rows:
     found = []
     for separator in "\t;,":
         with suppress(csv.Error):
-            lines = _lines(content, path)
-            if header := _header(csv.reader(lines, delimiter=separator, skipinitialspace=True), marks):
-                found.append((header, separator, lines))
+            file = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
+            if header := _header(csv.reader(_lines(file, path), delimiter=separator, skipinitialspace=True), marks):
+                found.append((header, separator, file))
     if not found:
         raise _no_header(path, marks)
-    (number, names), separator, lines = min(found, key=lambda each: (each[0][0], -len(each[0][1])))
-    yield number, names
-    try:
-        for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True):
-            number += 1
-            yield number, cells
-    except csv.Error as error:
-        raise InputError(f"{path}, row {number + 1}: {error}. Look for a stray quote.") from None
+    (number, names), separator, file = min(found, key=lambda each: (each[0][0], -len(each[0][1])))
+    yield (block := Block.of(number, [names]))
+    while text := file.read(_CHARACTERS_AT_ONCE) + file.readline(MAX_LINE_CHARACTERS + 1):
+        number += len(block.widths)
+        if '"' not in text and len(text) <= csv.field_size_limit():  # there is nothing to parse
+            lines = (
+                (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text)
+                .removesuffix("\n")
+                .split("\n")
+            )
+            widths = [count + 1 for count in map(str.count, lines, repeat(separator))]
+            yield (block := Block(number, separator.join(lines).split(separator), widths))
+            continue
+        lines = list(_lines(io.StringIO(text, newline=""), path))
+        # A quoted cell may go on past these lines.
+        reader = csv.reader(chain(lines, _lines(file, path)), delimiter=separator, skipinitialspace=True, strict=True)
+        rows: list[list[str]] = []
+        try:
+            rows.extend(islice(reader, len(lines)))
+        except csv.Error as error:
+            yield Block.of(number, rows)
+            raise InputError(f"{path}, row {number + len(rows)}: {error}. Look for a stray quote.") from None
+        yield (block := Block.of(number, rows))
 
 
-def _lines(content: bytes, path: Path) -> Iterator[str]:
-    file = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
+def _lines(file: TextIO, path: Path) -> Iterator[str]:
     for line in iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""):
         if len(line) > MAX_LINE_CHARACTERS:
             raise InputError(f"{path} has a line past the limit of {MAX_LINE_CHARACTERS:,} characters. Give a table.")
@@ -83,16 +110,14 @@ def _lines(content: bytes, path: Path) -> Iterator[str]:
 @contextmanager
 def _sheet_rows(path: Path, marks: Sequence[str]) -> Iterator[Rows]:
     """Of the one sheet that has a header."""
-    from openpyxl import load_workbook  # slow to import
-
     check_size(path, MAX_XLSX_MEGABYTES)
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         try:
             _check_inflation(path)
-            yield _only_table(load_workbook(file, read_only=True, data_only=True).worksheets, path, marks)
+            yield _only_table(read_sheets(file), path, marks)
         except InputError:
             raise
-        except Exception:  # zip, XML and openpyxl each raise their own
+        except Exception:  # zip, XML and the readers each raise their own
             raise InputError(f"{path} is not a readable xlsx workbook. Save it again as xlsx or CSV.") from None
 
 
@@ -106,33 +131,17 @@ def _check_inflation(path: Path) -> None:
         )
 
 
-def _only_table(sheets: Iterable[Any], path: Path, marks: Sequence[str]) -> Rows:
-    headers = {}
-    for sheet in sheets:
-        sheet.reset_dimensions()  # some programs write wrong ones
-        if header := _header(map(_sheet_texts, sheet.iter_rows()), marks):
-            headers[sheet] = header
+def _only_table(sheets: Mapping[str, Sheet], path: Path, marks: Sequence[str]) -> Rows:
+    headers = {title: header for title, sheet in sheets.items() if (header := _header(sheet(None), marks))}
     if len(headers) > 1:
-        titles = listed(sheet.title for sheet in headers)
-        raise InputError(f"{path} has a table on each of the sheets {titles}. Save the one you mean alone.")
+        raise InputError(f"{path} has a table on each of the sheets {listed(headers)}. Save the one you mean alone.")
     if not headers:
         raise _no_header(path, marks)
-    sheet, (number, names) = headers.popitem()
+    title, (number, names) = headers.popitem()
     while not names[-1].strip():  # cells that are only formatted
         names.pop()
-    body = map(_sheet_texts, sheet.iter_rows(min_row=number + 1, max_col=len(names)))
-    return enumerate(chain([names], body), start=number)
-
-
-def _sheet_texts(cells: Iterable[Any]) -> list[str]:
-    return list(map(_sheet_text, cells))
-
-
-def _sheet_text(cell: Any) -> str:
-    if (value := cell.value) is None:
-        return ""
-    if isinstance(value, str):
-        return value.replace("_x000D_", "\r")  # as Excel stores it
-    text = as_text(value)
-    # A spreadsheet keeps 007 as the number 7, with the format 000.
-    return text.zfill(len(cell.number_format)) if text.isdigit() and re.fullmatch("0+", cell.number_format) else text
+    yield Block.of(number, [names])
+    body = islice(sheets[title](len(names)), number, None)
+    while rows := list(islice(body, _ROWS_AT_ONCE)):
+        yield Block.of(number + 1, rows)
+        number += len(rows)

@@ -3,19 +3,21 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from math import isfinite
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter, ValidationError
 
 from monai_conformal.errors import InputError, listed
 from monai_conformal.files import replacing
 from monai_conformal.tables.names import as_text
-from monai_conformal.tables.rows import Rows, is_workbook, open_rows
+from monai_conformal.tables.rows import Block, Rows, is_workbook, open_rows
 
 MAX_ROWS = 2_000_000
 MAX_COLUMNS = 16_384  # a spreadsheet's
@@ -30,7 +32,7 @@ ACCESSION = (
     ),
 )
 
-_ROWS_AT_ONCE = 256  # more would keep the garbage collector busy
+_TELLING_CELLS = 64
 BETWEEN = "\0"  # in no text or workbook that is read
 _FORMULA = re.compile(r"'*[=+\-@]")
 _PLAIN_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
@@ -38,6 +40,7 @@ _THOUSANDS = re.compile(r"[-−+]?[1-9]\d{0,2},\d{3}")
 _ROUNDED = re.compile(r"[1-9]([.,]\d+[eE]\+\d\d|E\+\d\d)")
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _IDENTIFIERS = {"id", "patient_id", *("_".join(name.split()) for name in ACCESSION)}
+_NUMBERS = TypeAdapter(list[float])
 _NO_NUMBER = {"", "na", "n/a", "#n/a", "null", "none"}
 
 
@@ -77,22 +80,28 @@ class Table:
 
     def column(self, name: str) -> list[str]:
         if (key := header_key(name)) not in self._cells:
-            cells = [cell for run in self._runs_of(name) for cell in _cells_of(run)]
-            if key in _IDENTIFIERS and any("+" in run for run in self._runs[key]):
+            cells = list(chain.from_iterable(map(_cells_of, self._runs_of(name))))
+            if self._may_be_rounded(key):
                 self._check_digits(name, cells)
             self._cells[key] = cells
         return self._cells[key]
+
+    def texts(self, names: Sequence[str]) -> Mapping[str, list[str]]:
+        """These columns, each split into cells once it is asked for. Rounded identifiers are refused at once."""
+        for name in names:
+            if self._may_be_rounded(header_key(name)):
+                self.column(name)
+        return _Texts(self, names)
 
     def numbers(self, name: str) -> NDArray[np.float64]:
         """A column with decimal points or commas. An empty cell is NaN."""
         runs, values, start = self._runs_of(name), np.empty(len(self)), 0
         for run in runs:
             cells = run.replace(",", ".").split(BETWEEN)
-            try:
-                values[start : start + len(cells)] = cells
-            except ValueError:
-                own = enumerate(_cells_of(run), start)
-                values[start : start + len(cells)] = [self._number(name, row, cell) for row, cell in own]
+            numbers = _plain_numbers(cells) if "_" not in run else None  # it would take 1_.5
+            if numbers is None:
+                numbers = [self._number(name, row, cell) for row, cell in enumerate(_cells_of(run), start)]
+            values[start : start + len(cells)] = np.fromiter(numbers, np.float64, len(cells))
             start += len(cells)
         if all(any(mark in run for run in runs) for mark in ".,"):
             point, comma = (next(row for row, cell in enumerate(self.column(name)) if mark in cell) for mark in ".,")
@@ -101,6 +110,11 @@ class Table:
                 "thousands. Use one decimal mark, and none for thousands."
             )
         return values
+
+    def with_commas(self, names: Iterable[str]) -> Iterator[str]:
+        """The cells of these columns that hold a comma."""
+        runs = (run for name in names for run in self._runs_of(name) if "," in run)
+        return (cell for run in runs for cell in _cells_of(run) if "," in cell)
 
     def where(self, index: int) -> str:
         """The row as a spreadsheet numbers it."""
@@ -117,6 +131,9 @@ class Table:
         except ValueError:
             raise InputError(f"{self.where(row)}: {name} is {cell!r:.40}. Give a number.") from None
 
+    def _may_be_rounded(self, key: str) -> bool:
+        return key in _IDENTIFIERS and any("+" in run for run in self._runs[key])
+
     def _check_digits(self, name: str, cells: list[str]) -> None:
         for row, cell in enumerate(cells):
             if _ROUNDED.fullmatch(cell):
@@ -126,9 +143,35 @@ class Table:
                 )
 
 
+class _Texts(Mapping[str, list[str]]):
+    def __init__(self, table: Table, names: Sequence[str]) -> None:
+        self._table, self._names = table, dict.fromkeys(names)
+
+    def __getitem__(self, name: str) -> list[str]:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._table.column(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _plain_numbers(cells: list[str]) -> list[float] | None:
+    """pydantic gives the same numbers as `float`, several times as fast."""
+    try:
+        return _NUMBERS.validate_python(cells)
+    except ValidationError:
+        return None
+
+
 def _cells_of(run: str) -> Iterable[str]:
-    """Equal cells are one string."""
+    """Equal cells are one string, unless the first few all differ."""
     cells = run.split(BETWEEN)
+    if "'" not in run and len(set(cells[:_TELLING_CELLS])) == _TELLING_CELLS:
+        return map(str.strip, cells)
     return map({cell: _unescaped(cell.strip()) for cell in set(cells)}.__getitem__, cells)
 
 
@@ -147,15 +190,14 @@ def read_table(path: Path | str, marks: Sequence[str] = ("id",)) -> Table:
     """The header is the first row with one of the `marks`, which are in lower case. A refusal names the first two."""
     path = Path(path)
     with open_rows(path, marks) as rows:
-        header = next(rows)[1]
+        header = next(rows).cells
         names = column_names(header, path)
         runs: dict[int, list[str]] = {position: [] for position in names}
         row_numbers = [np.empty(0, np.int64)]
-        for numbers, batch in _batches(rows, len(header), max(names) + 1, path):
-            row_numbers.append(np.array(numbers))
-            columns = list(zip(*batch, strict=False))
+        for numbers, cells in _batches(rows, len(header), max(names) + 1, path):
+            row_numbers.append(numbers)
             for position, own in runs.items():
-                own.append(BETWEEN.join(columns[position]))
+                own.append(BETWEEN.join(cells[position :: len(header)]))
     by_key = {header_key(name): runs[position] for position, name in names.items()}
     return Table(path, list(names.values()), by_key, np.concatenate(row_numbers))
 
@@ -173,32 +215,36 @@ def column_names(header: list[str], path: Path) -> dict[int, str]:
     return names
 
 
-def _batches(rows: Rows, width: int, named_width: int, path: Path) -> Iterator[tuple[list[int], list[list[str]]]]:
-    """The rows that are not empty, and their numbers."""
-    numbers: list[int] = []
-    batch: list[list[str]] = []
-    most, kept = min(MAX_ROWS, MAX_CELLS // width), 0
-    for seen, (number, cells) in enumerate(rows):
-        if (cells and cells[0].strip()) or "".join(cells).strip():
-            if len(cells) != width and (len(cells) < named_width or "".join(cells[width:]).strip()):
-                raise InputError(
-                    f"{path}, row {number}: the header has {width} cells and this row {len(cells)}. Look for a missing "
-                    "separator, a note under the table, or a comma in a number or text that is not in quotes."
-                )
-            del cells[named_width:]
-            numbers.append(number)
-            batch.append(cells)
-            kept += 1
-        if kept > most or seen - kept >= most:
+def _batches(rows: Rows, width: int, named_width: int, path: Path) -> Iterator[tuple[NDArray[np.int64], list[str]]]:
+    """The numbers of the rows that are not empty, and their cells, `width` for each."""
+    most, kept, seen = min(MAX_ROWS, MAX_CELLS // width), 0, 0
+    for block in rows:
+        count, cells = len(block.widths), block.cells
+        numbers = np.arange(block.first, block.first + count)
+        if block.widths.count(width) < count or not all(map(str.strip, cells[::width])):
+            filled = dict(islice(_filled_rows(block, width, named_width, path), most - kept + 1))
+            numbers, cells = np.array(list(filled), np.int64), list(chain.from_iterable(filled.values()))
+        kept, seen = kept + len(numbers), seen + count
+        if kept > most or seen - kept > most:
             raise InputError(
                 f"{path} is past the limit of {MAX_ROWS:,} rows or {MAX_CELLS:,} cells. "
                 + ("Split it, or keep fewer columns." if kept > most else "Remove its empty rows.")
             )
-        if len(batch) == _ROWS_AT_ONCE:
-            yield numbers, batch
-            numbers, batch = [], []
-    if batch:
-        yield numbers, batch
+        if cells:
+            yield numbers, cells
+
+
+def _filled_rows(block: Block, width: int, named_width: int, path: Path) -> Iterator[tuple[int, list[str]]]:
+    end = 0
+    for number, count in enumerate(block.widths, block.first):
+        cells = block.cells[end : (end := end + count)]
+        if "".join(cells).strip():
+            if count != width and (count < named_width or "".join(cells[width:]).strip()):
+                raise InputError(
+                    f"{path}, row {number}: the header has {width} cells and this row {count}. Look for a missing "
+                    "separator, a note under the table, or a comma in a number or text that is not in quotes."
+                )
+            yield number, cells[:width] + [""] * (width - count)
 
 
 def _unescaped(cell: str) -> str:

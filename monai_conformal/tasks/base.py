@@ -220,6 +220,17 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
     def results(self, batch: Results, rows: Sequence[int]) -> list[Result]:
         """Some rows of a batch, one by one."""
 
+    def traits(self, batch: Results, rows: slice) -> Tensor | None:
+        """(rows, any): small whole numbers that, with the states of the findings, settle a result and its notes.
+
+        Its probabilities and its `measurements` may still differ. None says that each case has a result of its own.
+        """
+        return None
+
+    def measurements(self, batch: Results, rows: slice | list[int]) -> Tensor | None:
+        """(rows, 3): each estimate and its interval's bounds, or None if the task has no `Measurement`."""
+        return None
+
     def unscored_result(self, result: Result) -> Result:
         """The result of a case whose outputs must not be shown, from what `results` gave without thresholds."""
         return replace(result, set=self.classes, probabilities=None)

@@ -189,9 +189,12 @@ def labels_by_name(
             + ("For several labels per case, set `task: multilabel`." if several else "Correct or remove those cases.")
         )
     if not multilabel:
-        return torch.tensor([found[label][0] for label in labels], dtype=torch.long)
-    masks = {label: [position in indices for position in range(len(classes))] for label, indices in found.items()}
-    return torch.tensor([masks[label] for label in labels], dtype=torch.bool).reshape(len(labels), len(classes))
+        place = {label: indices[0] for label, indices in found.items()}
+        return torch.from_numpy(np.fromiter(map(place.__getitem__, labels), np.int64, len(labels)))
+    masks = [[position in indices for position in range(len(classes))] for indices in found.values()]
+    place = {label: row for row, label in enumerate(found)}
+    rows_of = np.fromiter(map(place.__getitem__, labels), np.int64, len(labels))
+    return torch.from_numpy(np.array(masks, bool).reshape(len(found), len(classes))[rows_of])
 
 
 def _score_columns(table: Table) -> tuple[bool, dict[str, str]]:

@@ -255,8 +255,13 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
     def results(self, batch: Results, rows: Sequence[int]) -> list[Result]:
         taken, classes = list(rows), self.classes
         logits = batch.evidence[taken].double()
-        order = logits.argsort(dim=1, descending=True, stable=True)
-        columns = (self.probabilities(logits), order, batch.sets[taken], batch.ruled_in[taken], batch.ruled_out[taken])
+        columns = (
+            self.probabilities(logits),
+            _ranked(logits),
+            batch.sets[taken],
+            batch.ruled_in[taken],
+            batch.ruled_out[taken],
+        )
         return [
             self._result(
                 tuple(classes[position] for position in ranked if kept[position]),
@@ -265,6 +270,10 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
             )
             for chances, ranked, kept, ruled_in, ruled_out in zip(*(each.tolist() for each in columns), strict=True)
         ]
+
+    def traits(self, batch: Results, rows: slice) -> Tensor:
+        order = _ranked(batch.evidence[rows])
+        return (order + 1) * batch.sets[rows].gather(1, order)
 
     def as_batch(self, results: Sequence[Result]) -> Results:
         sets = torch.tensor([[name in result.set for name in self.classes] for result in results])
@@ -474,6 +483,10 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
         is_sure = not undetermined and (len(members) == 1 or not self.set_promise)
         confidence = confidence_of(is_sure, len(members) if self.set_promise else undetermined)
         return Result(members, findings, confidence, chances)
+
+
+def _ranked(logits: Tensor) -> Tensor:
+    return logits.argsort(dim=1, descending=True, stable=True)
 
 
 class Ordinal(Multiclass):

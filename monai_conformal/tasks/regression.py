@@ -65,7 +65,7 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
     ) -> tuple[Self, Tensor, Truth]:
         task = cls(policy, tuple(classes or _in_order(policy.outputs or [*filter(table.has, _NAMES)])))
         columns = {name: table.column(name) for name in table.columns if is_answer_column(name)}
-        refuse_thousands(cell for name in ("label", *task.classes) if table.has(name) for cell in table.column(name))
+        refuse_thousands(table.with_commas(filter(table.has, ("label", *task.classes))))
         labels = table.numbers("label") if table.has("label") or not columns else np.full(len(table), nan)
         return task, task._read_outputs(table), task._truth_of(torch.from_numpy(labels), columns, table.where)
 
@@ -105,7 +105,7 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
         return labels
 
     def table_evidence(self, table: Table) -> Tensor:
-        refuse_thousands(cell for name in self.classes for cell in table.column(name))
+        refuse_thousands(table.with_commas(self.classes))
         return self._read_outputs(table)
 
     def _read_outputs(self, table: Table) -> Tensor:
@@ -227,17 +227,23 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
         return ruled_in, ruled_out & ~touches(~ruled_out, self._includes.to(ruled_out.device))
 
     def results(self, batch: Results, rows: Sequence[int]) -> list[Result]:
-        assert batch.intervals is not None
-        columns = (batch.evidence[:, 0].clamp(*self._bounds), batch.intervals, batch.ruled_in, batch.ruled_out)
+        taken = list(rows)
+        columns = (self.measurements(batch, taken), batch.ruled_in[taken], batch.ruled_out[taken])
         return [
             self._result(
                 Measurement(estimate if isfinite(estimate) else None, (low, high) if isfinite(high - low) else None),
                 self._states(ruled_in, ruled_out),
             )
-            for estimate, (low, high), ruled_in, ruled_out in zip(
-                *(each[list(rows)].tolist() for each in columns), strict=True
-            )
+            for (estimate, low, high), ruled_in, ruled_out in zip(*(each.tolist() for each in columns), strict=True)
         ]
+
+    def traits(self, batch: Results, rows: slice) -> Tensor:
+        estimate, low, high = self.measurements(batch, rows).T
+        return torch.stack([estimate.isfinite(), (high - low).isfinite(), low == high], dim=1)
+
+    def measurements(self, batch: Results, rows: slice | list[int]) -> Tensor:
+        assert batch.intervals is not None
+        return torch.cat([batch.evidence[rows, :1].clamp(*self._bounds), batch.intervals[rows]], dim=1)
 
     def unscored_result(self, result: Result) -> Result:
         return replace(result, measurement=Measurement(None, None))
