@@ -50,6 +50,11 @@ def decoding(name: Path | str) -> Iterator[None]:
         ) from error
 
 
+def is_decoded_apart(header: Dataset) -> bool:
+    """Whether another process does the work, so that threads can decode side by side."""
+    return _PLUGINS.get(header.file_meta.TransferSyntaxUID) == "gdcm"
+
+
 def is_picture(path: Path | str) -> bool:
     """Whether a file is a PNG or a JPEG, by its content."""
     try:
@@ -86,7 +91,7 @@ def decode_dicom(dataset: Dataset, name: Path | str, frame: int | None = None) -
         encoded = dataset.PixelData if frames < 2 else get_frame(dataset.PixelData, frame or 0, number_of_frames=frames)
         if _END_OF_IMAGE not in encoded[-_MOST_PADDING:]:
             raise ValueError("no end marker")  # the decoder would run on past the end for many seconds
-    decoder = _GDCM if _PLUGINS.get(syntax) == "gdcm" else get_decoder(syntax)
+    decoder = _GDCM if is_decoded_apart(dataset) else get_decoder(syntax)
     source = dataset[options["pixel_keyword"]].value if syntax in _PLUGINS else dataset
     has_one_integer = options["pixel_keyword"] == "PixelData" and dataset.SamplesPerPixel == 1
     if has_one_integer:  # pydicom ignores High Bit, and would copy the whole image and then shift it twice

@@ -4,7 +4,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -31,6 +31,8 @@ _SYNTAX_OF_ENCODING: dict[tuple[bool | None, bool | None], uid.UID] = {
     (False, True): uid.ExplicitVRLittleEndian,
     (False, False): uid.ExplicitVRBigEndian,
 }
+
+_tag = lru_cache(maxsize=1024)(Tag)  # Tag first tries a keyword as a number, which takes longer than reading the value
 
 MANUFACTURER = "monai-conformal"
 MODEL_NAME = "monai-conformal"
@@ -191,7 +193,7 @@ def _ends_early(file: BinaryIO, header: Dataset, vr: str | None, length: int) ->
 
 def text_of(header: Dataset, name: str | int) -> str:
     """The value for a keyword or tag; "" if absent or broken. Several are joined by a backslash, as in DICOM."""
-    tag = Tag(name)
+    tag = _tag(name)
     holder = getattr(header, "file_meta", header) if tag.group == 2 else header
     try:
         value = holder[tag].value

@@ -4,9 +4,11 @@ Frames are decoded by our own decoders. SimpleITK's series reader would let a da
 """
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from math import prod
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import nibabel
@@ -15,7 +17,8 @@ import SimpleITK
 from numpy.typing import NDArray
 from pydicom import Dataset
 
-from monai_conformal.dicom.codecs import decode_dicom, decoding
+from monai_conformal.dicom.codecs import decode_dicom, decoding, is_decoded_apart
+from monai_conformal.dicom.gdcm_process import MOST_KEPT
 from monai_conformal.dicom.header import UnreadableError, read_file, read_header, text_of
 from monai_conformal.dicom.pixels import is_blank, load_pixels, looked_up, stretched
 from monai_conformal.dicom.selection import Kind
@@ -72,8 +75,17 @@ def load_volume(files: Iterable[Path | str]) -> SimpleITK.Image:
     stack = stack_slices((path, read_header(path)) for path in paths)
     header = stack.slices[0].header
     volume = SimpleITK.Image([header.Columns, header.Rows, len(stack.slices)], SimpleITK.sitkFloat32)
-    for index, values in enumerate(real_values(stack.slices)):
-        volume[:, :, index] = SimpleITK.GetImageFromArray(values)
+    lock = Lock()
+
+    def fill(indices: list[int]) -> None:
+        for index, values in zip(indices, real_values(stack.slices[index] for index in indices), strict=True):
+            with lock:
+                volume[:, :, index] = SimpleITK.GetImageFromArray(values)
+
+    by_file = [list(own) for _, own in groupby(range(len(stack.slices)), lambda index: stack.slices[index].file)]
+    threads = min(MOST_KEPT, SimpleITK.ProcessObject.GetGlobalDefaultNumberOfThreads())
+    with ThreadPoolExecutor(threads) as pool:  # either map raises the first damaged file's error, and stops there
+        list((pool.map if is_decoded_apart(header) else map)(fill, by_file))
     return _placed(volume, stack.origin, stack.steps)
 
 
@@ -127,4 +139,7 @@ def _rescaled(stored: NDArray[Any], one: Slice, dataset: Dataset) -> NDArray[Any
     if luts := one.holder(group).get("ModalityLUTSequence"):
         return looked_up(values, luts[0], dataset)
     slope, intercept = (sum(one.numbers(group, keyword)[:1]) for keyword in ("RescaleSlope", "RescaleIntercept"))
-    return values * (slope or 1) + intercept
+    if slope not in (0, 1):
+        values *= slope
+    values += intercept
+    return values
