@@ -21,6 +21,8 @@ SHADE, MOST_OF_ONE_SHADE = 1 / 255, 0.97
 GRID, LEAST_STRUCTURE = 8, 0.05
 
 _LUMA = np.array([299, 587, 114])
+_STRIP = 64  # rows that stay in the processor's cache
+_WHOLLY_RANKED = 512  # of a larger preview, a ninth of the pixels give the percentiles
 
 
 def load_pixels(
@@ -52,7 +54,12 @@ def load_shrunk(
     source: Path | str | Dataset, shape: tuple[int, int] | None, channels: int | None
 ) -> tuple[NDArray[Any], int]:
     """The first half of `load_pixels`: a plane of grey block sums or three of colour, and the channels to give."""
-    values, inverted, white = _read(source)
+    return _shrunk(*_read(source), shape, channels)
+
+
+def _shrunk(
+    values: NDArray[Any], inverted: bool, white: int, shape: tuple[int, int] | None, channels: int | None
+) -> tuple[NDArray[Any], int]:
     channels = channels or (3 if values.ndim == 3 else 1)
     if values.ndim == 3 and (values[..., 1:] == values[..., :1]).all():
         values = values[..., 0]
@@ -70,6 +77,30 @@ def finished(shrunk: NDArray[Any], channels: int, shape: tuple[int, int] | None)
     planes = [stretched(shrunk)] if shrunk.ndim == 2 else shrunk
     pixels = np.stack([_resized(plane.astype(np.float32), shape) for plane in planes]).clip(0, 1)
     return pixels if len(pixels) == channels else pixels.repeat(channels, axis=0)
+
+
+def load_preview(source: Path | str, shape: tuple[int, int]) -> Image.Image:
+    """What `load_pixels` gives, for the eye: grey is resized in 8 bits, which is faster and nearly the same."""
+    values, inverted, white = _read(source)
+    if values.ndim == 3:
+        return as_picture(finished(*_shrunk(values, inverted, white, shape, None), shape))
+    if values.shape[0] >= 2 * shape[0]:
+        values, _ = _block_sums(values, ((shape[0] + 1) // 2, (shape[1] + 1) // 2))
+    low, high = map(float, _percentiles(values[::3, ::3] if min(values.shape) > _WHOLLY_RANKED else values))
+    black, scale = (high if inverted else low), (-255 if inverted else 255) / ((high - low) or 1)
+    shades = np.empty(values.shape, np.uint8)
+    for top in range(0, len(values), _STRIP):
+        strip = values[top : top + _STRIP].astype(np.result_type(values, np.float32))
+        strip -= black
+        strip *= scale if high > low else 0
+        shades[top : top + _STRIP] = np.rint(strip.clip(0, 255, out=strip), out=strip)
+    return Image.fromarray(shades).resize(shape[::-1], Image.Resampling.BILINEAR)
+
+
+def as_picture(pixels: NDArray[np.float32]) -> Image.Image:
+    """From (channels, rows, columns) in [0, 1]."""
+    values = (pixels * 255).round().astype(np.uint8)
+    return Image.fromarray(values[0] if len(values) == 1 else values.transpose(1, 2, 0))
 
 
 def load_as_exported(source: Path | str, channels: int) -> NDArray[np.uint8]:
@@ -121,6 +152,8 @@ def _block_sums(plane: NDArray[Any], shape: tuple[int, int] | None) -> tuple[NDA
         return plane.astype(wide), 1
     plane, height, width = in_whole_blocks(plane, shape)
     narrow = np.int32 if plane.itemsize <= 2 and height * width < 2**15 else wide
+    if height == width == 1:
+        return plane.astype(narrow), 1
     # Twelve bits leave room for the sum of a few rows, and sums that need no wider type are three times as fast.
     has_room = plane.dtype == np.uint16 and int(plane.max()) * height < 2**16
     strips = plane.reshape(-1, height, plane.shape[1]).sum(axis=1, dtype=np.uint16 if has_room else narrow)
@@ -143,15 +176,19 @@ def in_whole_blocks(planes: Any, shape: tuple[int, int]) -> tuple[Any, int, int]
 
 def stretched(values: NDArray[Any]) -> NDArray[Any]:
     """Percentiles are actual values, so each pixel is one division of integers: the same for any shift or scale."""
-    clipped = int(values.size * CLIPPED_SHARE)
-    ranked = np.partition(values, clipped, axis=None)  # one rank at a time is four times as fast as two
-    low = ranked[clipped]
-    ranked.partition(-1 - clipped)
-    high = ranked[-1 - clipped]
+    low, high = _percentiles(values)
     above = values.clip(low, high)
     above -= low
     scaled: NDArray[Any] = above / ((high - low) or 1)
     return scaled
+
+
+def _percentiles(values: NDArray[Any]) -> tuple[Any, Any]:
+    clipped = int(values.size * CLIPPED_SHARE)
+    ranked = np.partition(values, clipped, axis=None)  # one rank at a time is four times as fast as two
+    low = ranked[clipped]
+    ranked.partition(-1 - clipped)
+    return low, ranked[-1 - clipped]
 
 
 def _resized(plane: NDArray[np.float32], shape: tuple[int, int] | None) -> NDArray[np.float32]:

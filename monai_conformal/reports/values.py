@@ -136,9 +136,13 @@ def fill(dataset: Dataset, /, **values: Any) -> Dataset:
 
 def coded(code: Code) -> list[Dataset]:
     """A code sequence."""
+    return [item(**code_values(code))]
+
+
+def code_values(code: Code) -> dict[str, str]:
     keyword = "CodeValue" if len(code.value.encode()) <= SHORT else "LongCodeValue"
     meaning = shortened(code.meaning) or shortened(code.value)
-    return [item(**{keyword: code.value}, CodingSchemeDesignator=code.scheme_designator, CodeMeaning=meaning)]
+    return {keyword: code.value, "CodingSchemeDesignator": code.scheme_designator, "CodeMeaning": meaning}
 
 
 def source_instance(header: Dataset) -> Instance:
@@ -147,4 +151,8 @@ def source_instance(header: Dataset) -> Instance:
 
 
 def reference(instance: Instance) -> Dataset:
-    return item(ReferencedSOPClassUID=instance.sop_class_uid, ReferencedSOPInstanceUID=instance.sop_instance_uid)
+    return item(**reference_values(instance))
+
+
+def reference_values(instance: Instance) -> dict[str, str]:
+    return {"ReferencedSOPClassUID": instance.sop_class_uid, "ReferencedSOPInstanceUID": instance.sop_instance_uid}

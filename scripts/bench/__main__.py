@@ -11,6 +11,8 @@ BENCHMARKS = [
     "intervals",
     "masks",
     "radiograph",
+    "series",
+    "reports",
     "workflow",
     "accelerator",
     "volumes",

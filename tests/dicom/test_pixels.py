@@ -7,7 +7,7 @@ from pydicom import Dataset, dcmread
 from pydicom.data import get_testdata_file
 from pydicom.pixels import apply_modality_lut, apply_voi_lut
 
-from monai_conformal.dicom.pixels import is_blank, load_pixels
+from monai_conformal.dicom.pixels import is_blank, load_pixels, load_preview
 from monai_conformal.errors import InputError
 from tests.images import radiograph, save
 
@@ -125,3 +125,11 @@ def test_blank_images(pixels):
 def test_bad_arguments_are_named(arguments):
     with pytest.raises(InputError, match=next(iter(arguments))):
         load_pixels(radiograph(), **arguments)
+
+
+@pytest.mark.parametrize("side", [40, 700, 1300])
+@pytest.mark.parametrize("shown", ["MONOCHROME1", "MONOCHROME2"])
+def test_a_preview_shows_what_the_loader_gives(tmp_path, side, shown):
+    rows, columns = np.mgrid[:side, :side] / side
+    file = save(radiograph(2000 + 1900 * np.sin(5 * rows) * columns, PhotometricInterpretation=shown), tmp_path / "a")
+    assert np.abs(load_preview(file, (300, 300)) - 255 * load_pixels(file, 300)[0]).max() < 4

@@ -23,6 +23,7 @@ INSTALLED_FONTS = (
 )
 _BUILT_IN = ""
 _SPELLINGS = {"≥": ">=", "≤": "<=", "–": "-", "—": "-", "−": "-", "×": "x", "α": "alpha", "ß": "ss"}
+_LONGEST_KEPT = 1000
 _NO_CHARACTER = "\U0010ffff"
 
 
@@ -31,7 +32,11 @@ def line_height(size: int) -> int:
 
 
 def paragraph(text: str, size: int, width: int) -> Image.Image:
-    """A mask of the text, `width` wide and as high as it needs."""
+    """A mask of the text, `width` wide and as high as it needs. It may be shared, so don't draw on it."""
+    return (_kept if len(text) <= _LONGEST_KEPT else _drawn)(text, size, width)
+
+
+def _drawn(text: str, size: int, width: int) -> Image.Image:
     lines = list(_wrapped("".join(map(_drawable, unicodedata.normalize("NFC", printable(text)))), size, width))
     mask = Image.new("L", (width, line_height(size) * len(lines)))
     for row, line in enumerate(lines):
@@ -41,6 +46,9 @@ def paragraph(text: str, size: int, width: int) -> Image.Image:
             mask.paste(255, (round(left), row * line_height(size)), shape)
             left += advance + _advance(" ", size)
     return mask
+
+
+_kept = lru_cache(maxsize=128)(_drawn)  # headings and promises come again in the next report
 
 
 def _wrapped(text: str, size: int, width: int) -> Iterator[list[str]]:

@@ -9,6 +9,7 @@ from monai_conformal import __version__
 from monai_conformal.dicom.header import MANUFACTURER, MODEL_NAME
 from monai_conformal.reports import values as valid
 from monai_conformal.reports.formats import FORMATS, codes, format_name
+from monai_conformal.reports.formats.items import CHARACTER_SET
 from monai_conformal.reports.header import patient_and_study
 from monai_conformal.reports.report import Report
 from monai_conformal.reports.values import coded, fill, item
@@ -35,7 +36,7 @@ def new_instance(report: Report, key: str, modality: str) -> Dataset:
     )
     fill(
         dataset,
-        SpecificCharacterSet="ISO_IR 192",
+        SpecificCharacterSet=CHARACTER_SET,
         SOPClassUID=instance.sop_class_uid,
         SOPInstanceUID=instance.sop_instance_uid,
         SeriesInstanceUID=instance.series_uid,

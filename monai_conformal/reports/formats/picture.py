@@ -1,15 +1,16 @@
 """A report as a Secondary Capture image, for viewers that show no structured reports."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import accumulate
 from math import ceil, sqrt
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from pydicom import Dataset
 
 from monai_conformal.dicom.header import text_of
-from monai_conformal.dicom.pixels import load_pixels, stretched
+from monai_conformal.dicom.pixels import as_picture, load_preview, stretched
 from monai_conformal.dicom.selection import NOUNS
 from monai_conformal.dicom.slices import frame_count, stack_slices
 from monai_conformal.dicom.volumes import real_values
@@ -19,6 +20,7 @@ from monai_conformal.reports.formats import codes
 from monai_conformal.reports.formats.contours import sections, swatch
 from monai_conformal.reports.formats.fonts import line_height, paragraph
 from monai_conformal.reports.formats.instance import new_instance
+from monai_conformal.reports.formats.layout import Block, Lettering, Panel, painted
 from monai_conformal.reports.formats.scale import draw_scale
 from monai_conformal.reports.header import request_attributes
 from monai_conformal.reports.report import Report, ReportedDraft, ReportedImage, Source
@@ -37,6 +39,15 @@ _MOST_SLICES = 7
 _MOST_LINES = 6  # a longer list is run together
 _MOST_DRAFT_LINES = 60
 
+_RGB = {
+    "SamplesPerPixel": 3,
+    "PhotometricInterpretation": "RGB",
+    "PlanarConfiguration": 0,
+    "BitsAllocated": 8,
+    "BitsStored": 8,
+    "HighBit": 7,
+    "PixelRepresentation": 0,
+}
 _PAGE, _WHITE, _GREY, _AMBER = "#14171c", "#f5f6f8", "#b4bbc6", "#ffcf5c"
 # Fill and ink. Each state also has its word and its sign, and they differ in brightness on a grey monitor.
 _CARDS = {
@@ -73,16 +84,15 @@ def secondary_capture(report: Report) -> Dataset:
         replaced.PurposeOfReferenceCodeSequence = coded(codes.REPLACED_REPORT)
         dataset.ReferencedInstanceSequence = [replaced]
         dataset.ReferencedImageSequence = [reference(report.replaces.instances["picture"])]
-    dataset.set_pixel_data(np.asarray(draw_report(report)), "RGB", 8, generate_instance_uid=False)
-    return dataset
+    page = draw_report(report)
+    dataset.add_new("PixelData", "OB", page.tobytes())  # set_pixel_data would copy it and search it for its range
+    return fill(dataset, Rows=page.height, Columns=page.width, **_RGB)
 
 
 def draw_report(report: Report) -> Image.Image:
     wording = report.wording
     left, right = _left(report), _stacked(list(_result(report)), 12)
-    body = Image.new("RGB", (_FULL, max(left.height, right.height)), _PAGE)
-    body.paste(left)
-    body.paste(right, (_FULL - _SIDE, 0))
+    body = Panel(_FULL, max(left.height, right.height), _PAGE, [(left, 0, 0), (right, _FULL - _SIDE, 0)])
     head = [_text(f"AI report: {report.model.name}", 28, _FULL), _text(report.status, 18, _FULL, _GREY)]
     head += [_text(line, 18, _FULL, _AMBER) for line in (wording.notice, wording.replacement) if line]
     draft = [_draft(report.draft)] if report.draft else []
@@ -90,10 +100,10 @@ def draw_report(report: Report) -> Image.Image:
         heading = _text("THE MODEL'S FINDINGS, NOT VERIFIED", 18, _FULL, _GREY)
         unverified = [heading] if report.calibration.policy.has_outputs else []
         body = _stacked([_quoted("VERIFIED TEXT", verified.text, verified.origin), *unverified, body], 14)
-    return _stacked([_stacked(head, 2), body, *draft, _stacked(list(_small_print(report)), 6)], 18, _MARGIN)
+    return painted(_stacked([_stacked(head, 2), body, *draft, _stacked(list(_small_print(report)), 6)], 18, _MARGIN))
 
 
-def _result(report: Report) -> Iterator[Image.Image]:
+def _result(report: Report) -> Iterator[Block]:
     wording = report.wording
     if report.decision.confidence == "non_diagnostic":
         yield _card("undetermined", "NON-DIAGNOSTIC", ["Nothing is ruled in or out"])
@@ -107,7 +117,7 @@ def _result(report: Report) -> Iterator[Image.Image]:
         yield _section("Notes", [_stacked([_text(note, 18, _SIDE, _AMBER) for note in wording.notes], 8)])
 
 
-def _set_lines(report: Report) -> list[Image.Image]:
+def _set_lines(report: Report) -> list[Block]:
     lines = report.wording.set_lines
     if report.images[0].decision.structures:  # sizes are hard to find in a list that is run together
         return [_stacked([_text(line, 22 if len(lines) <= _MOST_LINES else 18, _SIDE) for line in lines], 8)]
@@ -115,13 +125,13 @@ def _set_lines(report: Report) -> list[Image.Image]:
     return [*_listed(lines, 24, _SIDE), *scales]
 
 
-def _draft(draft: ReportedDraft) -> Image.Image:
+def _draft(draft: ReportedDraft) -> Block:
     if draft.text is None:
         return _text(draft.status, 18, _FULL, _AMBER)
     return _quoted(draft.status, draft.text, draft.promise)
 
 
-def _quoted(heading: str, text: str, footing: str) -> Image.Image:
+def _quoted(heading: str, text: str, footing: str) -> Block:
     padding, fill = 16, "#232831"
     width = _FULL - 2 * padding
     written = [line for line in text_lines(text) if line.strip()]
@@ -131,7 +141,7 @@ def _quoted(heading: str, text: str, footing: str) -> Image.Image:
     return _stacked(parts, 10, padding, fill)
 
 
-def _small_print(report: Report) -> Iterator[Image.Image]:
+def _small_print(report: Report) -> Iterator[Block]:
     wording = report.wording
     yield Image.new("RGB", (_FULL, 1), "#3d444f")
     for promise in wording.promises:
@@ -146,7 +156,7 @@ def _small_print(report: Report) -> Iterator[Image.Image]:
         yield _text(Note("replaced_sr", uid=report.replaces.instances["sr"].sop_instance_uid), 14, _FULL, _GREY)
 
 
-def _card(state: str, heading: str, titles: Sequence[str], caveats: Sequence[str] = ()) -> Image.Image:
+def _card(state: str, heading: str, titles: Sequence[str], caveats: Sequence[str] = ()) -> Block:
     fill, ink = _CARDS[state]
     indent, padding = 76, 12
     width = _SIDE - indent - padding
@@ -156,11 +166,12 @@ def _card(state: str, heading: str, titles: Sequence[str], caveats: Sequence[str
     words = _stacked([listed, *warning, *(_text(line, 18, width, plain, fill) for line in caveats[1:])], 4, fill=fill)
     card = Image.new("RGB", (_SIDE, words.height + 2 * padding), _PAGE)
     ImageDraw.Draw(card).rounded_rectangle((0, 0, card.width - 1, card.height - 1), 8, fill)
-    card.paste(words, (indent, padding))
+    card.paste(painted(words), (indent, padding))
     card.paste(ink, (16, padding + 10), _sign(state))
     return card
 
 
+@cache
 def _sign(state: str) -> Image.Image:
     """A triangle with "!", a ring with "?" or a square with a minus, drawn large and reduced for smooth edges."""
     mask = Image.new("L", (176, 176))
@@ -202,12 +213,12 @@ def preview(image: ReportedImage, source: Source, side: int) -> Image.Image:
     """The pixels in their own proportions, with `side` as the longer side."""
     if image.kind != "volume":
         rows, columns = (max(1, int(text_of(source.header, keyword))) for keyword in ("Rows", "Columns"))
-        return _as_image(load_pixels(source.file, _fitted(rows, columns, side)))
+        return load_preview(source.file, _fitted(rows, columns, side))
     stack = stack_slices((one.file, one.header) for one in image.sources)
     (values,) = real_values([stack.slices[len(stack.slices) // 2]])
     width, height, _ = np.linalg.norm(stack.steps, axis=0)
     rows, columns = _fitted(values.shape[0] * height, values.shape[1] * width, side)
-    return _as_image(stretched(values)[None]).resize((columns, rows), Image.Resampling.BILINEAR)
+    return as_picture(stretched(values)[None]).resize((columns, rows), Image.Resampling.BILINEAR)
 
 
 def _fitted(height: float, width: float, side: int) -> tuple[int, int]:
@@ -215,12 +226,7 @@ def _fitted(height: float, width: float, side: int) -> tuple[int, int]:
     return max(1, round(height * scale)), max(1, round(width * scale))
 
 
-def _as_image(pixels: NDArray[np.float32]) -> Image.Image:
-    values = (pixels * 255).round().astype(np.uint8)
-    return Image.fromarray(values[0] if len(values) == 1 else values.transpose(1, 2, 0))
-
-
-def _left(report: Report) -> Image.Image:
+def _left(report: Report) -> Block:
     cases = report.images
     if not any(case.has_masks for case in cases):
         elsewhere = [_text(Note("masks_not_shown"), 18, _IMAGES, _AMBER)] if any(case.seg for case in cases) else []
@@ -234,13 +240,15 @@ def _left(report: Report) -> Image.Image:
     return _stacked([*_in_pairs(tiles), _legend(report), *more], _GAP)
 
 
-def _outlined(case: ReportedImage, name: str, sides: Sequence[int]) -> list[Image.Image]:
+def _outlined(case: ReportedImage, name: str, sides: Sequence[int]) -> list[Block]:
     """A case's slices with their contours and captions, or its plain tile if it has none to show."""
     try:
         drawn = list(sections(case, sides)) if case.has_masks else []
     except (InputError, ValueError):
         drawn = []
-    tiles = [(_centred(one.picture, side), one.caption) for one, side in zip(drawn, sides, strict=False)]
+    tiles: list[tuple[Block, str]] = [
+        (_centred(one.picture, side), one.caption) for one, side in zip(drawn, sides, strict=False)
+    ]
     tiles = tiles or [(_tile(case, case.sources[0], sides[0]), "no mask drawn")]
     captions = [", ".join(filter(None, (name, caption))).capitalize() for _, caption in tiles]
     return [
@@ -255,7 +263,7 @@ def _centred(picture: Image.Image, width: int) -> Image.Image:
     return tile
 
 
-def _legend(report: Report) -> Image.Image:
+def _legend(report: Report) -> Block:
     """The kinds of line, and the colour of each structure that has a mask."""
     segments = [one for case in report.images if case.has_masks for one in case.segments if one.planes]
     if not segments:
@@ -265,27 +273,24 @@ def _legend(report: Report) -> Image.Image:
     places = sorted({one.structure for one in segments})
     colours = [(colour_of(place), False, report.structures[place].title) for place in places]
 
-    def entry(colour: str, is_possible: bool, words: str) -> Image.Image:
+    def entry(colour: str, is_possible: bool, words: str) -> Block:
         line = swatch(colour, is_possible, line_height(16), _PAGE)
         return _beside(line, _text(words, 16, _HALF - line.width - _GAP))
 
     return _stacked([row for some in (lines, colours) for row in _in_pairs([entry(*one) for one in some])], 2)
 
 
-def _in_pairs(tiles: Sequence[Image.Image]) -> list[Image.Image]:
+def _in_pairs(tiles: Sequence[Block]) -> list[Block]:
     return [_beside(*tiles[start : start + 2]) for start in range(0, len(tiles), 2)]
 
 
-def _beside(*parts: Image.Image) -> Image.Image:
-    width = sum(part.width + _GAP for part in parts) - _GAP
-    row, left = Image.new("RGB", (width, max(part.height for part in parts)), _PAGE), 0
-    for part in parts:
-        row.paste(part, (left, 0))
-        left += part.width + _GAP
-    return row
+def _beside(*parts: Block) -> Block:
+    *lefts, right = accumulate((part.width + _GAP for part in parts), initial=0)
+    placed = [(part, left, 0) for part, left in zip(parts, lefts, strict=True)]
+    return Panel(right - _GAP, max(part.height for part in parts), _PAGE, placed)
 
 
-def _images(cases: Sequence[ReportedImage]) -> Image.Image:
+def _images(cases: Sequence[ReportedImage]) -> Block:
     images = list(captioned(cases))
     if len(images) == 1 and not images[0][0]:
         return _tile(*images[0][1:], _IMAGES)
@@ -296,28 +301,28 @@ def _images(cases: Sequence[ReportedImage]) -> Image.Image:
     grid = Image.new("RGB", (_IMAGES, ceil(len(shown) / columns) * step), _PAGE)
     for index, (caption, image, source) in enumerate(shown):
         tile = _stacked([_text(caption, 16, side, _GREY), _tile(image, source, side)])
-        grid.paste(tile, (index % columns * (side + gap), index // columns * step))
+        grid.paste(painted(tile), (index % columns * (side + gap), index // columns * step))
     if len(images) == len(shown):
         return grid
     return _stacked([grid, _text(Note("partly_shown", shown=len(shown), count=len(images)), 18, _IMAGES)])
 
 
-def _tile(image: ReportedImage, source: Source, side: int) -> Image.Image:
+def _tile(image: ReportedImage, source: Source, side: int) -> Block:
     tile = Image.new("RGB", (side, side))
     try:
         shown = preview(image, source, side)
     except (InputError, ValueError):
         note = Note("not_shown", noun="series" if image.kind == "volume" else "image")
-        shown = _text(note, 18, min(side - 24, 220), _GREY, "black")
+        shown = painted(_text(note, 18, min(side - 24, 220), _GREY, "black"))
     tile.paste(shown, ((side - shown.width) // 2, (side - shown.height) // 2))
     return tile
 
 
-def _section(heading: str, parts: Sequence[Image.Image]) -> Image.Image:
+def _section(heading: str, parts: Sequence[Block]) -> Block:
     return _stacked([Image.new("RGB", (1, 2), _PAGE), _text(heading.upper(), 18, _SIDE, _GREY), *parts], 2)
 
 
-def _listed(lines: Sequence[str], size: int, width: int, ink: str = _WHITE, fill: str = _PAGE) -> list[Image.Image]:
+def _listed(lines: Sequence[str], size: int, width: int, ink: str = _WHITE, fill: str = _PAGE) -> list[Block]:
     if len(lines) > _MOST_LINES:
         return [_text("; ".join(lines), 20, width, ink, fill)]
     parts = [_text(line, size, width, ink, fill) for line in lines]
@@ -327,20 +332,12 @@ def _listed(lines: Sequence[str], size: int, width: int, ink: str = _WHITE, fill
     return [_stacked([_text(line, 20, width, ink, fill) for line in lines], 12, fill=fill)]
 
 
-def _text(text: str, size: int, width: int, ink: str = _WHITE, fill: str = _PAGE) -> Image.Image:
-    mask = paragraph(text, size, width)
-    block = Image.new("RGB", mask.size, fill)
-    if inked := mask.getbbox():
-        block.paste(ink, inked, mask.crop(inked))
-    return block
+def _text(text: str, size: int, width: int, ink: str = _WHITE, fill: str = _PAGE) -> Lettering:
+    return Lettering(paragraph(text, size, width), ink, fill)
 
 
-def _stacked(parts: Sequence[Image.Image], gap: int = 0, margin: int = 0, fill: str = _PAGE) -> Image.Image:
+def _stacked(parts: Sequence[Block], gap: int = 0, margin: int = 0, fill: str = _PAGE) -> Panel:
     width = max((part.width for part in parts), default=0)
-    height = sum(part.height for part in parts) + gap * (len(parts) - 1)
-    stack = Image.new("RGB", (width + 2 * margin, height + 2 * margin), fill)
-    top = margin
-    for part in parts:
-        stack.paste(part, (margin, top))
-        top += part.height + gap
-    return stack
+    *tops, bottom = accumulate((part.height + gap for part in parts), initial=margin)
+    placed = [(part, margin, top) for part, top in zip(parts, tops, strict=True)]
+    return Panel(width + 2 * margin, bottom - gap + margin, fill, placed)

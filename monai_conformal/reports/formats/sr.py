@@ -1,13 +1,12 @@
 """A report as a DICOM structured report: TID 1500 in a Comprehensive 3D SR, or in an older SR class.
 
-The items are plain pydicom datasets: highdicom's constructors copy unchecked values from the source image.
+The items are our own: highdicom's constructors copy unchecked values from the source image.
 """
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
 
 from pydicom import Dataset, config, uid
 from pydicom.sr.coding import Code
@@ -19,10 +18,20 @@ from monai_conformal.files import replacing
 from monai_conformal.reports import values as valid
 from monai_conformal.reports.formats import codes
 from monai_conformal.reports.formats.instance import concept, new_instance, private_schemes, tracking_uid
+from monai_conformal.reports.formats.items import Item, Value, encoded_item, set_sequence
 from monai_conformal.reports.formats.sr_reader import listed_instances
 from monai_conformal.reports.header import referenced_requests
 from monai_conformal.reports.report import Report, ReportedDraft, ReportedImage, Verification
-from monai_conformal.reports.values import Instance, coded, fill, item, reference, source_instance
+from monai_conformal.reports.values import (
+    Instance,
+    code_values,
+    coded,
+    fill,
+    item,
+    reference,
+    reference_values,
+    source_instance,
+)
 from monai_conformal.tasks.records import Measured
 
 _MODIFIER, _CONTEXT = "HAS CONCEPT MOD", "HAS OBS CONTEXT"
@@ -52,13 +61,13 @@ def structured_report(report: Report) -> Dataset:
         CompletionFlag="COMPLETE",
         VerificationFlag="UNVERIFIED",
         PreliminaryFlag="PRELIMINARY",
-        CurrentRequestedProcedureEvidenceSequence=_references(dataset.StudyInstanceUID, evidence),
         ValueType="CONTAINER",
         ConceptNameCodeSequence=coded(codes.TITLE),
         ContinuityOfContent="SEPARATE",
-        ContentTemplateSequence=_template("1500"),
-        ContentSequence=content,
     )
+    set_sequence(dataset, "CurrentRequestedProcedureEvidenceSequence", _references(dataset.StudyInstanceUID, evidence))
+    set_sequence(dataset, "ContentTemplateSequence", _template("1500"))
+    set_sequence(dataset, "ContentSequence", content)
     if requests := referenced_requests(report.images[0].header):
         dataset.ReferencedRequestSequence = requests
     if report.verification:  # never FINAL, which would prevail over a later report on a changed study
@@ -72,11 +81,12 @@ def structured_report(report: Report) -> Dataset:
             )
         ]
     if report.replaces:
-        dataset.PredecessorDocumentsSequence = _references(dataset.StudyInstanceUID, [report.replaces.instances["sr"]])
+        replaced = _references(dataset.StudyInstanceUID, [report.replaces.instances["sr"]])
+        set_sequence(dataset, "PredecessorDocumentsSequence", replaced)
     return dataset
 
 
-def _measurements(report: Report) -> Iterator[Dataset]:
+def _measurements(report: Report) -> Iterator[Item]:
     """A group for each quantity, structure and finding, and one for each case with its patient group."""
     model, calibration = report.model, report.calibration.id
     yield _text(codes.ALGORITHM_NAME, model.name, _MODIFIER)
@@ -100,7 +110,7 @@ def _measurements(report: Report) -> Iterator[Dataset]:
         yield _group(report, f"{NOUNS[image.kind][0].capitalize()} {number}", [*sources, *attributes])
 
 
-def _structures(report: Report, image: ReportedImage, seg: Instance) -> Iterator[Dataset]:
+def _structures(report: Report, image: ReportedImage, seg: Instance) -> Iterator[Item]:
     """A group for each of a case's structures, which cites its own mask (TID 1411).
 
     Also for an image: TID 1410 would cite a frame and a segment in one item, which dciodvfy takes for an error.
@@ -108,7 +118,7 @@ def _structures(report: Report, image: ReportedImage, seg: Instance) -> Iterator
     sizes = {one.name: one for one in report.calibration.task.observations(image.decision).measurements}
     source, is_volume = source_instance(image.header), image.kind == "volume"
     for number, one in enumerate(report.structures, 1):
-        segment = fill(reference(seg), ReferencedSegmentNumber=number)
+        segment = _reference(seg) | encoded_item(ReferencedSegmentNumber=number)
         content = [
             _code(codes.FINDING, concept(one)),
             _item("IMAGE", codes.SEGMENT, ReferencedSOPSequence=[segment]),
@@ -119,7 +129,7 @@ def _structures(report: Report, image: ReportedImage, seg: Instance) -> Iterator
         yield _group(report, one.name, content, "structure", image.decision.id, template="1411")
 
 
-def _segmented(source: Instance, is_volume: bool) -> list[Dataset]:
+def _segmented(source: Instance, is_volume: bool) -> list[Item]:
     """Nothing for an invalid UID, for which DCMTK would refuse the whole document."""
     if is_volume:
         is_valid = uid.UID(source.series_uid, config.IGNORE).is_valid
@@ -127,7 +137,7 @@ def _segmented(source: Instance, is_volume: bool) -> list[Dataset]:
     return [_image(source, codes.SEGMENTED_IMAGE)] if _has_valid_uids(source) else []
 
 
-def _numbers(measured: Measured, name: Code) -> Iterator[Dataset]:
+def _numbers(measured: Measured, name: Code) -> Iterator[Item]:
     """The bounds stand beside the estimate, not beneath it, so that whatever lists measurements shows all three."""
     annotation = re.fullmatch(r"\{([^{}]+)\}", measured.unit)  # its meaning is the text inside (PS3.16, 7.2.2)
     unit = Code(measured.unit, "UCUM", annotation[1] if annotation else measured.unit_words or "no units")
@@ -136,7 +146,7 @@ def _numbers(measured: Measured, name: Code) -> Iterator[Dataset]:
     yield _number(codes.UPPER_BOUND, measured.high, unit)
 
 
-def _evaluations(report: Report) -> Iterator[Dataset]:
+def _evaluations(report: Report) -> Iterator[Item]:
     """The text for readers, then the set and the confidence as codes."""
     wording = report.wording
     status = "" if report.verification else report.status  # a verified one opens with it
@@ -153,13 +163,13 @@ def _evaluations(report: Report) -> Iterator[Dataset]:
         yield _code(codes.CONFIDENCE, codes.CONFIDENCES[report.decision.confidence])
 
 
-def _verified(verification: Verification) -> Iterator[Dataset]:
+def _verified(verification: Verification) -> Iterator[Item]:
     yield _text(codes.NOTICE, verification.status)
     yield _item("TEXT", codes.VERIFIED_TEXT, TextValue="\r\n".join(valid.text_lines(verification.text)))
     yield _text(codes.NOTICE, verification.origin)
 
 
-def _draft(draft: ReportedDraft) -> Iterator[Dataset]:
+def _draft(draft: ReportedDraft) -> Iterator[Item]:
     yield _text(codes.DRAFT_STATUS, draft.status)
     if draft.text is not None:
         yield _item("TEXT", codes.DRAFT, TextValue="\r\n".join(valid.text_lines(draft.text)))
@@ -167,53 +177,59 @@ def _draft(draft: ReportedDraft) -> Iterator[Dataset]:
     yield _text(codes.NOTICE, draft.provenance)
 
 
-def _group(report: Report, name: str, content: Iterable[Dataset], *kind: str, template: str = "1501") -> Dataset:
+def _group(report: Report, name: str, content: Iterable[Item], *kind: str, template: str = "1501") -> Item:
     tracking = [
         _text(codes.TRACKING_ID, name, _CONTEXT),
         _item("UIDREF", codes.TRACKING_UID, _CONTEXT, UID=tracking_uid(report, name, *kind)),
     ]
     group = _container(codes.MEASUREMENT_GROUP, [*tracking, *content])
-    group.ContentTemplateSequence = _template(template)
-    return group
+    return group | encoded_item(ContentTemplateSequence=_template(template))
 
 
-def _references(study_uid: str, instances: Iterable[Instance]) -> list[Dataset]:
-    by_series: dict[str, list[Dataset]] = {}
+def _references(study_uid: str, instances: Iterable[Instance]) -> list[Item]:
+    by_series: dict[str, list[Item]] = {}
     for instance in dict.fromkeys(instances):
-        by_series.setdefault(instance.series_uid, []).append(reference(instance))
-    series = [item(SeriesInstanceUID=key, ReferencedSOPSequence=members) for key, members in by_series.items()]
-    return [item(StudyInstanceUID=study_uid, ReferencedSeriesSequence=series)]
+        by_series.setdefault(instance.series_uid, []).append(_reference(instance))
+    series = [encoded_item(SeriesInstanceUID=key, ReferencedSOPSequence=members) for key, members in by_series.items()]
+    return [encoded_item(StudyInstanceUID=study_uid, ReferencedSeriesSequence=series)]
 
 
-def _template(number: str) -> list[Dataset]:
-    return [item(MappingResource="DCMR", TemplateIdentifier=number)]
+def _reference(instance: Instance) -> Item:
+    return encoded_item(**reference_values(instance))
 
 
-def _item(value_type: str, name: Code | None, relationship: str = "CONTAINS", **values: Any) -> Dataset:
-    named = {"ConceptNameCodeSequence": coded(name)} if name is not None else {}
-    return item(RelationshipType=relationship, ValueType=value_type, **named, **values)
+def _coded(code: Code) -> list[Item]:
+    return [encoded_item(**code_values(code))]
 
 
-def _with(parent: Dataset, child: Dataset) -> Dataset:
-    parent.ContentSequence = [child]
-    return parent
+def _template(number: str) -> list[Item]:
+    return [encoded_item(MappingResource="DCMR", TemplateIdentifier=number)]
 
 
-def _container(name: Code, content: Iterable[Dataset]) -> Dataset:
+def _item(value_type: str, name: Code | None, relationship: str = "CONTAINS", **values: Value) -> Item:
+    named = {"ConceptNameCodeSequence": _coded(name)} if name is not None else {}
+    return encoded_item(RelationshipType=relationship, ValueType=value_type, **named, **values)
+
+
+def _with(parent: Item, child: Item) -> Item:
+    return parent | encoded_item(ContentSequence=[child])
+
+
+def _container(name: Code, content: Iterable[Item]) -> Item:
     return _item("CONTAINER", name, ContinuityOfContent="SEPARATE", ContentSequence=list(content))
 
 
-def _code(name: Code, value: Code, relationship: str = "CONTAINS") -> Dataset:
-    return _item("CODE", name, relationship, ConceptCodeSequence=coded(value))
+def _code(name: Code, value: Code, relationship: str = "CONTAINS") -> Item:
+    return _item("CODE", name, relationship, ConceptCodeSequence=_coded(value))
 
 
-def _text(name: Code, value: str, relationship: str = "CONTAINS") -> Dataset:
+def _text(name: Code, value: str, relationship: str = "CONTAINS") -> Item:
     return _item("TEXT", name, relationship, TextValue=valid.printable(value) or "unknown")
 
 
-def _number(name: Code, value: Decimal, unit: Code) -> Dataset:
+def _number(name: Code, value: Decimal, unit: Code) -> Item:
     text = f"{value:f}" if len(f"{value:f}") <= valid.SHORT else format_number_as_ds(value)
-    number = item(NumericValue=text, FloatingPointValue=float(value), MeasurementUnitsCodeSequence=coded(unit))
+    number = encoded_item(NumericValue=text, FloatingPointValue=float(value), MeasurementUnitsCodeSequence=_coded(unit))
     return _item("NUM", name, MeasuredValueSequence=[number])
 
 
@@ -221,15 +237,15 @@ def _has_valid_uids(source: Instance) -> bool:
     return all(uid.UID(one, config.IGNORE).is_valid for one in (source.sop_class_uid, source.sop_instance_uid))
 
 
-def _source(source: Instance) -> Dataset:
+def _source(source: Instance) -> Item:
     """A reference to an image. An invalid UID is given as text, or DCMTK would refuse the whole document."""
     return _image(source, codes.SOURCE) if _has_valid_uids(source) else _text(codes.SOURCE_UID, source.sop_instance_uid)
 
 
-def _image(source: Instance, name: Code | None = None) -> Dataset:
+def _image(source: Instance, name: Code | None = None) -> Item:
     """An IMAGE item, or a COMPOSITE one: DCMTK refuses an IMAGE item whose class it doesn't know as an image."""
     is_image = "Image Storage" in uid.UID(source.sop_class_uid).name
-    return _item("IMAGE" if is_image else "COMPOSITE", name, ReferencedSOPSequence=[reference(source)])
+    return _item("IMAGE" if is_image else "COMPOSITE", name, ReferencedSOPSequence=[_reference(source)])
 
 
 def predecessors(sr: Dataset) -> list[Instance]:
