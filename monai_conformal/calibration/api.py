@@ -157,7 +157,8 @@ def predict(
         )
     evidence = calibration.task.array_evidence(given)
     decisions = decide(calibration, _array_cases(evidence, attributes, ids, None, model, outlier_scores))
-    return replace(decisions, _frame_index=index_of(probabilities if logits is None else logits))
+    index = index_of(probabilities if logits is None else logits)
+    return decisions if index is None else replace(decisions, _frame_index=index)
 
 
 def _check_alone(*arrays: Any) -> None:

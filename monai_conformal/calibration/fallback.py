@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
+from weakref import finalize
 
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.notes import Field, Note, percent
 from monai_conformal.stats.ranks import cases_needed
-from monai_conformal.tables.groups import ANY, UNKNOWN, Group, group_key, group_name
+from monai_conformal.tables.groups import ANY, MAX_GROUPS, UNKNOWN, Group, group_key, group_name
 from monai_conformal.tasks.records import NPV, PPV, Thresholds
 
 Basis = Literal["group", "cautious", "pooled", "none"]
@@ -33,8 +34,24 @@ class AppliedThresholds:
     notes: tuple[Note, ...]
 
 
+# By a calibration's identity, for as long as it lives. On the calibration itself, a changed copy would inherit them.
+_KNOWN: dict[int, dict[tuple[tuple[str, str], ...], AppliedThresholds]] = {}
+
+
 def thresholds_for(calibration: Calibration, group: Group) -> AppliedThresholds:
     """The most cautious thresholds of the cells that a group belongs to. The least grounded of them gives the basis."""
+    known, key = _KNOWN.get(id(calibration)), tuple(group.items())
+    if known is None:
+        known = _KNOWN[id(calibration)] = {}
+        finalize(calibration, _KNOWN.pop, id(calibration), None)
+    if (applied := known.get(key)) is None:
+        applied = _thresholds_for(calibration, group)
+        if len(known) < MAX_GROUPS:
+            known[key] = applied
+    return applied
+
+
+def _thresholds_for(calibration: Calibration, group: Group) -> AppliedThresholds:
     parts = [of_cell(calibration, cell) for cell in calibration.cells(group)]
     spelled = {name: value for part in parts for name, value in part.group.items() if value != ANY}
     group = {name: value if value == UNKNOWN else spelled.get(name, ANY) for name, value in group.items()}

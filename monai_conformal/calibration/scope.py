@@ -113,7 +113,7 @@ def _columns(
     attributes: Columns, count: int, is_wanted: Callable[[str], bool] = lambda _: True
 ) -> Iterator[tuple[str, _Column]]:
     names = {_FIELD_OF_KEY[attribute_key(name)]: name for name in scope_columns(attributes)}
-    for field in Scope.model_fields:
+    for field in Scope.model_fields if names else ():
         if field in names and is_wanted(field):
             cells, index = distinct(attributes[names[field]], count, names[field])
             yield field, _Column(list(map(as_text, cells)), index)

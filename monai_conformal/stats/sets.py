@@ -12,7 +12,19 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from monai_conformal.stats.kernels import ascending, at_least, exp_below, in_blocks, weighted_means
+from monai_conformal.stats.kernels import (
+    as_arrays,
+    as_tensor,
+    ascending,
+    by_columns,
+    exp_below,
+    first_chosen,
+    highest,
+    in_blocks,
+    kth,
+    running_sums,
+    weighted_means,
+)
 
 # Stands for the log of zero, and can be written to JSON.
 LOG_ZERO = -1e30
@@ -50,10 +62,11 @@ def _true_class_scores(rule: SetRule, logits: Tensor, label: Tensor, u: Tensor) 
         order = _interval_order(logits)
         remaining = _remaining_along(log_probabilities(logits).gather(1, order), u[:, 0])[order == label]
     else:
-        mass = exp_below(logits, logits.amax(dim=1, keepdim=True))
+        mass = exp_below(logits, highest(logits))
         share = logits.to(torch.float64, copy=True).le_(own.double()).scatter_(1, label, 1 - u)
         remaining = weighted_means(share, mass).log_()
-        if (deep := remaining < _LOG_UNDERFLOW).any():
+        deep = (remaining < _LOG_UNDERFLOW).nonzero()[:, 0]
+        if len(deep := deep[share.index_select(0, deep).sum(dim=1) > 0]):  # after the last class, nothing does remain
             remaining[deep] = (log_probabilities(logits[deep]) + share[deep].log()).logsumexp(dim=1)
     penalty = rule.penalty(1 + (logits > own).sum(dim=1)) if rule.raps_lambda else torch.zeros_like(remaining)
     return torch.stack([penalty, remaining.clamp(min=LOG_ZERO)], dim=1)
@@ -82,8 +95,9 @@ def _ranks(values: Tensor) -> Tensor:
 
 def kth_smallest(scores: Tensor, k: int) -> tuple[float, float]:
     """The k-th smallest of `true_class_scores`, counted from 1."""
-    if not scores[:, 0].any():
-        return 0.0, -float((-scores[:, 1]).kthvalue(k).values)
+    _, [penalties] = as_arrays(scores[:, 0])
+    if not penalties.any():
+        return 0.0, kth(scores[:, 1], len(scores) + 1 - k)
     scores = scores[scores[:, 1].argsort(descending=True)]
     penalty, remaining = scores[(scores[:, 0] - scores[:, 1].exp()).argsort(stable=True)[k - 1]].tolist()
     return penalty, remaining
@@ -100,29 +114,28 @@ def prediction_sets(rule: SetRule, logits: Tensor, thresholds: Tensor, u: Tensor
 
 
 def _prediction_sets(rule: SetRule, logits: Tensor, thresholds: Tensor, u: Tensor) -> Tensor:
-    least = thresholds[:, 1:]
     if rule.kind == "lac":
-        within = log_probabilities(logits).clamp(min=LOG_ZERO) >= least - TOLERANCE
+        within = log_probabilities(logits).clamp(min=LOG_ZERO) >= thresholds[:, 1:] - TOLERANCE
         return within | (logits == logits.amax(dim=1, keepdim=True))
     if rule.kind == "ordinal":
         order = _interval_order(logits)
         within = _within(rule, _remaining_along(log_probabilities(logits).gather(1, order), u), thresholds)
         return torch.zeros_like(within).scatter_(1, order, within)
-    ordered, classes = ascending(logits), logits.shape[1]
+    xp, (scores, pairs, gathered) = as_arrays(logits, thresholds, u)
+    scores, least = by_columns(scores), pairs[:, 1:]
+    ordered = ascending(scores)
     if rule.raps_lambda or ((least < _LOG_UNDERFLOW) & (least > LOG_ZERO)).any():
-        remaining = _remaining_along(log_probabilities(ordered.flip(1)), u)
-        left_out = classes - _within(rule, remaining, thresholds).sum(dim=1, keepdim=True)
-    else:
-        mass = exp_below(ordered, ordered[:, -1:])
-        up_to = mass.cumsum(dim=1)
-        needed = (least - TOLERANCE).exp_().mul_(up_to[:, -1:])
-        left_out = torch.searchsorted(up_to, needed).clamp_(max=classes - 1)
-        if u.any():  # the last class to join may then fall short
-            before = up_to.gather(1, (left_out - 1).clamp_(min=0)).mul_(left_out > 0)
-            short = before.addcmul_(mass.gather(1, left_out), 1 - u[:, None]) < needed
-            left_out = left_out.add_(short).clamp_(max=classes - 1)
+        remaining = _remaining_along(log_probabilities((ordered := as_tensor(ordered)).flip(1)), u)
+        size = _within(rule, remaining, thresholds).sum(dim=1, keepdim=True)
+        return logits >= ordered.gather(1, logits.shape[1] - size)
+    mass = exp_below(ordered, ordered[:, -1:])
+    up_to = running_sums(mass)
+    mass *= 1 - gathered[:, None]
+    mass[:, 1:] += up_to[:, :-1]  # what remains once each class has joined
+    joins = mass >= xp.exp(least - TOLERANCE) * up_to[:, -1:]
+    joins[:, -1] = True
     # Equally likely classes share the score of the first of them, so the set ends at a logit, not a position.
-    return at_least(logits, ordered.gather(1, left_out))
+    return as_tensor(scores >= first_chosen(ordered, joins))
 
 
 def per_class_sets(rule: SetRule, logits: Tensor, thresholds: Tensor, u: Tensor) -> Tensor:

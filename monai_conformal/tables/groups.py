@@ -76,7 +76,7 @@ class Grouping(Settings):
     def kind(self) -> str:
         return attribute_key(self.attribute)
 
-    @property
+    @cached_property
     def is_first_study(self) -> bool:
         return self.kind == attribute_key(FIRST_STUDY)
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from monai_conformal.errors import InputError, listed
 from monai_conformal.notes import Note
+from monai_conformal.stats.kernels import kth
 from monai_conformal.stats.ranks import complement, tail_rank
 from monai_conformal.stats.selection import fewest_selected, on_average_threshold
 from monai_conformal.stats.sets import LOG_ZERO
@@ -150,6 +151,8 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
         """The order of scores that come without names. A single column scores the second of two classes."""
         if len(self.columns) > 1:
             raise InputError("The policy and the calibration's scores order the classes differently. Give `classes`.")
+        if not self.columns:
+            return self.classes
         return tuple(sorted(self.classes, key=lambda name: comparable(name) in map(comparable, self.columns)))
 
     # Thresholds.
@@ -422,7 +425,7 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
 
         def jth_smallest(values: Tensor, rate: float | None) -> float | None:
             j = tail_rank(len(values), rate, self.policy.confidence) if rate else 0
-            return float(values.kthvalue(j).values) if j else None
+            return kth(values, j) if j else None
 
         fitted = {}
         for (name, finding), f, answer in zip(self.findings.items(), scores.T, answers.T, strict=True):
@@ -495,7 +498,10 @@ def confidence_of(is_sure: bool, left_open: int) -> Confidence:
 
 def per_case(rows: Sequence[Any], index: Tensor) -> Tensor:
     """Each case's row of its group's numbers."""
-    return torch.from_numpy(np.array(rows, dtype=np.float64)).to(index.device).index_select(0, index)
+    table = np.array(rows, dtype=np.float64)
+    if index.is_cpu:
+        return torch.from_numpy(table.take(index.numpy(), axis=0))
+    return torch.from_numpy(table).to(index.device).index_select(0, index)
 
 
 def title_of(name: str, title: str | None, code: Code | None) -> str:

@@ -309,7 +309,8 @@ def _labels_by_position(labels: Tensor, names: Sequence[str], classes: Sequence[
     elif labels.shape[1] <= 1 and not multilabel:
         positions = labels.flatten()
         _check_not_names(positions, keys)
-        wrong = ~((positions >= 0) & (positions < len(keys)) & (positions == positions.round()))
+        numbers = positions.numpy()
+        wrong = torch.from_numpy(numbers != numbers.round().clip(0, len(keys) - 1))
         expected = f"a position from 0 to {len(keys) - 1}"
     else:
         raise InputError(f"labels has {labels.shape[1]} columns, but there are {len(keys)} classes.")
@@ -319,7 +320,7 @@ def _labels_by_position(labels: Tensor, names: Sequence[str], classes: Sequence[
         )
     if multilabel:
         return labels.bool()[:, [keys.index(key) for key in wanted]]
-    return torch.tensor([wanted.index(key) for key in keys])[positions.long()]
+    return torch.tensor([wanted.index(key) for key in keys]).index_select(0, positions.long())
 
 
 def _check_not_names(positions: Tensor, keys: Sequence[str]) -> None:

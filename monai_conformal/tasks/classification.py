@@ -158,7 +158,7 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
         """A case with NaN or +inf, also once divided by the temperature, or in which no class is possible."""
         evidence = evidence if self.tuning.temperature == 1 else self._scaled(evidence)
         if isfinite(evidence.sum().item()):
-            return evidence.new_zeros(len(evidence), dtype=torch.bool)
+            return evidence.new_zeros(evidence.shape[0], dtype=torch.bool)
         return ~evidence.amax(dim=1).isfinite()
 
     def tuned(self, evidence: Tensor, truth: Truth, ids: Sequence[str] | None) -> Self:
@@ -193,18 +193,18 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
         def set_threshold(rows: Tensor) -> SetThreshold | None:
             if set_scores is None or not (j := tail_rank(len(rows), self.policy.alpha, self.policy.confidence)):
                 return None
-            penalty, log_remaining = kth_smallest(set_scores[rows], len(rows) + 1 - j)
+            penalty, log_remaining = kth_smallest(set_scores.index_select(0, rows), len(rows) + 1 - j)
             return SetThreshold(penalty=penalty, log_remaining=log_remaining)
 
         def fit(rows: Tensor) -> ClassThresholds:
             labelled = rows if is_whole else rows[truth.is_labelled[rows]]
-            label, classes = truth.label[labelled], self.classes if self.policy.per_class else ()
+            label, classes = truth.label.index_select(0, labelled), self.classes if self.policy.per_class else ()
             each = {name: set_threshold(labelled[label == position]) for position, name in enumerate(classes)}
             return ClassThresholds(
                 group={},
                 cases=len(labelled if self.set_promise else rows),
                 set=set_threshold(labelled),
-                findings=self._fit_findings(scores[rows], answers[rows]),
+                findings=self._fit_findings(scores[rows], answers[rows]) if self.findings else {},
                 unseen=self._unseen(label),
                 per_class={name: threshold for name, threshold in each.items() if threshold},
             )
@@ -231,8 +231,8 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
         self, evidence: Tensor, ids: Sequence[str] | None, thresholds: Sequence[ClassThresholds | None], index: Tensor
     ) -> Results:
         logits = copied(self._scaled(evidence))  # the results read them later
-        if (unscored := self.unscored(evidence)).any():
-            logits[unscored] = 0
+        if not isfinite(logits.sum().item()):
+            logits[self.unscored(evidence)] = 0
         sets = self._sets(logits, self.boundary(logits, ids), thresholds, index) if self.set_promise else None
         if sets is not None and not self.findings:
             return Results(sets, (none := sets.narrow(1, 0, 0)), none, logits)
@@ -436,7 +436,7 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
     def boundary(self, evidence: Tensor, ids: Sequence[str] | None) -> Tensor:
         """Per case, the share of a class's own mass that counts toward its score."""
         if self.policy.boundary != "random":
-            return evidence.new_full((len(evidence),), self.policy.boundary == "exclude", dtype=torch.float64)
+            return evidence.new_full(evidence.shape[:1], self.policy.boundary == "exclude", dtype=torch.float64)
         if ids is None:
             raise InputError("boundary random draws from each case's id. Give ids, or use boundary include.")
         return stable_uniform(ids, "boundary").to(evidence.device)

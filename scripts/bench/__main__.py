@@ -19,6 +19,7 @@ BENCHMARKS = [
     "receiving",
     "node",
     "startup",
+    "tables",
     "large_tables",
     "many_files",
 ]

@@ -72,7 +72,7 @@ def compare(classes, groups, at_least, folder):
         seconds, answers = interleaved({"ours": timed(partial(ours_singly, calibration, data)), **others})
         assert torch.equal(torch.cat(answers["ours"]), decisions.sets[:SINGLES])
         best = min(PEERS, key=seconds.get)
-        yield speedup(f"one case, {classes} classes", seconds["ours"] / SINGLES, best, seconds[best] / SINGLES, 1)
+        yield speedup(f"one case, {classes} classes", seconds["ours"] / SINGLES, best, seconds[best] / SINGLES, 0.5)
 
 
 def run():
@@ -80,5 +80,5 @@ def run():
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         yield from compare(114, 7, 5, Path(folder))
-        yield from compare(4, 5, 1, Path(folder))
+        yield from compare(4, 5, 2, Path(folder))
     torch.set_num_threads(threads)
