@@ -8,8 +8,9 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,11 +22,12 @@ from monai_conformal.node.config import NodeConfig
 from monai_conformal.node.monitoring.history import enter_visit
 from monai_conformal.node.receive.intake import usable_uid
 from monai_conformal.node.receive.senders import is_slice
+from monai_conformal.node.review import REVIEW_FILE
 from monai_conformal.node.send.outbox import outgoing
 from monai_conformal.node.store.actions import log_action
 from monai_conformal.node.store.completeness import NEXT_REVISION
 from monai_conformal.node.store.database import DamagedLedgerError, image_files, last_study, rebuilding, report_folders
-from monai_conformal.node.store.ledger import KeptReport, Revision, insert_report
+from monai_conformal.node.store.ledger import KeptDraft, KeptReport, ReviewRecord, Revision, insert_report
 from monai_conformal.node.store.patients import read_again, read_patients
 from monai_conformal.node.store.presence import live_processes
 from monai_conformal.node.store.schema import arrivals, calibrations, holds, reports, runs, storage, studies, worklist
@@ -65,6 +67,17 @@ class _Report(NamedTuple):
     record: "ReportRecord"
     files: dict[str, Path]
     cited: set[str]
+    review: ReviewRecord | None
+
+
+class _Lacking(NamedTuple):
+    """A report to enter. It is read again then, since all of a storage's would not fit in memory."""
+
+    time: float  # none earlier than that of the study's report before it
+    study: int
+    revision: int
+    model: str
+    folder: Path
 
 
 def recover(config: NodeConfig, scorers: Mapping[str, "NodeScorer"], user: str) -> Recovered:
@@ -115,8 +128,14 @@ class _Recovery:
 
     def enter(self, connection: Connection) -> None:
         new = self._new_images(connection)
-        for number, folder in sorted(report_folders(self.spool).items()):
-            self._enter_reports(connection, number, folder, new)
+        folders = sorted(report_folders(self.spool).items())
+        lacking = sorted(one for number, folder in folders for one in self._lacking(connection, number, folder))
+        newest = {one.study: one for one in lacking}
+        for one in lacking:  # by time, since the lists take a higher number for a later report
+            if report := _read_report(one.folder):
+                self._enter_report(connection, Revision(one.study, one.revision), one.model, report)
+                if newest[one.study] == one:
+                    self._enter_rest(connection, one.study, report, new)
         if connection.engine.name != "sqlite":  # those studies kept the numbers of their folders
             highest = select(func.max(studies.c.id)).scalar_subquery()
             connection.execute(select(func.setval(func.pg_get_serial_sequence(studies.name, "id"), highest)))
@@ -153,7 +172,8 @@ class _Recovery:
                 by_study[study_uid].append(image)
         return by_study
 
-    def _enter_reports(self, connection: Connection, number: int, folder: Path, new: dict[str, list[_Image]]) -> None:
+    def _lacking(self, connection: Connection, number: int, folder: Path) -> list[_Lacking]:
+        """Enters the study too, if the ledger lacks it."""
         uid = connection.scalar(select(studies.c.uid).filter_by(id=number))
         known = connection.execute(select(*reports.c["model", "revision", "files"]).filter_by(study=number)).all()
         entered = {(self.spool.root / row.files["sr"]).parent for row in known}
@@ -163,7 +183,7 @@ class _Recovery:
             uid = found[-1].record["study_uid"] if found else None
             if uid is None or connection.scalar(select(studies.c.id).filter_by(uid=uid)):
                 self.set_aside([folder])  # or the next study of this number would share it
-                return
+                return []
             _add_study(connection, uid, id=number)
         # A try that was cut off has the same place in its chain as the report that followed it.
         own = (report for report in found if report.record["study_uid"] == uid)
@@ -173,14 +193,19 @@ class _Recovery:
             for (model, _), report in chains.items()
             if all(row.revision < report.revision for row in known if row.model == model)
         ]
-        for model, report in later:
-            self._enter_report(connection, Revision(number, report.revision), model, report)
-        if later:
-            newest = max((report for _, report in later), key=lambda report: report.revision)
-            change = studies.update().filter_by(id=number).where(studies.c.revision <= newest.revision)
-            connection.execute(change.values(revision=newest.revision, state="done"))
-            self._enter_images(connection, number, new.pop(uid, []), newest)
-            self._enter_deleted(connection, number, uid, newest)
+        later.sort(key=lambda pair: pair[1].revision)
+        times = accumulate((report.time for _, report in later), max)
+        return [
+            _Lacking(when, number, report.revision, model, report.files["json"].parent)
+            for when, (model, report) in zip(times, later, strict=True)
+        ]
+
+    def _enter_rest(self, connection: Connection, number: int, newest: _Report, new: dict[str, list[_Image]]) -> None:
+        uid = newest.record["study_uid"]
+        change = studies.update().filter_by(id=number).where(studies.c.revision <= newest.revision)
+        connection.execute(change.values(revision=newest.revision, state="done"))
+        self._enter_images(connection, number, new.pop(uid, []), newest)
+        self._enter_deleted(connection, number, uid, newest)
 
     def _model(self, record: "ReportRecord") -> str:
         """The model's name in the node file, which its report does not hold."""
@@ -195,7 +220,8 @@ class _Recovery:
         if all(map(Path.exists, written.values())):
             written, sends = outgoing(self.config.named_destinations(), written)
         files = {kind: self.spool.relative(path) for kind, path in written.items()}
-        kept = KeptReport(record["model"]["fingerprint"], record["calibration"], "recovered", record, files)
+        draft = _kept_draft(report)
+        kept = KeptReport(record["model"]["fingerprint"], record["calibration"], "recovered", record, files, draft)
         number = insert_report(connection, revision, model, kept, sends)
         enter_visit(connection, model, revision.study, peek_header(report.files["sr"]))
         run = {"study": revision.study, "revision": revision.number, "model": model}
@@ -252,9 +278,25 @@ def _read_report(folder: Path) -> _Report | None:
         record = json.loads(file.read_bytes())
         files = {key: file.with_name(file.stem + file_ending(key)) for key in ("json", *record["instances"])}
         cited = {one.sop_instance_uid for one in cited_instances(read_header(files["sr"]))}
-        return _Report(file.stat().st_mtime, int(folder.name.split("-")[0]), record, files, cited)
+        review = None
+        with suppress(FileNotFoundError, ValueError):  # earlier releases wrote none
+            review = json.loads((folder / REVIEW_FILE).read_bytes())
+        return _Report(file.stat().st_mtime, int(folder.name.split("-")[0]), record, files, cited, review)
     except (ValueError, KeyError, InputError):
         return None
+
+
+def _kept_draft(report: _Report) -> KeptDraft | None:
+    """The review that made the report, or else its released draft, which a reviewer must be able to take back."""
+    if report.review:
+        return {"review": report.review}
+    if not ((shown := report.record.get("draft")) and shown["released"]):
+        return None
+    return {
+        "gate": shown["gate"],
+        "draft": {"text": shown["text"]},
+        "release": {"id": report.record["study_uid"], "released": True, "p_value": None, "notes": shown["notes"]},
+    }
 
 
 def _add_study(connection: Connection, uid: str, **number: int) -> int:

@@ -1,5 +1,6 @@
 """A person signs a text or rejects a draft. The report that results replaces the current one, or nothing changes."""
 
+import json
 import re
 import shutil
 from collections.abc import Collection, Mapping
@@ -11,6 +12,7 @@ from sqlalchemy import Connection, literal, select
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.dicom.header import read_header
 from monai_conformal.errors import InputError, listed
+from monai_conformal.files import PRIVATE_FILE
 from monai_conformal.gate.drafts import MAX_CHARACTERS
 from monai_conformal.gate.features import Meanings, is_stated
 from monai_conformal.gate.labelers.base import NO_FINDING
@@ -50,6 +52,8 @@ from monai_conformal.reports.values import text_lines
 from monai_conformal.tables.names import comparable
 from monai_conformal.tables.table import header_key
 from monai_conformal.tasks.records import State
+
+REVIEW_FILE = "review"  # beside the report that it made, for `recover`: no report holds the reader's urgency
 
 
 def stated_rule_outs(calibration: Calibration, states: Mapping[str, str], text: str, meanings: Meanings) -> list[str]:
@@ -157,7 +161,10 @@ class Reviewer:
         folder = self.spool.new_report_folder(study, seen + 1)
         try:
             written, sends = outgoing(self.destinations, write_report(report, folder))
-            kept = replace(kept, files=self.spool.keep_report(folder, written))
+            (record := folder / REVIEW_FILE).touch(PRIVATE_FILE)
+            record.write_text(json.dumps(done))
+            files = self.spool.keep_report(folder, written | {REVIEW_FILE: record})
+            kept = replace(kept, files={kind: files[kind] for kind in written})
             with self.ledger.engine.begin() as connection:
                 _advance(connection, review.revision)
                 number = insert_report(connection, Revision(study, seen + 1), review.model, kept, sends)
