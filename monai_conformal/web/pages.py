@@ -37,6 +37,13 @@ def moment(seconds: float | None, form: str = "%Y-%m-%d %H:%M") -> str:
     return "–" if seconds is None else datetime.fromtimestamp(seconds).strftime(form)
 
 
+def patient_name(name: str) -> str:
+    """Family name first, as worklists have it, in each of its scripts: Doe^Jane^Q becomes Doe, Jane Q."""
+    scripts = (script.partition("^") for script in name.split("="))
+    written = (f"{family}, {' '.join(rest.replace('^', ' ').split())}".strip(", ") for family, _, rest in scripts)
+    return " = ".join(filter(None, written))
+
+
 class Wording:
     """For one page. A name has the title that the newest of the model's calibrations to know it gave it."""
 
@@ -108,7 +115,7 @@ _templates = Environment(
 )
 _templates.filters |= {"moment": moment, "readable_name": readable_name, "percent": "{:.1%}".format}
 _templates.filters["measurement"] = measurement_line
-_templates.filters |= {"draft_text": draft_text, "plain_text": plain_text}
+_templates.filters |= {"draft_text": draft_text, "plain_text": plain_text, "patient_name": patient_name}
 _templates.tests["bounded"] = is_bounded
 _templates.filters["amount"] = lambda count: f"{round(count, 1):.10g}"
 _templates.filters["day"] = lambda text: re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text)

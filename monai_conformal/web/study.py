@@ -18,6 +18,7 @@ from monai_conformal.node.monitoring.labels import LabelledStudy, cases_of, true
 from monai_conformal.node.status import history
 from monai_conformal.node.store.actions import recent_actions
 from monai_conformal.node.store.dashboard import NumberedReport, StudySummary
+from monai_conformal.node.store.patients import Patient, patients_of
 from monai_conformal.reports.revisions import stored_result
 from monai_conformal.reports.text import ReportText
 from monai_conformal.web.pages import page
@@ -111,6 +112,7 @@ def show_study(
     site = visit.site
     study = _study(site, number)  # first: whatever changes after this makes the page's forms stale
     shown = [StoredReport(site, row) for row in site.queries.current_reports(number)]
+    shown.sort(key=lambda one: not one.row.record.get("verification"))  # another model's answer must not come first
     past = history(site.ledger.engine, number)
     return page(
         visit,
@@ -119,6 +121,8 @@ def show_study(
         study=study,
         patient=_patient(site, number),
         shown=shown,
+        replaced=[one for one in site.queries.signatures([number]) if not one.is_current],
+        flagged_earlier=[one.model for one in site.queries.listed_reports([number], ()) if one.is_flagged_earlier],
         viewing=viewing(site, study, [one.row for one in shown]),
         runs=[run for run in past["runs"] if run["revision"] == study.revision],
         history=past,
@@ -151,4 +155,7 @@ def _study(site: Site, number: int) -> StudySummary:
 def _patient(site: Site, number: int) -> dict[str, str]:
     file = site.queries.file_with_patient(number)
     header = peek_header(site.spool.root / file) if file else None
-    return {keyword: text_of(header, keyword) if header else "" for keyword in _PATIENT}
+    told = {keyword: text_of(header, keyword) if header else "" for keyword in _PATIENT}
+    told["age"] = Patient.of(header).age if header else ""
+    newest = patients_of(site.ledger.engine, [number]).get(number, Patient())
+    return told | {"newest_id": newest.id, "newest_name": newest.name, "earlier_id": newest.earlier_id}

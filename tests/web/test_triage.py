@@ -15,7 +15,7 @@ from tests.web.test_lists import listed
 
 JANE = {"PatientName": "Müller^Jane", "PatientID": "MRN-4471", "PatientAge": "063Y", "PatientSex": "F"}
 JANE |= {"StudyDate": "20260304", "StudyDescription": "Chest <PA>", "SpecificCharacterSet": "ISO_IR 192"}
-SHOWN = re.compile(r"Jane Müller.*MRN-4471.*63 y, F.*Chest <PA>.*2026-03-04", re.S)
+SHOWN = re.compile(r"Müller, Jane.*MRN-4471.*63 y, F.*Chest <PA>.*2026-03-04", re.S)
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -52,13 +52,13 @@ def test_every_list_shows_the_patient_and_a_search_survives_back(browser, any_ri
             page.goto(any_rig.address + address)
             expect(page.locator("table.studies").first).to_contain_text(SHOWN)
             assert page.evaluate("[...document.querySelectorAll('section')].every(s => s.scrollWidth <= s.clientWidth)")
-        expect(page.locator("tr", has_text="Rick Roe").get_by_role("img", name="Ruled out:").first).to_have_text("○")
+        expect(page.locator("tr", has_text="Roe, Rick").get_by_role("img", name="Ruled out:").first).to_have_text("○")
         for sought in ("rn-447", "jane MÜLL"):
             page.get_by_role("searchbox").fill(sought)
             with page.expect_navigation():
                 page.keyboard.press("Enter")
-            expect(page.locator("a.patient b")).to_have_text(["Jane Müller"] * 3)
-        page.get_by_role("link", name="Jane Müller Study 2").click()
+            expect(page.locator("a.patient b")).to_have_text(["Müller, Jane"] * 3)
+        page.get_by_role("link", name="Müller, Jane Study 2").click()
         page.wait_for_url("**/studies/2")
         told.append(page.title())
         for sought in ("jane MÜLL", "rn-447"):

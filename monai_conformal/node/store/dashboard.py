@@ -95,6 +95,11 @@ class ListedReport(NamedTuple):
     in_alarm: bool
     record: "ReportRecord"
 
+    @property
+    def is_flagged_earlier(self) -> bool:
+        """Whether the flag is that of a report which the model replaced before anybody had read it."""
+        return self.triage in ("ruled_in", "read") and "ruled_in" not in self.record["findings"].values()
+
 
 class Listing(NamedTuple):
     rows: list[ListedReport]

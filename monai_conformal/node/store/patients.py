@@ -5,7 +5,7 @@ import secrets
 import time
 import unicodedata
 from collections.abc import Collection
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Self
 
 from pydicom import Dataset
@@ -50,6 +50,7 @@ class Patient:
     sex: str = ""
     study_date: str = ""  # YYYY-MM-DD
     description: str = ""
+    earlier_id: str = ""  # another id, under which an earlier object of the study came
 
     @classmethod
     def of(cls, header: Dataset) -> Self:
@@ -69,7 +70,8 @@ class Patient:
     def after(self, earlier: "Patient") -> "Patient":
         """A later object may leave out what an earlier one told. But two people's details are never mixed."""
         if self.name not in ("", earlier.name) or self.id not in ("", earlier.id):
-            return self
+            is_other = self.id not in ("", earlier.id)
+            return replace(self, earlier_id=earlier.id if is_other and earlier.id else earlier.earlier_id)
         return Patient(*(new or old for new, old in zip(astuple(self), astuple(earlier), strict=True)))
 
 

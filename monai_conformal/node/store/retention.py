@@ -83,6 +83,10 @@ def _delete_images(connection: Connection, spool: Spool, study: int, expired: Co
     enter_patient(connection, study, None)
     own_arrivals, own_reports = arrivals.c.study == study, reports.c.study == study
     connection.execute(arrivals.update().where(own_arrivals, arrivals.c.state == "kept").values(state="deleted"))
+    for number, kept in connection.execute(select(*reports.c["id", "draft"]).where(own_reports)).all():
+        if kept and kept.get("draft", {}).get("patient_id"):
+            kept["draft"]["patient_id"] = ""
+            connection.execute(reports.update().filter_by(id=number).values(draft=kept))
     written = connection.scalars(select(reports.c.files).where(own_reports)).all()
     shown = [(key, file) for files in written for key, file in files.items() if format_name(key) in _WITH_PIXELS]
     pictures = deliveries.c.report.in_(select(reports.c.id).where(own_reports)) & deliveries.c.kind.in_([*dict(shown)])

@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from sqlalchemy import Connection, Engine, select
+from sqlalchemy import Connection, Engine, exists, select
 
 from monai_conformal.node.store.actions import log_action
 from monai_conformal.node.store.calibrations import (
@@ -34,16 +34,19 @@ def list_report(
     connection: Connection, number: int, study: int, model: str, record: "ReportRecord", review: "ReviewRecord | None"
 ) -> None:
     """Call it in the transaction that adds the report, with the study locked."""
-    replaced = worklist.delete().filter_by(study=study, model=model).returning(*worklist.c["signed", "urgency"])
-    reading = _Reading(*connection.execute(replaced).first() or ())
+    replaced = connection.execute(worklist.delete().filter_by(study=study, model=model).returning(worklist)).first()
+    reading = _Reading(replaced.signed, replaced.urgency) if replaced else _Reading()
+    was_flagged = bool(replaced and replaced.triage == "ruled_in")
     if record.get("verification"):
-        reading = _Reading(number, review.get("urgency") if review else None)
-    elif review or any(note["code"] == "rejected" for note in record.get("draft_notes", ())):  # `recover` has no review
-        reading = _Reading()
+        reading, was_flagged = _Reading(number, review.get("urgency") if review else None), False
+    elif review or any(note["code"] == "rejected" for note in record.get("draft_notes", ())):  # `recover` may lack it
+        was_flagged = False
+        if replaced and replaced.signed == replaced.report:  # to reject a later draft takes back no signed text
+            reading = _Reading()
     outline = read_outline(connection, record.get("calibration", ""))
     row = {"study": study, "model": model, "report": number, "time": time.time(), **reading._asdict()}
-    place = {"triage": _triage(record, outline, reading), "awaits": "" if review else _awaits(record, outline)}
-    connection.execute(worklist.insert(), row | place)
+    triage, awaits = _triage(record, outline, reading, was_flagged), "" if review else _awaits(record, outline)
+    connection.execute(worklist.insert(), row | {"triage": triage, "awaits": awaits})
     if "ruled_out" in record.get("findings", {}).values():  # the study may have been labelled before this report
         check_labels(connection, study, model)
 
@@ -57,7 +60,8 @@ def check_labels(connection: Connection, study: int, model: str) -> None:
     listed = (worklist.c.study == study) & (worklist.c.model == model)
     weights = (monitors.c.model == model) & (monitors.c.fingerprint == reports.c.fingerprint)
     used = (calibrations.c.monitor == monitors.c.id) & (calibrations.c.id == reports.c.calibration)
-    current = select(*reports.c["id", "record", "calibration"], calibrations.c.monitor, *worklist.c[_Reading._fields])
+    current = select(*reports.c["id", "record", "calibration"], calibrations.c.monitor)
+    current = current.add_columns(worklist.c.triage, *worklist.c[_Reading._fields])
     current = current.select_from(worklist).join(reports).join(monitors, weights).join(calibrations, used).where(listed)
     if not (report := connection.execute(current).first()):
         return
@@ -67,7 +71,8 @@ def check_labels(connection: Connection, study: int, model: str) -> None:
         if monitor == report.monitor
     )
     reading = _Reading(report.signed, report.urgency, report.read_by)
-    usual = _triage(report.record, read_outline(connection, report.calibration), reading)
+    was_flagged = report.triage == "ruled_in" or bool(report.read_by)
+    usual = _triage(report.record, read_outline(connection, report.calibration), reading, was_flagged)
     triage = "missed" if is_missed and usual not in ("ruled_in", "critical") else usual
     connection.execute(worklist.update().where(listed, worklist.c.report == report.id).values(triage=triage))
 
@@ -90,26 +95,32 @@ def mark_unread(engine: Engine, user: str, report: int) -> None:
 
 def mark_old_read(engine: Engine, user: str, days: int) -> None:
     """For a backlog, such as that of a ledger from before flags could be marked."""
-    old = worklist.update().filter_by(triage="ruled_in").where(worklist.c.time < time.time() - days * DAY)
+    old = (worklist.c.triage == "ruled_in") & (worklist.c.time < time.time() - days * DAY)
+    is_judged = worklist.c.signed.is_not(None) | exists().where(cases.c.study == worklist.c.study, HAS_TRUTH)
     with engine.begin() as connection:
-        if count := connection.execute(old.values(triage="read", read_by=user)).rowcount:
+        judged = connection.execute(select(*worklist.c["study", "model"]).where(old, is_judged)).all()
+        if count := connection.execute(worklist.update().where(old).values(triage="read", read_by=user)).rowcount:
             log_action(connection, user, "marked old flags as read", flags=count, days=days)
+        for listed in judged:  # a signed text or a label may give it a higher place
+            check_labels(connection, *listed)
 
 
-def _triage(record: "ReportRecord", outline: Outline, reading: _Reading) -> str:
+def _triage(record: "ReportRecord", outline: Outline, reading: _Reading, was_flagged: bool) -> str:
     """A signed text goes by its reader's word, never by the model's. Nothing else shows that a text is normal.
 
     When the model replaces a signed report, a new flag is unread, and nothing else lowers the study's place.
+    Only a person ends an unread flag: it `was_flagged` still, whatever the model has said since.
     """
     states = set(outline.calibrated(record.get("findings", {})).values())
     is_signed = bool(record.get("verification"))
-    if "ruled_in" in states and not (is_signed or reading.read_by):
+    is_flagged = was_flagged or "ruled_in" in states
+    if is_flagged and not (is_signed or reading.read_by):
         return "ruled_in"
     if reading.signed and reading.urgency != "none":
         return "critical" if reading.urgency == "critical" else "verified"
     if is_signed:
         return "normal"
-    if "ruled_in" in states:
+    if is_flagged:
         return "read"
     if record.get("confidence") == "non_diagnostic":
         return "no_result"
