@@ -137,7 +137,7 @@ def _quoted(heading: str, text: str, footing: str) -> Block:
     written = [line for line in text_lines(text) if line.strip()]
     written = written if len(written) <= _MOST_DRAFT_LINES else [" ".join(written)]
     lines = _stacked([_text(line, 22, width, fill=fill) for line in written], fill=fill)
-    parts = [_text(heading, 18, width, _AMBER, fill), lines, _text(footing, 16, width, _GREY, fill)]
+    parts: list[Block] = [_text(heading, 18, width, _AMBER, fill), lines, _text(footing, 16, width, _GREY, fill)]
     return _stacked(parts, 10, padding, fill)
 
 
@@ -325,7 +325,7 @@ def _section(heading: str, parts: Sequence[Block]) -> Block:
 def _listed(lines: Sequence[str], size: int, width: int, ink: str = _WHITE, fill: str = _PAGE) -> list[Block]:
     if len(lines) > _MOST_LINES:
         return [_text("; ".join(lines), 20, width, ink, fill)]
-    parts = [_text(line, size, width, ink, fill) for line in lines]
+    parts: list[Block] = [_text(line, size, width, ink, fill) for line in lines]
     if len(parts) == 1 or all(part.height == line_height(size) for part in parts):
         return parts
     # Once an entry runs over a line, only a gap shows where the next begins.
