@@ -6,6 +6,8 @@ from hypothesis import settings
 
 # Test processes run side by side; with a thread per core each they would only slow each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tests compare logits to the last digit, and must leave the user's cache of graphs alone.
+os.environ.setdefault("MONAI_CONFORMAL_RUNTIME", "torch")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from monai.bundle import ConfigParser
-from monai.inferers import SimpleInferer, SlidingWindowInferer
+from monai.inferers import SimpleInferer, SliceInferer, SlidingWindowInferer, SlidingWindowInfererAdapt
 from monai.transforms import ResizeWithPadOrCrop
 from monai.utils import convert_to_tensor
 
@@ -46,6 +46,7 @@ from monai_conformal.models.fingerprint import (
 from monai_conformal.models.outputs import LogitReader, MapReader, ValueReader, extreme_outputs
 from monai_conformal.models.preprocessing import PICTURE_REMEDY, Preparation, as_input_error, innermost, prepared
 from monai_conformal.models.randomness import check_repeatable
+from monai_conformal.models.runtime import Runtime, Source, is_wanted
 from monai_conformal.models.scoring import NO_OUTLIER_TEST, BatchOutput, Files, UnfitError, score_cases
 from monai_conformal.models.weights import Weights
 from monai_conformal.reports.report import ModelInfo
@@ -59,6 +60,10 @@ from monai_conformal.transforms.score_maps import score_maps
 from monai_conformal.transforms.tracking import Data
 
 _TRIAL_SIDE = 64
+# These only call the network. Another may reach into it.
+_PLAIN_INFERERS = (SimpleInferer, SlidingWindowInferer, SlidingWindowInfererAdapt, SliceInferer)
+
+_Network = Callable[[torch.Tensor], Any]
 
 
 class Model:
@@ -138,6 +143,11 @@ class Model:
         self._is_channels_last = bool(self._half) and all(one.ndim <= 4 for one in self.network.state_dict().values())
         if self._is_channels_last:
             self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.runtime: Runtime | None = None
+        # Near 0 and 1, a sigmoid's last digit is worth more than the tolerance in the logit that is read from it.
+        if is_wanted() and self.device.type == "cpu" and not self._half and settings.outputs != "sigmoid":
+            source = Source(root.absolute(), policy, tuple(classes))
+            self.runtime = Runtime(self.network, self.name, self.fingerprint, source, settings.outputs == "softmax")
 
     def _build(self, config: ConfigParser) -> None:
         if config.get("evaluator::prepare_batch") and "PrepareBatchDefault" not in str(config["evaluator"]):
@@ -321,7 +331,10 @@ class Model:
         with self._lock, ExitStack() as stack:
             passes = stack.enter_context(recorded_features(network)) if features or self.outliers else []
             stack.enter_context(self._running(batch))
-            views = [self._infer(view, network, self.inferer) for view in (batch.unbind(1) if is_mean else [batch])]
+            runner: _Network = network
+            if self.runtime and network is self.network and type(self.inferer) in _PLAIN_INFERERS and not features:
+                runner = partial(self.runtime, features=passes if self.outliers else None)
+            views = [self._infer(view, runner, self.inferer) for view in (batch.unbind(1) if is_mean else [batch])]
             each = list(map(self._read_logits, views))
             raw, logits = (torch.stack(rows).mean(dim=0) if is_mean else rows[0] for rows in (views, each))
             if len(logits) != len(batch):
@@ -366,11 +379,11 @@ class Model:
                 return partial(infer, inferer=inferer), middle, infer(middle, inferer)
         return infer, case[None], infer(case[None])
 
-    def _infer(self, batch: torch.Tensor, network: torch.nn.Module, inferer: Any) -> Any:
+    def _infer(self, batch: torch.Tensor, network: _Network, inferer: Any) -> Any:
         outputs = self._forward(batch, network, inferer)
         return self.postprocessing.chosen(outputs) if self.has_masks else outputs
 
-    def _forward(self, batch: torch.Tensor, network: torch.nn.Module, inferer: Any) -> Any:
+    def _forward(self, batch: torch.Tensor, network: _Network, inferer: Any) -> Any:
         with full_float32(), torch.autocast(batch.device.type, self._half, enabled=bool(self._half)):
             try:
                 return inferer(batch, network)

@@ -14,6 +14,7 @@ BENCHMARKS = [
     "series",
     "reports",
     "workflow",
+    "runtime",
     "accelerator",
     "volumes",
     "receiving",

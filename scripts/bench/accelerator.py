@@ -41,10 +41,11 @@ def ours(images, bundle, policy):
     return time.perf_counter() - starts[0], pd.read_csv(out).filter(like="logit_").to_numpy()
 
 
-def stock(files, network, workers, batch_size):
-    cases = Dataset([{"image": str(file)} for file in files], stock_preprocessing())
-    loader = DataLoader(cases, batch_size=batch_size, num_workers=workers, pin_memory=HAS_GPU)
-    evaluator, outputs = SupervisedEvaluator(DEVICE, loader, network, amp=HAS_GPU, decollate=False), []
+def stock(files, network, workers, batch_size, device=DEVICE, preprocessing=None):
+    cases = Dataset([{"image": str(file)} for file in files], preprocessing or stock_preprocessing())
+    on_gpu = device == "cuda"
+    loader = DataLoader(cases, batch_size=batch_size, num_workers=workers, pin_memory=on_gpu)
+    evaluator, outputs = SupervisedEvaluator(device, loader, network, amp=on_gpu, decollate=False), []
     evaluator.add_event_handler(Events.ITERATION_COMPLETED, lambda: outputs.append(evaluator.state.output["pred"]))
     evaluator.run()
     return torch.cat(outputs).float().cpu().numpy()

@@ -54,6 +54,8 @@ class Scorer:
         self.model = model
         self.segmentation = policy if isinstance(policy, SegmentationPolicy) else None
         self.dropout = sampler = _sampler(model, policy, dropout)
+        if sampler:
+            model.runtime = None  # a graph has no dropout
         self.workers = default_workers(model.device) if parallelism.workers is None else parallelism.workers
         self.batch_size = 1 if sampler else parallelism.batch_size or _default_batch_size(model)
         prefix = "logit_" if model.has_logits else ""
