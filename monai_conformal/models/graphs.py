@@ -41,7 +41,7 @@ class Signature(NamedTuple):
 def graph_key(network: torch.nn.Module, fingerprint: str, signature: Signature) -> str:
     """A fingerprint leaves out the order of the weights, and the libraries, any of which may define a layer."""
     weights = [weight_digest(name, tensor) for name, tensor in network.state_dict().items()]
-    libraries = sorted({f"{one.get('Name')} {one.get('Version')}" for one in (d.metadata for d in distributions())})
+    libraries = sorted({f"{one.name} {one.version}" for one in distributions()})
     return hashlib.sha256(json.dumps([_TREATMENT, fingerprint, signature, weights, libraries]).encode()).hexdigest()
 
 

@@ -34,6 +34,7 @@ def main():
         parser.error(f"there is no benchmark {', '.join(unknown)}")
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
     print("| work | ours | beside | ratio | target |\n|---|---|---|---|---|", flush=True)
+    os.environ["MONAI_CONFORMAL_RUNTIME"] = "torch"  # a change in mid-run would blur all rows but those of `runtime`
     for name in names:  # each in a process of its own, so that none inherits another's memory or threads
         subprocess.run([sys.executable, "-c", f"from scripts.bench.harness import show; show({name!r})"], check=True)
 

@@ -53,7 +53,7 @@ def stock(files, network, workers, batch_size, device=DEVICE, preprocessing=None
 
 def network_rate(model):
     batch = torch.rand(256 if HAS_GPU else 16, 1, SIZE, SIZE, device=DEVICE)
-    return len(batch) / interleaved({"": timed(partial(model.batch_scores, batch))}, 2 * ROUNDS)[0][""]
+    return len(batch) / interleaved({"": timed(partial(model.run, batch))}, 2 * ROUNDS)[0][""]
 
 
 def agree(*logits):

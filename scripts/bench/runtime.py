@@ -5,11 +5,13 @@ import time
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from monai.transforms import Compose, RepeatChanneld
 
+from monai_conformal.models import runtime
 from monai_conformal.models.model import Model
 from monai_conformal.pipeline.infer.scorer import Dropout, Parallelism, Scorer
 from scripts.bench.accelerator import stock
@@ -30,12 +32,14 @@ def in_processor_time(work):
     return contender
 
 
-def compared(model, ours, theirs):
+def compared(model, case, ours, theirs):
     """The median seconds of each. Ours must give what it gave on torch."""
     on_torch = ours()
-    while model.runtime.passes < 3:
-        assert not model.runtime.has_failed
-        ours()
+    with patch.multiple(runtime, SECONDS_BEFORE_LOADING=0, SECONDS_BEFORE_EXPORTING=0):
+        while model.runtime.passes < 3:
+            assert not model.runtime.has_failed
+            model.run(case)
+            time.sleep(2)  # for the export
     seconds, answers = interleaved({"ours": in_processor_time(ours), "stock": in_processor_time(theirs)}, ROUNDS)
     assert not model.runtime.has_failed
     assert np.allclose(answers["ours"], on_torch, rtol=1e-5, atol=1e-4)
@@ -47,6 +51,7 @@ def on_images(name, model, files, channels):
     preprocessing = Compose([stock_preprocessing(), RepeatChanneld("image", channels)])
     ours, theirs = compared(
         model,
+        model.prepare(files[:1])[None],
         lambda: [row.values for row in scorer([[file] for file in files])],
         partial(stock, files, model.network, 0, 1, "cpu", preprocessing),
     )
@@ -57,7 +62,10 @@ def on_a_volume(root):
     write_bundle(root, 2)
     model, volume = mask_model(root), torch.rand(VOLUME)
     ours, theirs = compared(
-        model, lambda: model.run(volume).raw.numpy(), torch.no_grad()(partial(model.inferer, volume, model.network))
+        model,
+        volume,
+        lambda: model.run(volume).raw.numpy(),
+        torch.no_grad()(partial(model.inferer, volume, model.network)),
     )
     return speedup("a 3D U-Net on a CPU: four windows of 96³", ours, "MONAI's inferer", theirs, 2)
 
