@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -31,6 +32,12 @@ def openvino() -> Any:
     return openvino
 
 
+@cache
+def _core() -> Any:
+    """Never released: its CPU plugin sets a stack for signals, without which the next one may end the process."""
+    return openvino().Core()
+
+
 class Signature(NamedTuple):
     """What a graph takes and gives. It is never run on another shape, on which the network might take another path."""
 
@@ -49,7 +56,7 @@ class Graph:
     """Runs in float32, on as many threads as torch has. One thread at a time may call it."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        core = openvino().Core()
+        core = _core()
         with ZipFile(file) as archive:
             model = core.read_model(archive.read(STRUCTURE), archive.read(WEIGHTS))
         settings = {
