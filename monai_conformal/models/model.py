@@ -332,7 +332,8 @@ class Model:
             passes = stack.enter_context(recorded_features(network)) if features or self.outliers else []
             stack.enter_context(self._running(batch))
             runner: _Network = network
-            if self.runtime and network is self.network and type(self.inferer) in _PLAIN_INFERERS and not features:
+            is_plain = type(self.inferer) in _PLAIN_INFERERS and not features
+            if self.runtime and network is self.runtime.network and is_plain:
                 runner = partial(self.runtime, features=passes if self.outliers else None)
             views = [self._infer(view, runner, self.inferer) for view in (batch.unbind(1) if is_mean else [batch])]
             each = list(map(self._read_logits, views))

@@ -121,7 +121,7 @@ class Runtime:
     def __init__(
         self, network: torch.nn.Module, name: str, fingerprint: str, source: Source, gives_probabilities: bool
     ) -> None:
-        self._network, self._name, self._fingerprint, self._source = network, name, fingerprint, source
+        self.network, self._name, self._fingerprint, self._source = network, name, fingerprint, source
         self._gives_probabilities = gives_probabilities
         self._layers = list(network.modules())
         self._shapes: defaultdict[Signature, _Shape] = defaultdict(_Shape)
@@ -135,20 +135,20 @@ class Runtime:
     def __call__(self, inputs: Tensor, features: list[Tensor] | None = None) -> Any:
         """`features` is the list that `recorded_features` is filling. A graph adds its own to it."""
         if self.has_failed or not _is_ordinary(inputs) or any(layer.training for layer in self._layers):
-            return self._network(inputs)
+            return self.network(inputs)
         signature = Signature(tuple(inputs.shape), features is not None)
         shape = self._shapes[signature]
         answer = self._answer(shape, signature, inputs)
         if answer is None:
             start = time.thread_time()
-            output = self._network(inputs)
+            output = self.network(inputs)
             if (seconds := time.thread_time() - start) >= SHORTEST_PASS:
                 shape.seconds += seconds
             return output
         features = [] if features is None else features
         if shape.passes < _FIRST_COMPARED or not shape.passes % _THEN_EVERY:
             earlier = len(features)
-            output = self._network(inputs)
+            output = self.network(inputs)
             if not self._is_confirmed(shape, answer, output, features[earlier:]):
                 return output
             del features[earlier:]
@@ -175,7 +175,7 @@ class Runtime:
             has_room = sum(bool(one.key) for one in self._shapes.values()) < _MOST_GRAPHS
             if shape.seconds < SECONDS_BEFORE_LOADING or not has_room:
                 return None
-            shape.key = graph_key(self._network, self._fingerprint, signature)
+            shape.key = graph_key(self.network, self._fingerprint, signature)
             return cached(shape.key)
         if shape.seconds < SECONDS_BEFORE_EXPORTING:
             return None
