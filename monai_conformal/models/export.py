@@ -53,7 +53,7 @@ def export(network: torch.nn.Module, signature: Signature, file: IO[bytes]) -> N
     """`torch.export` traces with tensors that have no values, so it fails where `torch.jit.trace` would pick a path."""
     flat, example = _Flat(network, signature.has_features).eval(), torch.rand(signature.shape)
     with torch.no_grad():
-        with _ValueWatch() as watch:
+        with _ValueWatch() as watch:  # type: ignore[no-untyped-call]
             flat(example.clone())
         if watch.has_seen:
             raise DependsOnValuesError
