@@ -25,7 +25,7 @@ def cohort_records(cohort: Cohort, task: AnyTask, attributes: Columns, counted: 
     """For each of the policy's groups, and last for everyone. The model is judged on the `counted` rows."""
     columns = {attribute_key(name): column for name, column in attributes.items()}
     ages = np.array([years_of(as_text(cell)) for cell in columns.get("age", [""] * len(counted))], dtype=float)
-    sexes = np.array([Grouping(attribute="sex").value_of(cell) for cell in columns.get("sex", [""] * len(counted))])
+    sexes = np.array([*map(Grouping(attribute="sex").value_of, columns.get("sex", [""] * len(counted)))])
     task = _with_findings(task)
     evidence = cohort.cases.evidence
     answers = task.answers(cohort.truth).masked_fill(task.unscored(evidence)[:, None], -1)

@@ -116,6 +116,7 @@ _templates = Environment(
 _templates.filters |= {"moment": moment, "readable_name": readable_name, "percent": "{:.1%}".format}
 _templates.filters["measurement"] = measurement_line
 _templates.filters |= {"draft_text": draft_text, "plain_text": plain_text, "patient_name": patient_name}
+_templates.filters["size"] = lambda own: f"{float(format(own['size'], '.3g')):,.10g} {own['unit'].replace('2', '²')}"
 _templates.tests["bounded"] = is_bounded
 _templates.filters["amount"] = lambda count: f"{round(count, 1):.10g}"
 _templates.filters["day"] = lambda text: re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text)

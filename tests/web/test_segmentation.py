@@ -52,6 +52,7 @@ from tests.web.rig import running_rig
 from tests.web.test_regression import PAGES, texts
 
 SIZE = r"Spot [\d.]+ mL, possibly from [\d.]+ to [\d.]+ \(mask accepted without correction\)"
+MARK = r"Spot [\d.]+ mL, accepted"
 MISSED = Loss("missed_voxels", structure="spot")
 PLAIN = {"before": [*LOAD, WINDOW], "inferer": {"_target_": "SimpleInferer"}}
 
@@ -107,8 +108,9 @@ def test_masks_are_kept_shown_labelled_and_suspended(rig, tmp_path):
     assert np.frombuffer(case.logits)[5] == (logits_of(scan(1)[0]).argmax(axis=0) == 2).sum()
     assert re.search(SIZE, "\n".join(study_lines(history(rig.ledger.engine, number))))
     shown = texts(client)
-    assert [page for page in PAGES if re.search(SIZE, shown[page])] == ["/", "/studies", "/studies/1"]
-    assert re.search(f"(?s)Measured.*{SIZE}", shown["/"])
+    assert [page for page in PAGES if re.search(MARK, shown[page])] == ["/", "/studies"]
+    assert re.search(SIZE, shown["/studies/1"])
+    assert re.search(f"(?s)Measured.*{MARK}", shown["/"])
     assert client.get("/reports/1/picture.png").status_code == 200
 
     labels = scan(1)[1]
@@ -147,7 +149,7 @@ def test_masks_are_kept_shown_labelled_and_suspended(rig, tmp_path):
     assert [one.SegmentLabel for one in dcmread(files["seg"]).SegmentSequence] == ["body", "spot"]
     shown = texts(client)
     assert re.search(r"(?s)In doubt.*Study 1.*Do not rely on it.*Undetermined.*Study 2", shown["/"])
-    assert not re.search(SIZE, shown["/"] + shown["/studies"])
+    assert not re.search(f"{SIZE}|{MARK}", shown["/"] + shown["/studies"])
     assert "Rely on no possible mask" in shown["/studies/1"]
 
 
