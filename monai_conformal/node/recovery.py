@@ -24,10 +24,10 @@ from monai_conformal.node.receive.intake import usable_uid
 from monai_conformal.node.receive.senders import is_slice
 from monai_conformal.node.review import REVIEW_FILE
 from monai_conformal.node.send.outbox import outgoing
-from monai_conformal.node.store.actions import log_action
+from monai_conformal.node.store.actions import ReviewRecord, log_action
 from monai_conformal.node.store.completeness import NEXT_REVISION
 from monai_conformal.node.store.database import DamagedLedgerError, image_files, last_study, rebuilding, report_folders
-from monai_conformal.node.store.ledger import KeptDraft, KeptReport, ReviewRecord, Revision, insert_report
+from monai_conformal.node.store.ledger import KeptDraft, KeptReport, Revision, insert_report
 from monai_conformal.node.store.patients import read_again, read_patients
 from monai_conformal.node.store.presence import live_processes
 from monai_conformal.node.store.schema import arrivals, calibrations, holds, reports, runs, storage, studies, worklist

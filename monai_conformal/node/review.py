@@ -21,15 +21,13 @@ from monai_conformal.gate.policy import label_called
 from monai_conformal.node.monitoring.calibrations import load_gate
 from monai_conformal.node.monitoring.state import Monitor
 from monai_conformal.node.send.outbox import outgoing
-from monai_conformal.node.store.actions import StaleError, log_action
+from monai_conformal.node.store.actions import ReviewRecord, StaleError, Urgency, log_action
 from monai_conformal.node.store.calibrations import is_bounded
 from monai_conformal.node.store.ledger import (
     KeptDraft,
     KeptReport,
     Ledger,
-    ReviewRecord,
     Revision,
-    Urgency,
     insert_report,
 )
 from monai_conformal.node.store.schema import monitors, read_rows, runs, studies

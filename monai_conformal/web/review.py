@@ -15,8 +15,8 @@ from monai_conformal.node.monitoring.labels import record_label
 from monai_conformal.node.monitoring.state import monitoring_status
 from monai_conformal.node.monitoring.true_masks import ReducedMask
 from monai_conformal.node.review import DiscordError, Review, Reviewer, plain_text
-from monai_conformal.node.store.actions import StaleError, was_recorded
-from monai_conformal.node.store.ledger import Revision, Urgency
+from monai_conformal.node.store.actions import StaleError, Urgency, was_recorded
+from monai_conformal.node.store.ledger import Revision
 from monai_conformal.web.site import LABEL_ROUTE, Form, Number, Site, Visit, Visitor, field, number_in
 from monai_conformal.web.study import StoredReport, show_images, show_study
 

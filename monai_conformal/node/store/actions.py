@@ -1,7 +1,7 @@
 """Who did what, and when."""
 
 import time
-from typing import TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from pydantic import JsonValue
 from sqlalchemy import Connection, Engine, select
@@ -10,6 +10,18 @@ from monai_conformal.errors import InputError
 from monai_conformal.node.store.schema import LARGEST_NUMBER, actions, read_rows
 
 NODE = "node"
+
+
+Urgency = Literal["critical", "other", "none"]  # the finding that a signed text reports, by its reader's word
+
+
+class ReviewRecord(TypedDict):
+    action: str  # approved, edited, written (without a draft) or rejected
+    user: str
+    findings_kept: bool
+    urgency: NotRequired[Urgency]  # a rejection has none, nor has an older signature
+    drafter: NotRequired[dict[str, str]]
+    images: dict[str, str]  # a hash of each file that the reviewer saw
 
 
 class StaleError(InputError):

@@ -6,13 +6,14 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
 
 from pydantic import JsonValue
 from sqlalchemy import ColumnElement, Connection, Engine, Executable, bindparam, event, func, select, tuple_
 from sqlalchemy.engine import ExceptionContext
 
 from monai_conformal.node.loop import DAMAGED
+from monai_conformal.node.store.actions import ReviewRecord
 from monai_conformal.node.store.completeness import (
     IS_HELD,
     NEXT_REVISION,
@@ -77,18 +78,6 @@ class Image(NamedTuple):
     file: str
     state: str  # kept, deleted or moved
     came_again: bool
-
-
-Urgency = Literal["critical", "other", "none"]  # the finding that a signed text reports, by its reader's word
-
-
-class ReviewRecord(TypedDict):
-    action: str  # approved, edited, written (without a draft) or rejected
-    user: str
-    findings_kept: bool
-    urgency: NotRequired[Urgency]  # a rejection has none, nor has an older signature
-    drafter: NotRequired[dict[str, str]]
-    images: dict[str, str]  # a hash of each file that the reviewer saw
 
 
 class KeptDraft(TypedDict):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sqlalchemy import Connection, Engine, exists, select
 
-from monai_conformal.node.store.actions import log_action
+from monai_conformal.node.store.actions import ReviewRecord, log_action
 from monai_conformal.node.store.calibrations import (
     Outline,
     is_bounded,
@@ -16,7 +16,6 @@ from monai_conformal.node.store.calibrations import (
 from monai_conformal.node.store.schema import DAY, calibrations, cases, monitors, reports, worklist
 
 if TYPE_CHECKING:
-    from monai_conformal.node.store.ledger import ReviewRecord
     from monai_conformal.reports.report import ReportRecord
 
 HAS_TRUTH = cases.c.label.is_not(None) | cases.c.answers.is_not(None)
@@ -31,7 +30,7 @@ class _Reading(NamedTuple):
 
 
 def list_report(
-    connection: Connection, number: int, study: int, model: str, record: "ReportRecord", review: "ReviewRecord | None"
+    connection: Connection, number: int, study: int, model: str, record: "ReportRecord", review: ReviewRecord | None
 ) -> None:
     """Call it in the transaction that adds the report, with the study locked."""
     replaced = connection.execute(worklist.delete().filter_by(study=study, model=model).returning(worklist)).first()
