@@ -1,4 +1,4 @@
-"""What arrived, and which model and calibration decided what. Every change is one transaction."""
+"""What arrived, and which model and calibration decided what. Every change is written whole or not at all."""
 
 import errno
 import random
@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
 
 from pydantic import JsonValue
@@ -14,6 +15,7 @@ from sqlalchemy.engine import ExceptionContext
 
 from monai_conformal.node.loop import DAMAGED
 from monai_conformal.node.store.actions import ReviewRecord
+from monai_conformal.node.store.commits import Commits
 from monai_conformal.node.store.completeness import (
     IS_HELD,
     NEXT_REVISION,
@@ -58,6 +60,7 @@ _MISFILED = (
     (arrivals.c.uid == bindparam("image")) & (arrivals.c.study != bindparam("own")) & (arrivals.c.state != "moved")
 )
 _OTHER_STUDIES = select(arrivals.c.study).where(_MISFILED).distinct()
+_ANOTHER_QUEUED = select(studies.c.id).where(studies.c.state == "queued", studies.c.id != bindparam("own")).limit(1)
 
 
 class Revision(NamedTuple):
@@ -105,6 +108,7 @@ class Ledger:
     def __init__(self, engine: Engine, label_share: float = 0) -> None:
         self.engine, self._label_share = engine, label_share
         self._random = random.Random()
+        self._commits = Commits(engine)
         self._backlog: list[Change] = []
         self._backlog_lock, self._writing_backlog = threading.Lock(), threading.Lock()
         self._is_damaged = False
@@ -128,7 +132,8 @@ class Ledger:
         waiting = {"state": "waiting", "last_arrival": now, "holds_images": True, "dismissed": None}
         if accession and accession.isprintable():
             waiting["accession"] = accession[:_LONGEST_ACCESSION]
-        with self.engine.begin() as connection:
+
+        def write(connection: Connection) -> Revision:
             known = connection.execute(_NEXT_REVISION, {"study_uid": study_uid, **waiting}).first()
             revision = Revision(*(known or connection.execute(self._new_study(study_uid, waiting)).one()))
             arrival = {"study": revision.study, "uid": image_uid, "file": file, "caller": caller, "time": now}
@@ -138,7 +143,9 @@ class Ledger:
             strike_off(connection, study_uid, series, image_uid)
             if hold:
                 hold.take(connection)
-        return revision
+            return revision
+
+        return self._commits.commit(write)
 
     def note(self, *changes: Change) -> None:
         """Write these in order. If that raises, they are kept, and written before any later arrival or report."""
@@ -156,11 +163,11 @@ class Ledger:
         if not self._writing_backlog.acquire(timeout=_SECONDS_TO_CATCH_UP):
             raise OSError(errno.EBUSY, "the ledger does not answer")
         try:
-            for change in self.backlog():
-                with self.engine.begin() as connection:
-                    change.write(connection)
+            backlog = self.backlog()
+            for changes in [backlog] if backlog and self._commits.are_shared else [[one] for one in backlog]:
+                self._commits.commit(partial(_write_all, changes))
                 with self._backlog_lock:
-                    del self._backlog[0]
+                    del self._backlog[: len(changes)]
         finally:
             self._writing_backlog.release()
 
@@ -188,6 +195,10 @@ class Ledger:
         self.catch_up()
         with self.engine.connect() as connection:
             return due_of(connection, study)
+
+    def is_another_queued(self, study: int) -> bool:
+        with self.engine.connect() as connection:
+            return connection.scalar(_ANOTHER_QUEUED, {"own": study}) is not None
 
     def mark_queued(self, revision: Revision) -> None:
         self._change_study(_is(revision) & (studies.c.state == "waiting"), state="queued")
@@ -305,6 +316,11 @@ def insert_report(
         connection, number, revision.study, model, report.record, report.draft.get("review") if report.draft else None
     )
     return number
+
+
+def _write_all(changes: list[Change], connection: Connection) -> None:
+    for change in changes:
+        change.write(connection)
 
 
 def _take_from_other_studies(connection: Connection, image_uid: str, study: int) -> None:
