@@ -7,6 +7,8 @@ for ever and read a PDU of any length.
 import io
 import logging
 import math
+import os
+import select
 import socket
 import ssl
 import tempfile
@@ -20,18 +22,19 @@ from typing import IO, Any, cast
 
 from pydicom import Dataset, uid
 from pydicom.filereader import read_dataset, read_partial
-from pydicom.filewriter import write_file_meta_info
 from pydicom.uid import UID
 from pynetdicom import evt
 from pynetdicom.association import Association
 from pynetdicom.dimse import DIMSEServiceProvider
 from pynetdicom.dimse_messages import C_ECHO_RQ, C_STORE_RQ, DIMSEMessage
-from pynetdicom.dsutils import create_file_meta
+from pynetdicom.dimse_primitives import C_STORE, DimsePrimitiveType
 from pynetdicom.pdu_primitives import P_DATA
 from pynetdicom.transport import AssociationSocket, RequestHandler, ThreadedAssociationServer
 
-from monai_conformal.dicom.header import peek_header, text_of
+from monai_conformal.dicom.header import peek_header, read_header, text_of
+from monai_conformal.errors import InputError
 from monai_conformal.node.config import Limits
+from monai_conformal.node.receive.encoding import file_start, store_response
 from monai_conformal.node.receive.intake import LONGEST_UID
 from monai_conformal.node.store.spool import PARTIAL
 from monai_conformal.pacs.dimse import cut_off
@@ -52,6 +55,10 @@ _PIXEL_GROUP_START = 0x7FE00008
 MOST_WAITING = 256
 _PAUSE_BETWEEN_OBJECTS = 1
 _SECONDS_TO_CLEAN_UP = 5
+_WRITE_OUT_BYTES = 2**21
+_ESTABLISHED = "Sta6"
+_POLL_SECONDS, _REST_SECONDS = 0.001, 0.05
+_MORE_COMMAND, _LAST_COMMAND = b"\x01", b"\x03"
 
 
 class Connection:
@@ -133,7 +140,10 @@ class Transport(AssociationSocket):
 
     @property
     def ready(self) -> bool:
-        return self._unread > 0 or super().ready
+        if self._unread > 0 or super().ready:
+            return True
+        cast(Messages, self.assoc.dimse).rest()
+        return super().ready
 
     def recv(self, nr_bytes: int) -> bytearray:
         if not self._unread:
@@ -158,10 +168,11 @@ class Transfer(io.BytesIO):
         self.path: Path | None = None
         self.refusal: str | None = None
         self.failure: OSError | None = None
+        self.sound_header: Dataset | None = None  # once it is finished, unless it is damaged or refused
         self._association, self._message, self._folder, self._limits = association, message, folder, limits
         self._file: IO[bytes] | None = None
         self._inflater: Any = None
-        self._size = 0
+        self._size = self._written_out = 0
         self._start = bytearray()
         self.began = time.monotonic()
 
@@ -202,13 +213,21 @@ class Transfer(io.BytesIO):
         if self.failure:
             raise self.failure
         self._file = self._file or self._begin()
+        if not self._file.closed:
+            self._write_out(self._file)
         self._file.close()
         path = Path(self._file.name)
         if self._inflater and not self._inflater.eof:
             self.refusal = self.refusal or "its deflated data is cut short."
-        self._check_pixels(path)
+        header = None
+        if not self.refusal:
+            with suppress(InputError):
+                header = read_header(path)
+            self._check_pixels(header or peek_header(path))
         if self.refusal:
             _drop_pixels(path)
+        else:
+            self.sound_header = header
         return path
 
     def break_off(self) -> Path | None:
@@ -226,8 +245,7 @@ class Transfer(io.BytesIO):
             self.path.unlink(missing_ok=True)
 
     def _syntax(self) -> UID:
-        syntaxes = {context.context_id: context.transfer_syntax[0] for context in self._association.accepted_contexts}
-        return syntaxes[self._message.context_id]
+        return self._association._accepted_cx[self._message.context_id or 0].transfer_syntax[0]
 
     def _begin(self) -> IO[bytes]:
         if not isinstance(self._message, C_STORE_RQ):
@@ -236,15 +254,10 @@ class Transfer(io.BytesIO):
         if syntax == uid.DeflatedExplicitVRLittleEndian:
             syntax, self._inflater = uid.ExplicitVRLittleEndian, zlib.decompressobj(-zlib.MAX_WBITS)
         command = self._message.command_set
-        meta = create_file_meta(
-            sop_class_uid=command.AffectedSOPClassUID,
-            sop_instance_uid=command.AffectedSOPInstanceUID,
-            transfer_syntax=syntax,
-        )
+        start = file_start(command.AffectedSOPClassUID, command.AffectedSOPInstanceUID, syntax)
         file: Any = tempfile.NamedTemporaryFile("wb", suffix=PARTIAL, dir=self._folder, delete=False)  # noqa: SIM115
         self._file, self.path = file, Path(file.name)
-        file.write(bytes(128) + b"DICM")
-        write_file_meta_info(file, meta)
+        file.write(start)
         return cast(IO[bytes], file)
 
     def _take(self, file: IO[bytes], data: bytes) -> None:
@@ -263,10 +276,19 @@ class Transfer(io.BytesIO):
         if self._size > self._limits.object_megabytes * 1e6:
             self.refusal = f"is over {self._limits.object_megabytes:g} MB (limits.object_megabytes)."
         elif before < _HEADER_BYTES <= self._size:
-            self._check_pixels(Path(file.name))
+            self._check_pixels(peek_header(Path(file.name)))
+        if self._size - self._written_out >= _WRITE_OUT_BYTES:
+            self._write_out(file)
 
-    def _check_pixels(self, path: Path) -> None:
-        if not self.refusal and _declared_pixels(peek_header(path)) > self._limits.megapixels * 1e6:
+    def _write_out(self, file: IO[bytes]) -> None:
+        """On this advice Linux starts to write, so the disk works while we do, and the sync has little left."""
+        if hasattr(os, "posix_fadvise"):
+            with suppress(OSError):
+                os.posix_fadvise(file.fileno(), self._written_out, 0, os.POSIX_FADV_DONTNEED)
+        self._written_out = self._size
+
+    def _check_pixels(self, header: Dataset) -> None:
+        if _declared_pixels(header) > self._limits.megapixels * 1e6:
             self.refusal = f"has over {self._limits.megapixels:g} million pixels (limits.megapixels)."
 
 
@@ -285,7 +307,11 @@ def _drop_pixels(path: Path) -> None:
 
 
 class Messages(DIMSEServiceProvider):
-    """The messages of one association."""
+    """The messages of one association.
+
+    pynetdicom's two threads would each look for work a thousand times a second, and a dozen senders would leave the
+    interpreter no time for scoring. While the association is established, they sleep until there is work.
+    """
 
     def __init__(self, association: Association, connection: Connection, folder: Path, limits: Limits) -> None:
         super().__init__(association)
@@ -293,12 +319,51 @@ class Messages(DIMSEServiceProvider):
         self.transfers: dict[DIMSEMessage, Transfer] = {}
         self._folder, self._limits = folder, limits
         self._broken = False
+        self.stirred = threading.Event()  # for the thread that answers
+        self._answered = threading.Event()
+        self._answered.set()
 
     def receive_primitive(self, primitive: P_DATA) -> None:
         for fragment in primitive.presentation_data_value_list:
             if not self._broken and (fault := self._receive(*fragment)):
                 self._broken = True
                 self.connection.drop(fault)
+        if not self.msg_queue.empty():
+            self.stirred.set()
+
+    def get_msg(self, block: bool = False) -> Any:
+        if self.msg_queue.empty():
+            self.stirred.wait(_REST_SECONDS)
+            self.stirred.clear()
+        return super().get_msg(block)
+
+    def send_msg(self, primitive: DimsePrimitiveType, context_id: int) -> None:
+        if isinstance(primitive, C_STORE):
+            command = store_response(primitive)
+            step = self.maximum_pdu_size - _PDU_HEADER if self.maximum_pdu_size else len(command)
+            if step < 1:
+                raise ValueError("the caller's longest PDU holds no data")
+            for start in range(0, len(command), step):
+                kind, fragment = _MORE_COMMAND if start + step < len(command) else _LAST_COMMAND, P_DATA()
+                fragment.presentation_data_value_list.append((context_id, kind + command[start : start + step]))
+                self.dul.send_pdu(fragment)
+        else:
+            super().send_msg(primitive, context_id)
+        self._answered.set()
+
+    def rest(self) -> None:
+        """For the thread that reads and writes: waits for our answer if one is due, and else for the caller."""
+        is_established = self.dul.state_machine.current_state == _ESTABLISHED
+        self.dul._run_loop_delay = 0 if is_established else _POLL_SECONDS
+        if not is_established:
+            self.stirred.set()
+        elif not self.dul.event_queue.empty():
+            return
+        elif self.message is None and not self._answered.is_set():
+            self._answered.wait(_REST_SECONDS)
+        elif self.dul.to_provider_queue.empty():
+            with suppress(OSError, ValueError):  # closed, which pynetdicom finds next
+                select.select([self.connection.socket], [], [], _REST_SECONDS)
 
     def incoming(self) -> list[Transfer]:
         return list(self.transfers.values())
@@ -313,6 +378,7 @@ class Messages(DIMSEServiceProvider):
         if self.message is None:
             if max(self.msg_queue.qsize(), len(self.transfers)) >= _MOST_UNANSWERED:
                 return "it sent requests without waiting for answers"
+            self._answered.clear()
             self.message = DIMSEMessage()
             transfer = Transfer(self.assoc, self.message, self._folder, self._limits)
             self.message.data_set = self.transfers[self.message] = transfer
@@ -421,4 +487,5 @@ class _Handler(RequestHandler):
         association.dul.join()
         # After a malformed request, the association would hold its place until it timed out.
         association.dul.to_user_queue.put(None)  # type: ignore[arg-type]
+        messages.stirred.set()
         association.join()

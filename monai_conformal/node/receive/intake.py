@@ -33,12 +33,20 @@ class Intake:
     spool: Spool
     on_arrival: Callable[[], None]
 
-    def __call__(self, received: Path, caller: str, broken_off: bool = False, holding: Holding | None = None) -> None:
+    def __call__(
+        self,
+        received: Path,
+        caller: str,
+        broken_off: bool = False,
+        holding: Holding | None = None,
+        header: Dataset | None = None,
+    ) -> None:
+        """`header` is what `read_header` gave for this file, if it has been read already."""
         if broken_off:
             self._note_missing(received, caller)
             return
         try:
-            header = read_header(received)
+            header = header or read_header(received)
         except InputError:
             # Refused, so that its sender knows; but kept, so that nothing is ruled out on the study's other images.
             header = peek_header(received)
@@ -82,7 +90,8 @@ class Intake:
         accession, patient = text_of(header, "AccessionNumber"), Patient.of(header)
         revision = self.ledger.record_arrival(study_uid, image_uid, file, caller, accession, series_uid, hold, patient)
         (self.spool.root / file).stat()  # no Success if retention has deleted it at this very moment
-        self.on_arrival()
+        if not hold:  # else nothing is due before the hold ends
+            self.on_arrival()
         if whole:
             log.info("Study %d: received an object from %s", revision.study, caller)
         else:

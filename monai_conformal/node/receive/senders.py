@@ -132,7 +132,7 @@ class Sender:
     def store(self, transfer: Transfer, file: Path, caller: str) -> None:
         with self._lock:
             self._seen = transfer
-            self._senders.intake(file, caller, holding=self._carry)
+            self._senders.intake(file, caller, holding=self._carry, header=transfer.sound_header)
 
     def refuse(self, transfer: Transfer, for_its_content: bool) -> None:
         """Records the object as missing, unless it was damaged and an intact copy is stored.
