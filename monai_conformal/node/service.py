@@ -91,7 +91,8 @@ def running_node(
             parts.enter_context(jobs.running())
         if role != Role.WORKER:
             intake = Intake(ledger, spool, jobs.notice_arrival if jobs else lambda: None)
-            port = parts.enter_context(Listener(config, spool.incoming_of(presence.id), intake)).port
+            is_scoring = jobs.is_working if jobs else lambda: False
+            port = parts.enter_context(Listener(config, spool.incoming_of(presence.id), intake, is_scoring)).port
         yield Node(port, ledger)
 
 

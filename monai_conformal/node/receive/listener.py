@@ -3,7 +3,7 @@
 import logging
 import ssl
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from ipaddress import ip_address
@@ -21,6 +21,7 @@ from monai_conformal.node.config import ListenerConfig
 from monai_conformal.node.loop import described
 from monai_conformal.node.receive.association import Messages, Server, Transfer
 from monai_conformal.node.receive.intake import Intake
+from monai_conformal.node.receive.pace import Pace
 from monai_conformal.node.receive.senders import Sender, Senders
 from monai_conformal.pacs.dimse import Endpoint
 
@@ -62,9 +63,12 @@ class Listener(Endpoint):
             An image past a limit comes as a file that is cut short after its header, and is refused regardless.
             So does one whose connection ended first, with `broken_off`.
             An `Intake` also learns which studies are still being sent, and what was refused or cut off.
+        is_scoring: whether this process is scoring a study. Several senders at once are then slowed down.
     """
 
-    def __init__(self, config: ListenerConfig, incoming: Path, keep: _Keep) -> None:
+    def __init__(
+        self, config: ListenerConfig, incoming: Path, keep: _Keep, is_scoring: Callable[[], bool] = lambda: False
+    ) -> None:
         address = config.listen
         super().__init__(address.ae_title)
         self.host, self.port = address.host, address.port
@@ -83,6 +87,7 @@ class Listener(Endpoint):
         self._keep = keep
         self._senders = Senders(keep, incoming.stem, config) if isinstance(keep, Intake) else None
         self._sending: dict[Messages, Sender] = {}
+        self._pace = Pace(lambda: len(self._sending) > 1 and is_scoring(), config.quiet_seconds)
         self._following = ExitStack()
 
     def __enter__(self) -> Self:
@@ -151,9 +156,10 @@ class Listener(Endpoint):
         transfer = cast(Transfer, cast(C_STORE, event.request).DataSet)
         sender = self._sending.get(messages)
         try:
-            status = self._answer(transfer, caller, sender)
-            if sender and status.Status != SUCCESS:
-                sender.refuse(transfer, for_its_content=status.Status == CANNOT_UNDERSTAND)
+            with self._pace.kept():
+                status = self._answer(transfer, caller, sender)
+                if sender and status.Status != SUCCESS:
+                    sender.refuse(transfer, for_its_content=status.Status == CANNOT_UNDERSTAND)
             return status
         finally:
             messages.connection.renew()

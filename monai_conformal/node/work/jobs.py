@@ -54,13 +54,21 @@ class Jobs:
         self._ledger, self._quiet_seconds, self._work = ledger, quiet_seconds, work
         self._dispatcher = Loop("Queueing", self._enqueue_next, POLL_SECONDS)
         self._starter = Loop("Starting the next job", self._start_next)
-        self._working = threading.Event()
+        # The only worker claims its next job early, so that DBOS's commits pass while the network runs. One of
+        # several must not, since another may be idle.
+        self._places = 2 if ledger.engine.name == "sqlite" else 1
+        self._line: list[Revision] = []  # the claimed jobs that are not worked off. The first is at work
+        self._changed = threading.Condition()
+        self._is_stopping = False
         self._awaits_quiet = False
         self._quiet_at: dict[Revision, float] = {}
 
     def notice_arrival(self) -> None:
         if not self._awaits_quiet:  # else it wakes before this study can fall quiet
             self._dispatcher.wake()
+
+    def is_working(self) -> bool:
+        return bool(self._line)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -78,11 +86,12 @@ class Jobs:
         try:
             self._workflow = self._registered_workflow()
             DBOS.launch()
-            self._queue = DBOS.register_queue(_QUEUE, worker_concurrency=1)
+            self._queue = DBOS.register_queue(_QUEUE, worker_concurrency=self._places)
             recovery = Loop("Recovering jobs", self._recover_orphans, POLL_SECONDS)
             with self._dispatcher, self._starter, recovery, Loop("Retrying jobs", self._retry_failed):
                 yield
         finally:
+            self._is_stopping = True
             DBOS.destroy(destroy_registry=True, workflow_completion_timeout_sec=_SECONDS_TO_FINISH)
 
     def _registered_workflow(self) -> Callable[[int, int], None]:
@@ -90,22 +99,42 @@ class Jobs:
         @DBOS.step(name="report")
         def step(study: int, number: int) -> None:
             try:
-                self._work(Revision(study, number))
-                self._ledger.mark_done(Revision(study, number))
+                self._take_up(Revision(study, number))
             except Exception as error:
                 log.error("Study %d will be tried again: %s", study, described(error))
                 raise RuntimeError(described(error)) from None  # DBOS logs and stores the text
 
         @DBOS.workflow(name="study", max_recovery_attempts=10)
         def workflow(study: int, number: int) -> None:
-            self._working.set()
+            with self._changed:
+                self._line.append(revision := Revision(study, number))
+                self._changed.notify_all()
             try:
                 step(study, number)
             finally:
-                self._working.clear()
+                self._leave_line(revision)
                 self._starter.wake()
 
         return workflow
+
+    def _take_up(self, revision: Revision) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._line[0] == revision)
+        if self._is_stopping:  # it is left to the next start
+            self._ledger.reopen(revision)
+            return
+        self._work(revision)
+        self._leave_line(revision)
+        self._ledger.mark_done(revision)
+
+    def _leave_line(self, revision: Revision) -> None:
+        with self._changed:
+            if revision in self._line:
+                self._line.remove(revision)
+                self._changed.notify_all()
+
+    def _is_full(self) -> bool:
+        return len(self._line) >= self._places
 
     def _enqueue_next(self) -> float | None:
         self._awaits_quiet = False
@@ -131,11 +160,12 @@ class Jobs:
 
     def _start_next(self) -> None:
         """DBOS polls once a second, and frees a workflow's place a moment after its end. So ask a few times."""
-        for pause in (0.01, 0.02, 0.04, 0.08, 0.16, 0.32):
-            if self._working.is_set():
-                return
+        first = 0.02 if self._line else 0  # beside a job there is time, and a question that comes too early is wasted
+        for pause in (first, 0.01, 0.02, 0.04, 0.08, 0.16):
+            with self._changed:
+                if self._changed.wait_for(self._is_full, pause):
+                    return
             DBOS.wake_queue(_QUEUE)
-            self._working.wait(pause)
 
     def _recover_orphans(self) -> None:
         """DBOS does not notice dead workers. Jobs are listed first, so that a worker that starts now keeps its own."""

@@ -185,7 +185,8 @@ class Reporter:
         if not self.ledger.add_report(revision, model, kept, reason, sends, state):
             shutil.rmtree(folder)
             return
-        self.on_report()
+        if not self.ledger.is_another_queued(revision.study):  # else one association a second takes them together
+            self.on_report()
         otherwise = "withdrew its report" if kept.record.get("replaces") else "decided nothing"
         level, did = (logging.INFO, "reported") if state == "reported" else (logging.WARNING, otherwise)
         log.log(level, "Study %d: %s %s, in %s%s", revision.study, model, did, folder, reason and f" ({reason})")

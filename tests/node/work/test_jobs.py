@@ -2,7 +2,8 @@ import logging
 
 from dbos._logger import dbos_logger
 
-import monai_conformal.node.work.jobs  # noqa: F401
+from monai_conformal.node.work.jobs import Jobs
+from tests.node.peers import eventually
 
 
 def test_dbos_logs_single_lines_and_leaves_an_outage_to_us(caplog):
@@ -12,3 +13,20 @@ def test_dbos_logs_single_lines_and_leaves_an_outage_to_us(caplog):
     dbos_logger.error("Workflow failed", exc_info=ValueError("Doe^Jane"))
     assert caplog.messages == ["Exception polling schedules", "Workflow failed (ValueError)"]
     assert "Doe" not in caplog.text
+
+
+def test_a_job_that_was_claimed_early_waits_its_turn_and_outlasts_a_stop(ledger):
+    sent = [ledger.record_arrival(f"1.{n}", f"2.{n}", "file", "MODALITY").study for n in range(3)]
+    begun = []
+
+    def work_until_stopped(revision):
+        begun.append(revision.study)
+        eventually(lambda: jobs._is_stopping)
+
+    jobs = Jobs(ledger, 0, work_until_stopped)
+    with jobs.running():
+        eventually(lambda: begun and jobs._is_full())
+    assert len(begun) == 1
+    with Jobs(ledger, 0, lambda revision: begun.append(revision.study)).running():
+        eventually(lambda: not ledger.unfinished_studies())
+    assert sorted(begun) == sent
