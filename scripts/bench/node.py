@@ -1,7 +1,8 @@
-"""The node beside `report` on the same files with DenseNet121, and the time from the last image to the SR."""
+"""The node beside `report` with DenseNet121, the time from the last image to the SR, and scoring during a flood."""
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -14,9 +15,10 @@ from monai_conformal.reports.formats.sr_reader import read_sr
 from scripts.bench.films import make_densenet_bundle, write_films
 from scripts.bench.harness import Row, duration, interleaved, timed
 from scripts.node_rig import Serve, write_node_file
-from tests.node.peers import free_port, received, store, storescp
+from tests.node.peers import eventually, free_port, received, store, storescp
 
-COUNT, ROUNDS, QUIET_SECONDS = 30, 3, 0.2
+COUNT, ROUNDS, QUIET_SECONDS = 50, 3, 0.2
+SENDERS, STUDIES_A_SENDER, SECONDS_AFTER_FLOOD = 12, 80, 5
 
 
 def arrival(pacs, pattern, count):
@@ -61,6 +63,38 @@ def said(srs):
     return {sr.StudyInstanceUID: {key: read_sr(sr)[key] for key in ("set", "findings", "images")} for sr in srs}
 
 
+def flood(folder, bundle):
+    """Studies reported a second while twelve senders send, beside the same once they have finished."""
+    port, pacs_port, count = free_port(), free_port(), SENDERS * STUDIES_A_SENDER
+    films = write_films(folder / "films", count, 256)
+    node_file = write_node_file(folder, bundle, port, pacs_port, quiet_seconds=2, monitoring={"suspend": False})
+    with storescp(folder / "pacs", pacs_port), Serve(node_file, "node") as node:
+
+        def progress():
+            return time.monotonic(), node.log.read_text().count(" reported, in ")
+
+        node.wait_until_ready()
+        with ThreadPoolExecutor(SENDERS) as senders:
+            sending = [senders.submit(store, port, *films[n::SENDERS]) for n in range(SENDERS)]
+            eventually(lambda: progress()[1])
+            first = progress()
+            for sender in sending:
+                sender.result()
+        last = progress()
+        time.sleep(SECONDS_AFTER_FLOOD)
+        end = progress()
+    assert len(list(folder.glob("node-data/images/*/*"))) == count
+    during, after = ((to[1] - since[1]) / (to[0] - since[0]) for since, to in ((first, last), (last, end)))
+    return Row(
+        f"the same during a flood: {SENDERS} senders, {count} studies of 256×256",
+        f"{during:.1f} studies/s; {last[1]} reported when the last had come",
+        f"after it: {after:.1f} studies/s",
+        f"{during / after:.0%} of it",
+        "50%",
+        during >= after / 2,
+    )
+
+
 def run():
     os.environ["TCP_NODELAY"] = "1"  # for DCMTK
     with TemporaryDirectory() as name:
@@ -78,6 +112,7 @@ def run():
             assert len(reported) == COUNT
             assert reported.items() <= said(received(pacs)).items()
             wait = median(latency(port, pacs, file) for file in singles)
+        flooded = flood(folder / "flood", bundle)
         model, _ = open_model(bundle)
         prepared = model.prepare(singles[:1])
         network, _ = interleaved({"": timed(lambda: model.run(prepared[None]))})
@@ -87,8 +122,8 @@ def run():
         f"{COUNT / seconds['node']:.1f} studies/s",
         f"`report`: {COUNT / seconds['report']:.1f} studies/s",
         f"{share:.0%} of it",
-        "80%",
-        share >= 0.8,
+        "85%",
+        share >= 0.85,
     )
     yield Row(
         "the same, from sending the image to receiving the SR",
@@ -98,3 +133,4 @@ def run():
         "under 0.5 s more",
         wait - least < 0.5,
     )
+    yield flooded

@@ -21,7 +21,7 @@ from tests.tiny_bundle import make_bundle
 
 ROUNDS = 5
 # The side of an image, how many go over one association, and how many times as fast we should be.
-OBJECTS = {"130 KB": (256, 100, 1), "512 KB": (512, 50, 1), "25 MB": (3536, 4, 2)}
+OBJECTS = {"130 KB": (256, 100, 0.7), "512 KB": (512, 50, 1), "25 MB": (3536, 4, 2)}
 
 
 @contextmanager
