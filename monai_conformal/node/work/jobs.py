@@ -57,6 +57,7 @@ class Jobs:
         # The only worker claims its next job early, so that DBOS's commits pass while the network runs. One of
         # several must not, since another may be idle.
         self._places = 2 if ledger.engine.name == "sqlite" else 1
+        self._queued: list[Revision] = []  # by the only worker, in order, and not claimed yet
         self._line: list[Revision] = []  # the claimed jobs that are not worked off. The first is at work
         self._changed = threading.Condition()
         self._is_stopping = False
@@ -106,9 +107,7 @@ class Jobs:
 
         @DBOS.workflow(name="study", max_recovery_attempts=10)
         def workflow(study: int, number: int) -> None:
-            with self._changed:
-                self._line.append(revision := Revision(study, number))
-                self._changed.notify_all()
+            self._join_line(revision := Revision(study, number))
             try:
                 step(study, number)
             finally:
@@ -126,6 +125,15 @@ class Jobs:
         self._work(revision)
         self._leave_line(revision)
         self._ledger.mark_done(revision)
+
+    def _join_line(self, revision: Revision) -> None:
+        """Two jobs that were claimed together start on two threads, and must keep their order."""
+        with self._changed:
+            self._changed.wait_for(lambda: revision not in self._queued[1:], POLL_SECONDS)
+            if revision in self._queued:
+                del self._queued[: self._queued.index(revision) + 1]
+            self._line.append(revision)
+            self._changed.notify_all()
 
     def _leave_line(self, revision: Revision) -> None:
         with self._changed:
@@ -145,6 +153,9 @@ class Jobs:
         }
         quiet = [revision for revision, moment in self._quiet_at.items() if moment <= now]
         for revision in quiet[:_QUEUED_AT_ONCE]:
+            if self._places > 1:
+                with self._changed:
+                    self._queued.append(revision)
             with SetWorkflowID(f"{revision.study}-{revision.number}"):  # enqueueing twice makes one workflow
                 self._queue.enqueue(self._workflow, *revision)
             self._starter.wake()

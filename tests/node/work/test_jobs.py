@@ -26,7 +26,7 @@ def test_a_job_that_was_claimed_early_waits_its_turn_and_outlasts_a_stop(ledger)
     jobs = Jobs(ledger, 0, work_until_stopped)
     with jobs.running():
         eventually(lambda: begun and jobs._is_full())
-    assert len(begun) == 1
+    assert begun == sent[:1]
     with Jobs(ledger, 0, lambda revision: begun.append(revision.study)).running():
         eventually(lambda: not ledger.unfinished_studies())
     assert sorted(begun) == sent
