@@ -109,7 +109,7 @@ def run():
             contenders = {"node": through_node(port, pacs, folders), "report": through_report(bundle, out, folders)}
             seconds, _ = interleaved(contenders, ROUNDS)
             reported = said(map(dcmread, out.glob("*.sr.dcm")))
-            assert len(reported) == COUNT
+            assert len(reported) == COUNT * len(folders)
             assert reported.items() <= said(received(pacs)).items()
             wait = median(latency(port, pacs, file) for file in singles)
         flooded = flood(folder / "flood", bundle)
