@@ -247,10 +247,19 @@ def _masks_digest(image: ReportedImage) -> str:
     return digest.hexdigest()
 
 
+def _as_shown(report: Report, decision: Decision) -> object:
+    """With a measurement rounded as for readers, since its last digits depend on the runtime that scored it."""
+    if not decision.measurement:
+        return decision.record()
+    shown = report.calibration.task.observations(decision).measurements
+    rest = replace(decision, measurement=None).record()
+    return [rest, [[str(one.estimate), str(one.low), str(one.high)] for one in shown]]
+
+
 def _digest(report: Report, draft: KeptDraft | None) -> str:
     """Leaves out our UIDs, times and probabilities, so that an image sent again gives a report only if it matters."""
     images = [
-        [image.decision.record(), *(text_of(header, key) for header in image.headers for key in _IDENTITY)]
+        [_as_shown(report, image.decision), *(text_of(header, key) for header in image.headers for key in _IDENTITY)]
         for image in report.images
     ]
     said: list[Any] = [report.model.fingerprint, report.calibration.id, images]

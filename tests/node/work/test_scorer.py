@@ -3,18 +3,21 @@ from contextlib import suppress
 from functools import partial
 
 import pytest
+import torch
 from pydicom import dcmread
 
+from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.errors import InputError
+from monai_conformal.models.model import Model
 from monai_conformal.node.config import ModelEntry, Retention
 from monai_conformal.node.receive.intake import Intake
 from monai_conformal.node.store.retention import sweep
 from monai_conformal.node.store.schema import studies
 from monai_conformal.node.work.reporter import Reporter
-from monai_conformal.node.work.scorer import open_scorers
+from monai_conformal.node.work.scorer import NodeScorer, open_scorers
 from tests.images import radiograph, save
 from tests.node.peers import longest_waiting
-from tests.tiny_bundle import make_bundle
+from tests.tiny_bundle import make_bundle, make_regression_bundle
 
 STUDY = {"StudyInstanceUID": "1.2", "SeriesInstanceUID": "1.2.3"}
 
@@ -51,6 +54,23 @@ def test_only_a_change_that_matters_makes_a_new_report(scorers, image):
     assert digest(image(StationName="ROUTER"), image("1.2.3.5", ViewPosition="LL")) == first
     changed = [digest(image(PatientSex="M")), digest(image(PatientID="OTHER")), digest(image(), image("1.2.3.5"))]
     assert first not in changed
+
+
+def test_the_last_digits_of_an_estimate_make_no_new_report(image, tmp_path):
+    """PyTorch and OpenVINO differ in them, and a node moves from one to the other."""
+    root = make_regression_bundle(tmp_path / "bundle")
+    model = Model(root, "cpu", root / "policy.yaml")
+    scorer = NodeScorer(model, Calibration.load(model.calibration_file))
+
+    def shifted(months):
+        with torch.no_grad():
+            model.network.output.bias += months
+        return scorer([image()], None).report
+
+    first, nearly, other = shifted(0), shifted(2e-4), shifted(1)
+    assert first.record["estimate"] != nearly.record["estimate"]
+    assert first.record["findings"] == other.record["findings"]
+    assert first.digest == nearly.digest != other.digest
 
 
 def test_the_node_files_rules_narrow_those_of_the_bundle(bundle, image):
