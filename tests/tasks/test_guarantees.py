@@ -14,6 +14,7 @@ from monai_conformal.calibration.fitting import fit
 from monai_conformal.calibration.promises import promises, summary
 from monai_conformal.tasks import TASKS, as_policy
 from monai_conformal.tasks.records import Arrays
+from monai_conformal.tasks.registry import bare_task
 from tests.needs import DEVICES
 from tests.scores import CLASSES, MALIGNANT, simulated
 
@@ -59,9 +60,14 @@ SIMULATIONS = {
 }
 
 
-@pytest.fixture(params=TASKS)
+@pytest.fixture(params=SIMULATIONS)
 def name(request):
     return request.param
+
+
+def test_every_task_is_simulated_but_the_one_that_promises_nothing():
+    assert TASKS.keys() - SIMULATIONS.keys() == {"drafting"}
+    assert bare_task("drafting", ()).promises(None) == []
 
 
 def drawn(name, per_group, seed, groups=REPEATS, device="cpu", **policy):
@@ -93,7 +99,7 @@ def test_each_promised_loss_keeps_to_its_rate_and_is_not_zero(name, device):
         assert 0 < means.mean() <= promise.rate + 3 * means.std() / np.sqrt(REPEATS), promise
 
 
-@pytest.mark.parametrize("name", [name for name in TASKS if name != "segmentation"])  # which has a quicker test
+@pytest.mark.parametrize("name", [name for name in SIMULATIONS if name != "segmentation"])  # which has a quicker test
 def test_with_confidence_nine_calibrations_in_ten_keep_each_promise(name):
     calibration = fit(*drawn(name, 120, 1, confidence=0.9))
     for promise, means in mean_losses(calibration, *drawn(name, 1000, 2)[1:]):
