@@ -42,7 +42,8 @@ def run():
         cases = [{"image": str(file), "label": n % 5} for n, file in enumerate(write_films(folder, COUNT, 1024))]
         batches = [batch["image"] for batch in DataLoader(Dataset(cases, stock_preprocessing()), batch_size=BATCH)]
         network, answers = interleaved({"": timed(lambda: list(map(model.network, batches)))}, 2)
-        outputs, read = answers[""], [ReadDemographicsd()]
+        selection = {"modality": "CR", "attributes": {"PhotometricInterpretation": "MONOCHROME2"}}
+        outputs, read = answers[""], [ReadDemographicsd(selection=selection)]
         decide = [ConformalDecisiond(calibration=model.calibration_file, model=model.fingerprint, scores="logits")]
         calibrate = CalibrationSaver({"alpha": 0.2}, folder / "c.json", model.classes, model.fingerprint, "logits")
         report = ReportSaver(folder / "reports", model.calibration_file, model.name, model.version)
