@@ -43,7 +43,7 @@ from monai_conformal.tasks.records import (
     Tuning,
     Where,
 )
-from monai_conformal.tasks.truth import NO_ANSWER, Truth, read_answers
+from monai_conformal.tasks.truth import NO_ANSWER, Truth, read_each
 
 _Value = TypeVar("_Value")
 _Policy = TypeVar("_Policy", bound=Policy)
@@ -108,8 +108,7 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
         )
         rows = torch.tensor(known, dtype=torch.long)
         label[rows], is_labelled[rows] = values, True
-        read = {name: read_answers(name, cells, len(labels), where) for name, cells in (answers or {}).items()}
-        return Truth(label, is_labelled, read)
+        return Truth(label, is_labelled, read_each(answers or {}, len(labels), where))
 
     @abstractmethod
     def labels(self, truth: Truth) -> list[list[str]]:

@@ -57,7 +57,7 @@ from monai_conformal.tasks.records import (
     Tuning,
     Where,
 )
-from monai_conformal.tasks.truth import Truth, answer_columns, finding_of, is_answer_column
+from monai_conformal.tasks.truth import Truth, answer_columns, finding_of, is_answer_column, table_answers
 
 
 class SetThreshold(Stored):
@@ -88,7 +88,7 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
 
     @classmethod
     def of_table(cls, policy: ClassPolicy, table: Table, classes: Sequence[str] | None) -> tuple[Self, Tensor, Truth]:
-        columns = {name: table.column(name) for name in table.columns if is_answer_column(name)}
+        columns = table_answers(table)
         labels = table.column("label") if table.has("label") or not columns else None
         scores = class_inputs.labelled_table(table, labels or (), policy, classes)
         task = cls._of(policy, scores)

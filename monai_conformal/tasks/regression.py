@@ -37,7 +37,7 @@ from monai_conformal.tasks.records import (
     rounded,
 )
 from monai_conformal.tasks.regression_policy import OUTPUTS, Cutoff, Output, RegressionPolicy
-from monai_conformal.tasks.truth import Truth, answer_columns, finding_of, is_answer_column, read_answers
+from monai_conformal.tasks.truth import Truth, answer_columns, finding_of, read_each, table_answers
 
 _UNIT_WORDS = {"a": "years", "mo": "months", "wk": "weeks", "d": "days", "1": "", "deg": "degrees", "[hnsf'U]": "HU"}
 _NAMES = get_args(Output)
@@ -64,7 +64,7 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
         cls, policy: RegressionPolicy, table: Table, classes: Sequence[str] | None
     ) -> tuple[Self, Tensor, Truth]:
         task = cls(policy, tuple(classes or _in_order(policy.outputs or [*filter(table.has, _NAMES)])))
-        columns = {name: table.column(name) for name in table.columns if is_answer_column(name)}
+        columns = table_answers(table)
         refuse_thousands(table.with_commas(filter(table.has, ("label", *task.classes))))
         labels = table.numbers("label") if table.has("label") or not columns else np.full(len(table), nan)
         return task, task._read_outputs(table), task._truth_of(torch.from_numpy(labels), columns, table.where)
@@ -92,8 +92,7 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
         """An empty label is unknown, where there are answers for single findings."""
         answers, known = answer_columns(columns, self.policy_findings), ~labels.isnan()
         self._check(labels.where(known, self._bounds[0] if self.policy.range else 0) if answers else labels, where)
-        given = {name: read_answers(name, cells, len(labels), where) for name, cells in answers.items()}
-        return Truth(labels.nan_to_num(), known, given)
+        return Truth(labels.nan_to_num(), known, read_each(answers, len(labels), where))
 
     def _check(self, labels: Tensor, where: Where) -> Tensor:
         if (empty := ~_is_finite(labels)).any():

@@ -45,7 +45,7 @@ from monai_conformal.tasks.records import (
     rounded,
 )
 from monai_conformal.tasks.segmentation_policy import SegmentationPolicy, SizeUnit
-from monai_conformal.tasks.truth import Truth, answer_columns, is_answer_column, read_answers
+from monai_conformal.tasks.truth import Truth, answer_columns, read_each, table_answers
 from monai_conformal.tasks.voxels import (
     DICE,
     GROWTH,
@@ -96,11 +96,7 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         found = classes or structures_of(policy, mask_inputs.table_structures(table))
         classes = tuple(classes or policy.class_names or found)  # a table's columns may have been moved
         evidence = mask_inputs.table_evidence(table, classes)
-        columns = {name: table.column(name) for name in table.columns if is_answer_column(name)}
-        answers = {
-            name: read_answers(name, cells, len(table), table.where)
-            for name, cells in answer_columns(columns, policy.findings).items()
-        }
+        answers = read_each(answer_columns(table_answers(table), policy.findings), len(table), table.where)
         truth = Truth(*mask_inputs.table_labels(table, classes, evidence, bool(answers)), answers)
         return cls.of_rows(policy, classes, evidence, table.where), evidence, truth
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from monai_conformal.errors import InputError, listed
 from monai_conformal.tables.groups import distinct
 from monai_conformal.tables.names import as_text, comparable, yes_or_no
+from monai_conformal.tables.table import Table
 
 NO_ANSWER = -1
 LABELLED_BY, BY_PROGRAM = "labelled_by", "program"  # a column, and how its cells start for labels from reports
@@ -52,6 +53,11 @@ class Truth:
 def is_answer_column(name: str) -> bool:
     """Whether a column is called `label_<something>`."""
     return bool(_ANSWER_COLUMN.fullmatch(name))
+
+
+def table_answers(table: Table) -> dict[str, list[str]]:
+    """A table's columns that are called `label_<something>`."""
+    return {name: table.column(name) for name in table.columns if is_answer_column(name)}
 
 
 def finding_of(column: str, findings: Iterable[str]) -> str | None:
@@ -96,6 +102,11 @@ def read_answers(finding: str, cells: Sequence[Any], count: int, where: Callable
             "or leave it empty if unknown."
         )
     return torch.tensor(answers, dtype=torch.int8)[index]
+
+
+def read_each(answers: Mapping[str, Sequence[Any]], count: int, where: Callable[[int], str]) -> dict[str, Tensor]:
+    """`read_answers` for the column of each finding."""
+    return {name: read_answers(name, cells, count, where) for name, cells in answers.items()}
 
 
 def _key(name: str) -> str:
