@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from monai_conformal.audit.rates import mean_and_error, shares
+from monai_conformal.audit.rates import shares
 from monai_conformal.audit.splits import Cohort
 from monai_conformal.calibration.api import labelled_cases
 from monai_conformal.calibration.decision import decide
@@ -41,6 +41,12 @@ POLICIES = {
         "ppv 0.5, age": {"alpha": 0.1, "groups": [AGE], "findings": {"malignant": RATES | {"ppv": 0.5}}},
     },
 }
+
+
+def mean_and_error(per_split):
+    """Over the first axis, leaving out the splits in which a figure has no cases."""
+    mean, splits = per_split.nanmean(dim=0), (~per_split.isnan()).sum(dim=0)
+    return mean, ((per_split - mean).square().nansum(dim=0) / (splits - 1) / splits).sqrt()
 
 
 def measure(path, keys, splits=200):

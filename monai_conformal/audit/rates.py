@@ -31,12 +31,6 @@ def number(value: Tensor | float) -> float | None:
     return None if isnan(value) else round(float(value), 6)
 
 
-def mean_and_error(per_split: Tensor) -> tuple[Tensor, Tensor]:
-    """Over the first axis, leaving out the splits in which a figure has no cases."""
-    mean, splits = per_split.nanmean(dim=0), (~per_split.isnan()).sum(dim=0)
-    return mean, ((per_split - mean).square().nansum(dim=0) / (splits - 1) / splits).sqrt()
-
-
 def disparities(per_split: Tensor) -> Record:
     """The mean over splits, from (splits, groups)."""
     return {f"per_{per}": number(torch.stack([disparity(row, per) for row in per_split]).mean()) for per in _PER}
