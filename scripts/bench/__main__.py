@@ -20,6 +20,7 @@ BENCHMARKS = [
     "receiving",
     "node",
     "startup",
+    "journey",
     "tables",
     "large_tables",
     "many_files",
