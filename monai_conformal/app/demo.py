@@ -30,7 +30,7 @@ from monai_conformal.node.store.spool import Spool
 from monai_conformal.node.work.scorer import open_scorers
 from monai_conformal.pacs.destinations import Destination
 from monai_conformal.pacs.dimse import Endpoint, PeerRefusedError, UnavailableError, connected
-from monai_conformal.pipeline.drafts import TOP_CLASS
+from monai_conformal.pipeline.top_class import TOP_CLASS
 from monai_conformal.progress import Progress
 from monai_conformal.reports.formats import FORMATS
 from monai_conformal.reports.formats.sr_reader import SrContent, read_sr

@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` needs no torch."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -49,6 +51,7 @@ def _silence_pydicom() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     _silence_pydicom()
+    atexit.register(gc.freeze)  # or Python would spend up to a second walking torch and MONAI as it exits
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
         try:

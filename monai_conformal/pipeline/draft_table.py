@@ -11,10 +11,11 @@ from monai_conformal.dicom.header import find_files
 from monai_conformal.errors import InputError, listed
 from monai_conformal.gate.drafts import VERDICTS, Draft, write_drafts
 from monai_conformal.gate.policy import as_gate_policy
-from monai_conformal.pipeline.drafts import TOP_CLASS, Drafted, StudyDrafter, TopClass, open_reader, with_writing_of
+from monai_conformal.pipeline.drafts import Drafted, StudyDrafter, open_reader, with_writing_of
 from monai_conformal.pipeline.folder import StudyFolder
 from monai_conformal.pipeline.infer.score_table import check_table_out
 from monai_conformal.pipeline.labels import LabelTable
+from monai_conformal.pipeline.top_class import TOP_CLASS, TopClass
 from monai_conformal.progress import Progress, quietly
 from monai_conformal.tables.names import comparable
 from monai_conformal.tables.table import header_key

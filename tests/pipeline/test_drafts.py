@@ -23,8 +23,9 @@ from monai_conformal.node.store.spool import Spool
 from monai_conformal.node.work.reporter import Reporter
 from monai_conformal.node.work.scorer import open_scorers
 from monai_conformal.pipeline.draft_table import draft_folder
-from monai_conformal.pipeline.drafts import TopClass, open_gate
+from monai_conformal.pipeline.drafts import open_gate
 from monai_conformal.pipeline.folder import report_folder
+from monai_conformal.pipeline.top_class import TopClass
 from monai_conformal.reports.formats.sr_reader import read_sr
 from tests.images import radiograph, save
 from tests.node.peers import longest_waiting

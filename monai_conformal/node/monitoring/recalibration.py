@@ -40,7 +40,7 @@ from monai_conformal.node.monitoring.shortfalls import TooFewCasesError, shortfa
 from monai_conformal.node.monitoring.state import PREVALENCE, Monitor, find_monitor, newest
 from monai_conformal.node.store.actions import log_action
 from monai_conformal.node.store.schema import actions, alarms, cases, read_rows, read_values
-from monai_conformal.pipeline.drafts import TopClass
+from monai_conformal.pipeline.top_class import TopClass
 from monai_conformal.tables.groups import group_name
 from monai_conformal.tables.names import comparable
 from monai_conformal.tasks.drafting import ONLY_A_GATE

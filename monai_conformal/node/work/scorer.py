@@ -23,15 +23,17 @@ from monai_conformal.node.loop import POLL_SECONDS, Loop
 from monai_conformal.node.monitoring.calibrations import ModelIdentity, load_calibration, load_gate, register
 from monai_conformal.node.monitoring.cases import StoredCase, record_cases
 from monai_conformal.node.monitoring.drift import Watcher, concerns
-from monai_conformal.node.monitoring.evidence import is_suspended, lasting_draft, new_cases
+from monai_conformal.node.monitoring.evidence import is_suspended
 from monai_conformal.node.monitoring.history import first_study
 from monai_conformal.node.monitoring.state import Monitor, prevalence_alarms, read_monitor, standing_alarms
 from monai_conformal.node.store.completeness import Due
 from monai_conformal.node.store.ledger import KeptDraft, KeptReport, Revision
+from monai_conformal.node.work.cases import lasting_draft, new_cases
 from monai_conformal.node.work.reporter import ScoredStudy
 from monai_conformal.notes import Note
-from monai_conformal.pipeline.drafts import Gated, GatedDrafter, TopClass, open_drafter, open_gate, open_reader
+from monai_conformal.pipeline.drafts import Gated, GatedDrafter, open_drafter, open_gate, open_reader
 from monai_conformal.pipeline.study import report_study
+from monai_conformal.pipeline.top_class import TopClass
 from monai_conformal.reports.formats import write_report
 from monai_conformal.reports.report import Report, ReportedImage, ReportRecord
 from monai_conformal.reports.revisions import withdrawal

@@ -25,7 +25,7 @@ from monai_conformal.node.store.schema import alarms
 from monai_conformal.node.work.scorer import open_scorers
 from monai_conformal.notes import Note
 from monai_conformal.pipeline.draft_table import draft_folder
-from monai_conformal.pipeline.drafts import TopClass
+from monai_conformal.pipeline.top_class import TopClass
 from tests.images import radiograph, save
 from tests.node.monitoring.site import WOMEN
 from tests.node.peers import rows
