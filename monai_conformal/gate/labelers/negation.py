@@ -1,6 +1,7 @@
 """Decides which findings of one sentence are asserted, doubted or denied."""
 
 import re
+from functools import partial
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
@@ -26,8 +27,9 @@ from monai_conformal.gate.labelers.sentences import cached_if_short
 
 _WORD = re.compile(r"[^\W_]{1,40}|[,:/?]|(?<= )-(?= )")
 _MEANINGS = [*(("finding", label) for label, _ in FINDINGS), *((kind, None) for kind, _ in CUES), ("noun", None)]
+# An empty group after each pattern tells which matched. One around it would be opened in vain for every word.
 _PHRASE = re.compile(
-    "(?<![^ ])(?:" + "|".join(f"({pattern})" for _, pattern in [*FINDINGS, *CUES]) + "|([^ ]+))(?![^ ])"
+    "(?<![^ ])(?:" + "|".join(f"(?:{pattern})()" for _, pattern in [*FINDINGS, *CUES]) + "|[^ ]+())(?![^ ])"
 )
 _REACH = 30  # phrases that a cue may be from its finding. It keeps the time linear
 _ASSERTED, _DOUBTED, _DENIED = "asserted", "doubted", "denied"
@@ -44,6 +46,7 @@ class _Phrase(NamedTuple):
     words: str
 
 
+@partial(cached_if_short, entries=2**13)  # read for legibility, and soon after for labels. An entry is large
 def phrases_of(sentence: str) -> list[_Phrase]:
     found = _PHRASE.finditer(" ".join(_WORD.findall(sentence)))
     return [_Phrase(*_MEANINGS[(match.lastindex or 0) - 1], match[0]) for match in found]

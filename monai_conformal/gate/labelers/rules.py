@@ -61,6 +61,7 @@ class _Sentence(NamedTuple):
     on_other_part: bool
 
 
+@cached_if_short
 def is_legible(report: str) -> bool:
     texts = sentences(report)
     read = list(map(_read, texts))

@@ -41,7 +41,9 @@ _DENIED_FIELD = re.compile(
 )
 _FIELD_MARK = re.compile(r"[-:=|?(,]")  # far quicker to look for
 _LONGEST_CACHED = 400  # characters; with the number of entries this bounds a cache's memory
-_FULL_STOP = re.compile(r"(?<!\bvs)(?<!\be\.g)(?<!\bi\.e)(?:(?<!\d)\.|\.(?!\d))|[;!•]|(?<=\w\?)")
+# These two begin with their mark and then look back, so that the search skips all other characters.
+_FULL_STOP = re.compile(r"[.;!•](?<!\bvs\.)(?<!\be\.g\.)(?<!\bi\.e\.)(?!(?<=\d\.)\d)")
+_QUESTION_MARK = re.compile(r"\?(?<=\w\?)")
 _OPEN_END = re.compile(
     r"(?:[,:]|\b(?:no|not|nor|or|and|of|for|to|in|the|an?|any|is|are|has|have|been|with|without|pleural|pulmonary|focal"
     r"|acute|definite|large|evidence|heart|cardiac|may|be|mildly|longer))$"
@@ -51,13 +53,13 @@ _FIELD = re.compile(r"(?:- )?\w+(?: \w+){0,2} ?[:=]")
 _WRAPPED_LINE = 55  # a line this long may have been broken by the typist's margin
 
 
-def cached_if_short(function: Callable[..., _T]) -> Callable[..., _T]:
-    """For a function of sentences, which recur from one report to the next."""
-    cached = lru_cache(maxsize=2**16)(function)
+def cached_if_short(function: Callable[..., _T], entries: int = 2**16) -> Callable[..., _T]:
+    """For a function of sentences, which recur from one report to the next, or of reports that are asked for again."""
+    cached = lru_cache(maxsize=entries)(function)
 
     @wraps(function)
     def call(*texts: str) -> _T:
-        return (cached if sum(map(len, texts)) <= _LONGEST_CACHED else function)(*texts)
+        return (cached if len("".join(texts)) <= _LONGEST_CACHED else function)(*texts)
 
     return call
 
@@ -120,4 +122,5 @@ def _split(section: str) -> list[str]:
     text = "".join(pieces)
     if _FIELD_MARK.search(text):
         text = _DENIED_FIELD.sub(": none;", text)
-    return [part.strip() for part in _FULL_STOP.split(text) if any(map(str.isalpha, part))]
+    parts = _FULL_STOP.split(_QUESTION_MARK.sub("?;", text))
+    return [part.strip() for part in parts if any(map(str.isalpha, part))]

@@ -9,7 +9,7 @@ import yaml
 
 from monai_conformal.gate.labelers.base import LABELS, NO_FINDING, NO_LABELS
 from monai_conformal.gate.labelers.rules import FINGERPRINT, RuleLabeler, is_legible
-from monai_conformal.gate.labelers.sentences import cached_if_short
+from monai_conformal.gate.labelers.sentences import cached_if_short, sentences
 from tests import needs
 
 NORMAL, AIR, FLUID, TUBE = NO_FINDING, "Pneumothorax", "Pleural Effusion", "Support Devices"
@@ -253,3 +253,16 @@ def test_agreement_with_people_is_as_documented():
     texts, theirs = script["read_coded"](*tables)
     assert script["f1"](script["found"](texts, with_uncertain=False), theirs) >= 0.85
     assert sum(map(is_legible, texts)) >= 0.999 * len(texts)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Scar vs. nodule. Tvs. End", ("scar vs. nodule", "tvs", "end")),
+        ("A 1.5 cm mass at T4. 2 tubes.3 lines", ("a 1.5 cm mass at t4", "2 tubes", "3 lines")),
+        ("Scar vs; mass at 1;2 views! One • two", ("scar vs", "mass at 1", "2 views", "one", "two")),
+        ("Edema? Likely. Mass ? nodule", ("edema?", "likely", "mass ? nodule")),
+    ],
+)
+def test_where_a_sentence_ends(text, expected):
+    assert sentences(text) == expected
