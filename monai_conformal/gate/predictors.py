@@ -81,9 +81,20 @@ def _logistic(features: Floats, aligned: NDArray[np.bool_]) -> Predictor:
 
 
 def _forest(features: Floats, aligned: NDArray[np.bool_]) -> tuple[Tree, ...]:
-    from sklearn.ensemble import RandomForestClassifier
+    """The trees of RandomForestClassifier with seed 0, which takes longer to set up each than to grow it."""
+    from sklearn.tree import DecisionTreeClassifier
 
-    forest = RandomForestClassifier(_TREES, min_samples_leaf=5, max_leaf_nodes=_MOST_LEAVES, random_state=0)
+    single, count, random = features.astype(np.float32), len(features), np.random.RandomState()
+    grower = DecisionTreeClassifier(
+        min_samples_leaf=5, max_features="sqrt", max_leaf_nodes=_MOST_LEAVES, random_state=random
+    )
+
+    def grown(seed: int) -> Any:
+        random.seed(seed)
+        times_drawn = np.bincount(random.randint(count, size=count), minlength=count)
+        random.seed(seed)
+        return grower.fit(single, aligned, times_drawn, check_input=False).tree_
+
     return tuple(
         Tree(
             feature=tree.feature.clip(min=0).tolist(),
@@ -92,7 +103,7 @@ def _forest(features: Floats, aligned: NDArray[np.bool_]) -> tuple[Tree, ...]:
             right=tree.children_right.tolist(),
             value=(tree.value[:, 0, 1] / _TREES).tolist(),
         )
-        for tree in (member.tree_ for member in forest.fit(features, aligned).estimators_)
+        for tree in map(grown, np.random.RandomState(0).randint(2**31 - 1, size=_TREES))
     )
 
 
