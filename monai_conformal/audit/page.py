@@ -75,12 +75,11 @@ def write_audit(
     """Call it inside `house_style`. Everything is made before anything is written."""
     pages = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     pages.filters["percent"] = lambda share, places=1: "–" if share is None else f"{share:.{places}%}"
-    images = {
-        name: f"data:image/svg+xml;base64,{b64encode(_drawn(each, 'svg')).decode()}" for name, each in figures.items()
-    }
+    drawn = {name: _drawn(figure) for name, figure in figures.items()}
+    images = {name: f"data:image/svg+xml;base64,{b64encode(svg).decode()}" for name, (svg, _) in drawn.items()}
     page = pages.get_template(template).render(metrics=metrics, images=images, version=__version__, **more)
     text = json.dumps(metrics, indent=2, allow_nan=False)
-    papers = {out / "figures" / f"audit-{name}.pdf": _drawn(figure, "pdf") for name, figure in figures.items()}
+    papers = {out / "figures" / f"audit-{name}.pdf": pdf for name, (_, pdf) in drawn.items()}
     papers |= {out / "tables" / f"audit-{table.name}.tex": table.latex().encode() for table in tables}
     for stale in {*out.glob("figures/audit-*.pdf"), *out.glob("tables/audit-*.tex"), *out.glob("tables/audit-*.csv")}:
         stale.unlink()
@@ -93,6 +92,14 @@ def write_audit(
     write_text(out / "index.html", page)
 
 
-def _drawn(figure: Figure, kind: str) -> bytes:
-    figure.savefig(content := BytesIO(), format=kind, metadata={"Date" if kind == "svg" else "CreationDate": None})
-    return content.getvalue()
+def _drawn(figure: Figure) -> tuple[bytes, bytes]:
+    """As SVG and as PDF. Laying it out is slow, so the second keeps the first's layout."""
+    figure.savefig(svg := BytesIO(), format="svg", metadata={"Date": None})
+    engine = figure.get_layout_engine()
+    try:
+        with matplotlib.rc_context({"figure.constrained_layout.use": False, "figure.autolayout": False}):
+            figure.set_layout_engine(None)
+            figure.savefig(pdf := BytesIO(), format="pdf", metadata={"CreationDate": None})
+    finally:
+        figure.set_layout_engine(engine)
+    return svg.getvalue(), pdf.getvalue()

@@ -46,6 +46,7 @@ def test_the_audit_shows_missed_voxels_by_group_and_by_size(tmp_path):
     assert {"missed-1", "missed-by-size"} <= evaluation.figures.keys()
     evaluation.save(tmp_path / "audit")
     assert "Good masks accepted" in (tmp_path / "audit/index.html").read_text()
+    assert all(figure.get_constrained_layout() for figure in evaluation.figures.values())
 
 
 def test_more_missed_voxels_at_one_site_are_told_from_chance(tmp_path):
