@@ -22,6 +22,7 @@ BENCHMARKS = [
     "startup",
     "journey",
     "tables",
+    "commands",
     "large_tables",
     "many_files",
 ]
