@@ -24,6 +24,8 @@ _BYTES_AT_ONCE = 2**16
 _PADDED = re.compile(rb"""formatCode\s*=\s*["']00+["']""")
 _LONG_NUMBER = re.compile(rb"v>\s*-?\d{16,}\s*<")
 _ESCAPE = re.compile(rb"_x(?!000D)[0-9A-Fa-f]{4}_")
+# It joins the words of differently formatted parts of a cell, unless their spaces are marked to be preserved.
+_BARE_SPACE = re.compile(rb"<(?:\w+:)?t>(?:\s[^<]*|[^<]*\s)</(?:\w+:)?t>\s*</(?:\w+:)?r>")
 
 
 def read_sheets(file: BinaryIO) -> dict[str, Sheet]:
@@ -48,6 +50,8 @@ def _suits_calamine(file: BinaryIO) -> bool:
             if not (is_sheet or member.filename.lower().endswith(".xml")):
                 continue
             if b"\0" in content or any(lost.search(content) for lost in (_PADDED, _LONG_NUMBER, _ESCAPE)):
+                return False
+            if (b"/r>" in content or b":r>" in content) and _BARE_SPACE.search(content):
                 return False
             if is_sheet:
                 extents.append(_extent(content))

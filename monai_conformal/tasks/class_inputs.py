@@ -26,6 +26,7 @@ _AS_PROBABILITIES = (
     "calibrate again."
 )
 _SCORE = re.compile(r"(logit|prob)[_\s]\s*(.*)", re.IGNORECASE | re.DOTALL)
+_CELL_ERROR = re.compile(r"#(N/A|NV|.+[!?])|Err:\d+", re.IGNORECASE)
 _where = "case {}".format
 
 
@@ -98,9 +99,12 @@ def task_classes(names: Sequence[str], policy: ClassPolicy, labels: Iterable[str
     if len(names) > 1 or policy.task == "multilabel":
         return tuple(names)
     others = {comparable(label): label for label in sorted(set(labels))}
-    for known in (comparable(names[0]), "", *YES, *NO):
-        others.pop(known, None)
-    return (others.popitem()[1] if len(others) == 1 else f"no_{names[0]}"), names[0]
+    scored = comparable(names[0])
+    # Beside 1 and 0, a third label such as -1 is a gap in the data, and a spreadsheet's error always is.
+    is_spelled = not (YES if scored in NO else NO).isdisjoint(others)
+    named = [label for key, label in others.items() if key not in (scored, "", *YES, *NO)]
+    is_class = len(named) == 1 and not is_spelled and not _CELL_ERROR.fullmatch(named[0])
+    return (named[0] if is_class else f"no_{names[0]}"), names[0]
 
 
 def as_logits(

@@ -7,9 +7,9 @@ import pytest
 from openpyxl import Workbook
 from openpyxl.utils.datetime import CALENDAR_MAC_1904, CALENDAR_WINDOWS_1900
 
-from monai_conformal import InputError
+from monai_conformal import InputError, calibrate
 from monai_conformal.tables import workbooks
-from monai_conformal.tables.table import read_table
+from monai_conformal.tables.table import read_table, write_table
 
 VALUES = [
     *(7, -0.1, 1e-7, 1e22, 123456789012345, True, None, " é & <b> ", "two\nlines", "007", "#N/A", "#DIV/0!", "=1+1"),
@@ -55,8 +55,9 @@ def test_both_readers_give_the_same_cells(epoch, tmp_path, monkeypatch):
         (77, {"edit": (b">77<", b">9007199254740993<")}, "9007199254740993"),
         ("a_x0000_b", {}, "a_x0000_b"),
         (77, {"edit": (b"</sheetData>", b'<row r="99"><c r="XFD99"><v>1</v></c></row></sheetData>')}, "77"),
+        ("abc", {"edit": (b"<t>abc</t>", b"<r><t>no </t></r><r><t>effusion</t></r>")}, "no effusion"),
     ],
-    ids=["zeros in front", "many digits", "an escape", "a cell far away"],
+    ids=["zeros in front", "many digits", "an escape", "a cell far away", "a space between formats"],
 )
 def test_what_calamine_would_change_is_kept(value, options, text, tmp_path):
     path = saved(tmp_path / "t.xlsx", [value], **options)
@@ -69,3 +70,25 @@ def test_what_calamine_would_change_is_kept(value, options, text, tmp_path):
 def test_a_damaged_sheet_is_refused(edit, tmp_path):
     with pytest.raises(InputError, match="not a readable xlsx"):
         read_table(saved(tmp_path / "t.xlsx", [77], edit))
+
+
+@pytest.mark.parametrize(
+    ("value", "options"), [("#DIV/0!", {}), (-1, {"formats": ["dd.mm.yyyy"]}), (45, {"formats": ["dd.mm.yyyy"]})]
+)
+def test_an_error_or_a_date_is_no_number(value, options, tmp_path):
+    with pytest.raises(InputError, match="row 4: x is .* Give a number"):
+        read_table(saved(tmp_path / "t.xlsx", [value], **options)).numbers("x")
+
+
+def test_a_stored_nan_is_an_empty_cell(tmp_path):
+    assert read_table(saved(tmp_path / "t.xlsx", [77], (b">77<", b">NaN<"))).column("x") == [""]
+
+
+@pytest.mark.parametrize(
+    "labels", [(1, 0, "#N/A"), (1, 0, -1), ("yes", "no", "unknown"), ("mel", "mel", "#N/A"), (1, 1, "#DIV/0!")]
+)
+def test_a_gap_in_the_labels_is_not_the_second_class(labels, tmp_path):
+    rows = [(n, n, labels[n % 3], n / 60) for n in range(60)]
+    write_table(path := tmp_path / "t.xlsx", ["id", "patient_id", "label", "prob_mel"], rows)
+    with pytest.raises(InputError, match=f"row 4, .*the label is '{labels[2]}'"):
+        calibrate({"alpha": 0.1}, path)
