@@ -11,13 +11,13 @@ from torch import Tensor
 
 Array: TypeAlias = Any  # NumPy's or torch's
 
-_VALUES_PER_BLOCK = 2**16
-_FEW_COLUMNS, _FEW_ROWS = 8, 256
+_VALUES_PER_BLOCK = 2**18
+_FEW_COLUMNS, _FEW_ROWS, _FEW_VALUES = 8, 256, 4096
 
 
 def in_blocks(work: Callable[..., Tensor], scores: Tensor, *per_row: Tensor) -> Tensor:
     """`work` on a few rows at a time, so that what it makes along the way stays in the processor's cache."""
-    rows = max(1, (_VALUES_PER_BLOCK if scores.is_cpu else 256 * _VALUES_PER_BLOCK) // scores.shape[1])
+    rows = max(1, (_VALUES_PER_BLOCK if scores.is_cpu else 64 * _VALUES_PER_BLOCK) // scores.shape[1])
     if scores.shape[0] <= rows:
         return work(scores, *per_row)
     blocks = zip(*(each.split(rows) for each in (scores, *per_row)), strict=True)
@@ -46,7 +46,7 @@ def as_arrays(*tensors: Tensor) -> tuple[ModuleType, list[Array]]:
 
 def as_tensor(values: Array) -> Tensor:
     """The way back, in rows."""
-    return values if isinstance(values, Tensor) else torch.from_numpy(values).contiguous()
+    return values if isinstance(values, Tensor) else torch.from_numpy(np.ascontiguousarray(values))
 
 
 def _is_narrow(scores: Array) -> bool:
@@ -77,11 +77,22 @@ def ascending(scores: Array) -> Array:
     return ordered
 
 
-def running_sums(values: Array) -> Array:
-    if isinstance(values, Tensor):
-        return values.cumsum(dim=1)
-    if not _is_narrow(values):
-        return torch.from_numpy(values).cumsum(dim=1).numpy() if len(values) > 1 else values.cumsum(axis=1)
+def masses_up_to(ordered: Array, share: Array) -> tuple[Array, Array]:
+    """For ascending logits: the mass before each class with a `share` of its own, and (rows, 1) the whole mass."""
+    if isinstance(ordered, np.ndarray) and ordered.size > _FEW_VALUES and not _is_narrow(ordered):  # torch is faster
+        before, whole = masses_up_to(torch.from_numpy(ordered), torch.from_numpy(share))
+        return before.numpy(), whole.numpy()
+    mass = exp_below(ordered, ordered[:, -1:])
+    sums = _running_sums(mass)
+    mass *= share
+    later = mass[:, 1:]
+    later += sums[:, :-1]
+    return mass, sums[:, -1:]
+
+
+def _running_sums(values: Array) -> Array:
+    if isinstance(values, Tensor) or not _is_narrow(values):
+        return values.cumsum(1)
     sums = values.copy(order="F")
     for column in range(1, sums.shape[1]):
         sums[:, column] += sums[:, column - 1]

@@ -22,7 +22,7 @@ from monai_conformal.stats.kernels import (
     highest,
     in_blocks,
     kth,
-    running_sums,
+    masses_up_to,
     weighted_means,
 )
 
@@ -110,7 +110,7 @@ def score_order(penalty: float, log_remaining: float) -> tuple[float, float]:
 
 def prediction_sets(rule: SetRule, logits: Tensor, thresholds: Tensor, u: Tensor) -> Tensor:
     """(cases, classes): whether a class scores at most its case's threshold, or is the top class."""
-    return in_blocks(partial(_prediction_sets, rule), logits, thresholds.expand(logits.shape[0], 2), u)
+    return in_blocks(partial(_prediction_sets, rule), logits, thresholds, u)
 
 
 def _prediction_sets(rule: SetRule, logits: Tensor, thresholds: Tensor, u: Tensor) -> Tensor:
@@ -128,11 +128,8 @@ def _prediction_sets(rule: SetRule, logits: Tensor, thresholds: Tensor, u: Tenso
         remaining = _remaining_along(log_probabilities((ordered := as_tensor(ordered)).flip(1)), u)
         size = _within(rule, remaining, thresholds).sum(dim=1, keepdim=True)
         return logits >= ordered.gather(1, logits.shape[1] - size)
-    mass = exp_below(ordered, ordered[:, -1:])
-    up_to = running_sums(mass)
-    mass *= 1 - gathered[:, None]
-    mass[:, 1:] += up_to[:, :-1]  # what remains once each class has joined
-    joins = mass >= xp.exp(least - TOLERANCE) * up_to[:, -1:]
+    remaining, whole = masses_up_to(ordered, 1 - gathered[:, None])  # once each class has joined
+    joins = remaining >= xp.exp(least - TOLERANCE) * whole
     joins[:, -1] = True
     # Equally likely classes share the score of the first of them, so the set ends at a logit, not a position.
     return as_tensor(scores >= first_chosen(ordered, joins))

@@ -2,7 +2,6 @@
 
 from math import exp, log
 
-import torch
 from torch import Tensor
 
 from monai_conformal.stats.ranks import tail_rank
@@ -34,7 +33,7 @@ def tune_raps(
 
     def total_size(rule: SetRule) -> int:
         threshold = kth_smallest(true_class_scores(rule, log_p, labels, u), k)
-        return int(prediction_sets(rule, log_p, torch.tensor([threshold], dtype=u.dtype, device=u.device), u).sum())
+        return int(prediction_sets(rule, log_p, u.new_tensor(threshold).expand(len(u), 2), u).sum())
 
     candidates = _LAMBDAS if raps_lambda is None else (raps_lambda,)
     return min((SetRule("aps", candidate, k_reg) for candidate in candidates), key=total_size)

@@ -7,7 +7,7 @@ import torch
 from monai_conformal.stats import kernels, sets
 
 
-@pytest.mark.parametrize("classes", [2, 3, 4, 8, 9])
+@pytest.mark.parametrize("classes", [2, 3, 4, 8, 9, 114])
 def test_many_rows_single_rows_and_the_way_of_a_gpu_agree(classes, monkeypatch):
     rng = np.random.default_rng(classes)
     logits = torch.from_numpy(rng.normal(size=(400, classes)).round(1)).float()
