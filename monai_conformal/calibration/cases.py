@@ -13,7 +13,7 @@ from torch import Tensor
 
 from monai_conformal.errors import InputError
 from monai_conformal.stats.hashing import stable_uniform
-from monai_conformal.tables.groups import Columns, distinct, first_studies
+from monai_conformal.tables.groups import Columns, all_differ, distinct, first_studies
 from monai_conformal.tasks.base import rows_named
 from monai_conformal.tasks.policy import Policy
 from monai_conformal.tasks.records import Where
@@ -69,7 +69,7 @@ def split_rows(cases: ScoredCases, policy: Policy, usable: Tensor) -> Calibratio
         return CalibrationRows(rows, single, aside, knows_patients, knows_first)
     ids = cases.ids or [str(row) for row in range(len(cases))]
     given = cases.patient_ids or [""] * len(cases)
-    has_repeats = len(set(given)) < len(given)
+    has_repeats = not all_differ(given)
     given = _real_ids(given) if has_repeats else given
     has_id = torch.from_numpy(np.fromiter(map(bool, given), bool, len(given)))
     lacking = len(cases) - int(has_id.sum())

@@ -15,7 +15,15 @@ from monai_conformal.calibration.drift import drift_references
 from monai_conformal.calibration.scope import Scope
 from monai_conformal.errors import InputError, listed
 from monai_conformal.stats.ranks import cases_needed, tail_rank
-from monai_conformal.tables.groups import UNKNOWN, Group, assign_groups, check_group_count, group_key, group_name
+from monai_conformal.tables.groups import (
+    UNKNOWN,
+    Group,
+    all_differ,
+    assign_groups,
+    check_group_count,
+    group_key,
+    group_name,
+)
 from monai_conformal.tables.names import comparable, number_of
 from monai_conformal.tasks.base import AnyTask, rows_named
 from monai_conformal.tasks.policy import Policy
@@ -214,7 +222,7 @@ def _check_cases(task: AnyTask, cases: ScoredCases) -> None:
             f"{rows_named(unscored, cases.where)}: a score is empty, NaN or infinite. "
             "Score those cases again, or remove them."
         )
-    if cases.ids is not None and len(set(cases.ids)) < len(cases):
+    if cases.ids is not None and not all_differ(cases.ids):
         counts = Counter(cases.ids)
         rows = rows_named(torch.tensor([counts[case] > 1 for case in cases.ids]), cases.where)
         raise InputError(f"{rows}: the same id is given twice. Remove repeated cases, or give each its own id.")

@@ -1,11 +1,11 @@
 """From a case's attributes to its group."""
 
+import itertools
 import re
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
@@ -61,7 +61,7 @@ class Grouping(Settings):
     def _check(self) -> Self:
         if _plain_key(self.attribute) in _NO_GROUPS:
             raise ValueError(f"{self.attribute} identifies a case or its label. Group by what patients share")
-        if any(low >= high for low, high in pairwise(self.bins)):
+        if any(low >= high for low, high in itertools.pairwise(self.bins)):
             raise ValueError("bins must rise, like [40, 65]")
         if self.is_first_study and (self.bins or self.merge):
             raise ValueError("first_study is yes or no. Remove its bins or merge")
@@ -84,7 +84,7 @@ class Grouping(Settings):
     def bands(self) -> list[str]:
         if not self.bins:
             return []
-        inner = [_band(low, high) for low, high in pairwise(self.bins)]
+        inner = [_band(low, high) for low, high in itertools.pairwise(self.bins)]
         return [f"<{as_text(self.bins[0])}", *inner, f"{as_text(self.bins[-1])}+"]
 
     @cached_property
@@ -184,7 +184,7 @@ def assign_groups(
     positions = {values: position for position, values in enumerate(sorted(found, key=place))}
     names = [grouping.attribute for grouping in groupings]
     groups = [dict(zip(names, values, strict=True)) for values in positions]
-    return torch.from_numpy(np.array([positions[values] for values in found])[index]), groups
+    return torch.from_numpy(np.array([positions[values] for values in found]).take(index)), groups
 
 
 def _coded(
@@ -208,7 +208,7 @@ def _coded(
                 "Correct it, or leave it empty if unknown."
             )
         code_of_cell[cell] = codes.setdefault(spellings.setdefault(comparable(value), value), len(codes))
-    return np.array(code_of_cell)[index], list(codes)
+    return np.array(code_of_cell).take(index), list(codes)
 
 
 def distinct(column: Any, count: int, name: str) -> tuple[list[Any], np.ndarray]:
@@ -216,12 +216,18 @@ def distinct(column: Any, count: int, name: str) -> tuple[list[Any], np.ndarray]
     if count > 1 and are_numbers(column) and column.shape == (count,):
         if column.dtype.kind == "i" and column.min() >= 0 and column.max() < count:  # counting beats sorting
             occurs = np.bincount(column) > 0
-            return occurs.nonzero()[0].tolist(), (occurs.cumsum() - 1)[column]
+            return occurs.nonzero()[0].tolist(), (occurs.cumsum() - 1).take(column)
         values = np.unique(column)
         return values.tolist(), values.searchsorted(column)
-    cells = as_list(column, count, name)
-    positions = {cell: position for position, cell in enumerate(dict.fromkeys(cells))}
-    return list(positions), np.fromiter(map(positions.__getitem__, cells), np.int64, count)
+    positions: dict[Any, int] = defaultdict(itertools.count().__next__)
+    index = np.fromiter(map(positions.__getitem__, as_list(column, count, name)), np.int64, count)
+    return list(positions), index
+
+
+def all_differ(cells: Sequence[str]) -> bool:
+    """Sorting a million hashes is several times as fast as making a set, which is left to settle equal ones."""
+    hashes = np.sort(np.fromiter(map(hash, cells), np.int64, len(cells)))
+    return bool((hashes[1:] != hashes[:-1]).all()) or len(set(cells)) == len(cells)
 
 
 def needed_columns(groupings: Sequence[Grouping], columns: Columns) -> Columns:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import chain, islice, repeat
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, Self, TextIO
 from zipfile import ZipFile
@@ -20,7 +20,7 @@ MAX_XLSX_MEGABYTES = 100
 MAX_INFLATION = 100
 MAX_LINE_CHARACTERS = 2_000_000
 _HEADER_WITHIN = 50
-_CHARACTERS_AT_ONCE, _ROWS_AT_ONCE = 2**15, 256  # more would leave the processor's cache
+_CHARACTERS_AT_ONCE, _ROWS_AT_ONCE = 2**16, 256  # more would leave the processor's cache
 
 
 class Block(NamedTuple):
@@ -77,16 +77,13 @@ def _text_rows(path: Path, marks: Sequence[str]) -> Rows:
         raise _no_header(path, marks)
     (number, names), separator, file = min(found, key=lambda each: (each[0][0], -len(each[0][1])))
     yield (block := Block.of(number, [names]))
+    in_cells = bytes(byte for byte in range(256) if chr(byte) not in (separator, "\n"))
     while text := file.read(_CHARACTERS_AT_ONCE) + file.readline(MAX_LINE_CHARACTERS + 1):
         number += len(block.widths)
         if '"' not in text and len(text) <= csv.field_size_limit():  # there is nothing to parse
-            lines = (
-                (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text)
-                .removesuffix("\n")
-                .split("\n")
-            )
-            widths = [count + 1 for count in map(str.count, lines, repeat(separator))]
-            yield (block := Block(number, separator.join(lines).split(separator), widths))
+            text = io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True).removesuffix("\n")
+            widths = [len(line) + 1 for line in text.encode().translate(None, in_cells).split(b"\n")]
+            yield (block := Block(number, text.replace("\n", separator).split(separator), widths))
             continue
         lines = list(_lines(io.StringIO(text, newline=""), path))
         # A quoted cell may go on past these lines.

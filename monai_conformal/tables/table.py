@@ -4,11 +4,12 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from math import isfinite
 from pathlib import Path
+from struct import pack_into
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from monai_conformal.errors import InputError, listed
 from monai_conformal.files import replacing
+from monai_conformal.tables.groups import all_differ
 from monai_conformal.tables.names import as_text
 from monai_conformal.tables.rows import Block, Rows, is_workbook, open_rows
 
@@ -97,12 +99,11 @@ class Table:
         """A column with decimal points or commas. An empty cell is NaN."""
         runs, values, start = self._runs_of(name), np.empty(len(self)), 0
         for run in runs:
-            cells = run.replace(",", ".").split(BETWEEN)
-            numbers = _plain_numbers(cells) if "_" not in run else None  # it would take 1_.5
-            if numbers is None:
-                numbers = [self._number(name, row, cell) for row, cell in enumerate(_cells_of(run), start)]
-            values[start : start + len(cells)] = np.fromiter(numbers, np.float64, len(cells))
-            start += len(cells)
+            numbers = _plain_numbers(run) or [
+                self._number(name, row, cell) for row, cell in enumerate(_cells_of(run), start)
+            ]
+            pack_into(f"{len(numbers)}d", values.data, start * values.itemsize, *numbers)  # twice as fast as NumPy
+            start += len(numbers)
         if all(any(mark in run for run in runs) for mark in ".,"):
             point, comma = (next(row for row, cell in enumerate(self.column(name)) if mark in cell) for mark in ".,")
             raise InputError(
@@ -159,12 +160,15 @@ class _Texts(Mapping[str, list[str]]):
         return len(self._names)
 
 
-def _plain_numbers(cells: list[str]) -> list[float] | None:
-    """pydantic gives the same numbers as `float`, several times as fast."""
-    try:
-        return _NUMBERS.validate_python(cells)
-    except ValidationError:
-        return None
+def _plain_numbers(run: str) -> list[float] | None:
+    """pydantic gives the same numbers as `float`, several times as fast, and faster still from JSON."""
+    run = run.replace(",", ".")
+    with suppress(ValidationError):
+        if "-0," not in (cells := run.replace(BETWEEN, ",") + ","):  # in JSON that has no sign
+            return _NUMBERS.validate_json(f"[{cells[:-1]}]", strict=True)
+    with suppress(ValidationError):
+        return None if "_" in run else _NUMBERS.validate_python(run.split(BETWEEN))  # it would take 1_.5
+    return None
 
 
 def _cells_of(run: str) -> Iterable[str]:
@@ -296,7 +300,7 @@ def _write_sheet(path: Path, columns: Sequence[str], rows: Iterable[Sequence[obj
 
 def distinct_ids(table: Table) -> list[str]:
     ids = table.column("id")
-    if all(ids) and len(set(ids)) == len(ids):
+    if all(ids) and all_differ(ids):
         return ids
     first_rows: dict[str, int] = {}
     for row, case in enumerate(ids):

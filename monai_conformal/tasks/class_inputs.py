@@ -12,7 +12,7 @@ from torch import Tensor
 
 from monai_conformal.errors import InputError, listed
 from monai_conformal.stats.sets import LOG_ZERO
-from monai_conformal.tables.groups import Columns, are_numbers, as_list
+from monai_conformal.tables.groups import Columns, are_numbers, as_list, distinct
 from monai_conformal.tables.names import NO, YES, as_text, comparable
 from monai_conformal.tables.table import Table
 from monai_conformal.tasks.base import as_tensor, rows_named
@@ -182,7 +182,8 @@ def labels_by_name(
         scored = positions[comparable(names[0])]
         yes = 1 - scored if comparable(names[0]) in NO else scored  # the column may be prob_0 or prob_negative
         positions = dict.fromkeys(YES, yes) | dict.fromkeys(NO, 1 - yes) | positions
-    parts = {label: label_parts(label, positions) if multilabel else [label] for label in set(labels)}
+    spellings, index = distinct(labels, len(labels), "labels")
+    parts = {label: label_parts(label, positions) if multilabel else [label] for label in spellings}
     found = {label: [positions.get(comparable(part), -1) for part in split] for label, split in parts.items()}
     if unknown := sorted(label for label, indices in found.items() if -1 in indices):
         rows = rows_named(torch.tensor([-1 in found[label] for label in labels]), where)
@@ -193,12 +194,9 @@ def labels_by_name(
             + ("For several labels per case, set `task: multilabel`." if several else "Correct or remove those cases.")
         )
     if not multilabel:
-        place = {label: indices[0] for label, indices in found.items()}
-        return torch.from_numpy(np.fromiter(map(place.__getitem__, labels), np.int64, len(labels)))
+        return torch.from_numpy(np.array([indices[0] for indices in found.values()], np.int64)[index])
     masks = [[position in indices for position in range(len(classes))] for indices in found.values()]
-    place = {label: row for row, label in enumerate(found)}
-    rows_of = np.fromiter(map(place.__getitem__, labels), np.int64, len(labels))
-    return torch.from_numpy(np.array(masks, bool).reshape(len(found), len(classes))[rows_of])
+    return torch.from_numpy(np.array(masks, bool).reshape(len(found), len(classes))[index])
 
 
 def _score_columns(table: Table) -> tuple[bool, dict[str, str]]:

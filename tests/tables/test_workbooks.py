@@ -76,7 +76,7 @@ def test_a_damaged_sheet_is_refused(edit, tmp_path):
     ("value", "options"), [("#DIV/0!", {}), (-1, {"formats": ["dd.mm.yyyy"]}), (45, {"formats": ["dd.mm.yyyy"]})]
 )
 def test_an_error_or_a_date_is_no_number(value, options, tmp_path):
-    with pytest.raises(InputError, match="row 4: x is .* Give a number"):
+    with pytest.raises(InputError, match=r"row 4: x is .* Give a number"):
         read_table(saved(tmp_path / "t.xlsx", [value], **options)).numbers("x")
 
 
