@@ -5,6 +5,7 @@ import pickle
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Thread
 from typing import IO, Any
 from unittest.mock import patch
 from zipfile import ZipFile
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from monai_conformal.inferers.outliers import recorded_features
+from monai_conformal.models.convolutions import widen_narrow_convolutions
 from monai_conformal.models.graphs import STRUCTURE, WEIGHTS, Signature, graph_key, openvino
 from monai_conformal.models.model import Model
 from monai_conformal.models.runtime import DEPENDS_ON_VALUES
@@ -67,10 +69,16 @@ def export(network: torch.nn.Module, signature: Signature, file: IO[bytes]) -> N
     if program.range_constraints or any(node.target in checks for node in program.graph.nodes):
         raise DependsOnValuesError
     graph = openvino().convert_model(program, input=[list(signature.shape)])
+    widen_narrow_convolutions(graph)
     with TemporaryDirectory() as folder, ZipFile(file, "w") as archive:
         openvino().save_model(graph, Path(folder, STRUCTURE), compress_to_fp16=False)
         for name in (STRUCTURE, WEIGHTS):
             archive.write(Path(folder, name), name)
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)  # nothing follows the order, so this returns when the pipe's other end closes
+    os._exit(2)
 
 
 def main() -> None:
@@ -78,6 +86,7 @@ def main() -> None:
     with os.fdopen(os.dup(1), "wb") as file:
         os.dup2(2, 1)  # a bundle's code may print
         source, signature, key = pickle.load(sys.stdin.buffer)
+        Thread(target=_end_with_parent, daemon=True).start()
         model = Model(source.root, "cpu", source.policy, source.classes)
         if graph_key(model.network, model.fingerprint, signature) != key:
             sys.exit("The bundle or a library has changed since the model was loaded.")

@@ -20,7 +20,7 @@ from monai_conformal.fingerprints import weight_digest
 
 STRUCTURE, WEIGHTS = "graph.xml", "graph.bin"  # in a ZIP file, whose checksums show damage
 
-_TREATMENT = 1  # raise it whenever the same network would be exported otherwise
+_TREATMENT = 2  # raise it whenever the same network would be exported otherwise
 _MOST_KEPT = 16
 
 

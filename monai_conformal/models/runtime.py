@@ -8,6 +8,7 @@ import time
 import warnings
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -30,8 +31,6 @@ SECONDS_BEFORE_LOADING, SECONDS_BEFORE_EXPORTING = 3.0, 20.0
 SHORTEST_PASS = 0.005  # a network that is quicker has nothing to gain
 
 _FIRST_COMPARED, _THEN_EVERY = 3, 100
-# Rounding alone takes a transformer's features past the tolerance on a few cases, so every long run would meet one.
-_LATER_FEATURE_TOLERANCE = 1e-3
 _MOST_GRAPHS = 4  # each holds the weights
 _SECONDS_TO_EXPORT = 1800
 _SMALLEST = torch.finfo(torch.float32).tiny
@@ -43,11 +42,6 @@ class Source(NamedTuple):
     root: Path
     policy: Policy | None
     classes: tuple[str, ...]
-
-
-class _Bound(NamedTuple):
-    relative: float
-    absolute: float
 
 
 class _UnusableError(Exception):
@@ -64,23 +58,24 @@ def is_wanted() -> bool:
 class _Export:
     """In a process of its own: torch's tracer patches every module of its process, and no study should wait for it.
 
-    Its files have no names, so nothing is left behind however either process ends.
+    Its files have no names, so nothing is left behind however either process ends. It ends when its input
+    closes, so it does not outlive a parent that is killed.
     """
 
     def __init__(self, source: Source, signature: Signature, key: str) -> None:
         self.file: IO[bytes] = TemporaryFile()  # noqa: SIM115
         self._deadline = time.monotonic() + _SECONDS_TO_EXPORT
-        with TemporaryFile() as order:
-            pickle.dump((source, signature, key), order)
-            order.seek(0)
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "monai_conformal.models.export"],
-                stdin=order,
-                stdout=self.file,
-                stderr=subprocess.DEVNULL,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-            )
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "monai_conformal.models.export"],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=self.file,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        )
         weakref.finalize(self, _end, self.process, self.file)
+        assert self.process.stdin
+        pickle.dump((source, signature, key), self.process.stdin)
 
     def graph(self) -> Graph | None:
         """None while it is at work."""
@@ -94,9 +89,8 @@ class _Export:
 
 
 def _end(process: subprocess.Popen[bytes], file: IO[bytes]) -> None:
-    process.kill()
-    process.wait()
-    file.close()
+    with process, file:  # which waits for it, and closes its input
+        process.kill()
 
 
 @dataclass
@@ -186,10 +180,9 @@ class Runtime:
     def _is_confirmed(self, shape: _Shape, answer: list[Tensor], output: Any, features: list[Tensor]) -> bool:
         """Only a graph that has agreed with torch is kept for other processes, which compare it again."""
         outputs, shape.structure = tree_flatten(output)
-        of_outputs = _Bound(TOLERANCE, _SMALLEST) if self._gives_probabilities else _Bound(0, TOLERANCE)
-        of_features = _Bound(0, TOLERANCE if shape.passes < _FIRST_COMPARED else _LATER_FEATURE_TOLERANCE)
-        bounds = [of_outputs] * len(outputs) + [of_features] * len(features)
-        if len(answer) != len(bounds) or not all(map(_agree, answer, outputs + features, bounds)):
+        of_outputs = _probabilities_agree if self._gives_probabilities else _outputs_agree
+        tests = [of_outputs] * len(outputs) + [_features_agree] * len(features)
+        if len(answer) != len(tests) or not all(map(_agree, answer, outputs + features, tests)):
             forget(shape.key)
             self._give_up(f"OpenVINO's results differ from PyTorch's by more than {TOLERANCE:g}")
             return False
@@ -216,7 +209,23 @@ def _is_ordinary(inputs: Tensor) -> bool:
     return -torch.inf < float(low) < float(high) < torch.inf
 
 
-def _agree(ours: Tensor, torchs: object, bound: _Bound) -> bool:
+def _agree(ours: Tensor, torchs: object, test: Callable[[Tensor, Tensor], bool]) -> bool:
     if not isinstance(torchs, Tensor) or (ours.shape, ours.dtype) != (torchs.shape, torchs.dtype):
         return False
-    return torch.allclose(ours, torchs, bound.relative, bound.absolute)
+    return test(ours, torchs)
+
+
+def _outputs_agree(ours: Tensor, torchs: Tensor) -> bool:
+    return torch.allclose(ours, torchs, 0, TOLERANCE)
+
+
+def _probabilities_agree(ours: Tensor, torchs: Tensor) -> bool:
+    return torch.allclose(ours, torchs, TOLERANCE, _SMALLEST)
+
+
+def _features_agree(ours: Tensor, torchs: Tensor) -> bool:
+    """Per case, by the root mean square, since the outlier score is a mean of squares too.
+
+    Among a transformer's thousands of features, rounding alone takes one of torch's own past the tolerance.
+    """
+    return bool(((ours - torchs).square().mean(dim=1).sqrt() <= TOLERANCE).all())

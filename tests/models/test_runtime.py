@@ -98,6 +98,15 @@ def test_a_bundle_is_exported_by_another_process_with_its_outlier_features(tmp_p
     assert (again.runtime.passes, again.fingerprint) == (1, model.fingerprint)
 
 
+def test_the_exporter_ends_when_its_parents_pipe_closes(tmp_path):
+    root = make_bundle(tmp_path / "bundle")
+    config = INFERENCE | {"imports": ["$import time"], "network": "$time.sleep(600)"}
+    (root / "configs/inference.json").write_text(json.dumps(config))
+    started = runtime._Export(runtime.Source(root, None, ()), Signature(SHAPE, False), "key")
+    started.process.stdin.close()  # as the system does for a parent that is killed
+    assert started.process.wait(200) == 2
+
+
 def test_a_sliding_window_gives_the_same_scores(tmp_path, exports):
     model, volume = mask_model(make_mask_bundle(tmp_path / "bundle")), torch.rand(1, 1, 40, 40, 20)
     torch.testing.assert_close(model.run(volume).raw, model.inferer(volume, model.network), atol=1e-4, rtol=0)
@@ -174,6 +183,16 @@ def test_features_that_differ_count_although_the_logits_agree(exports):
     with recorded_features(network) as features, pytest.warns(UserWarning, match="differ"):
         [fast(case, features) for case in cases]
     assert torch.equal(torch.stack(features), cases)
+
+
+def test_one_of_many_features_may_differ_by_rounding_but_each_case_counts_alone():
+    features = torch.rand(200, 10_000)
+    rounded, wrong = features.clone(), features.clone()
+    rounded[:, 0] += 3e-4
+    wrong[0] += 2e-4
+    assert runtime._features_agree(rounded, features)
+    assert not runtime._features_agree(wrong, features)
+    assert not runtime._features_agree(features, features * torch.nan)
 
 
 def test_a_cached_graph_is_compared_again_at_first_and_now_and_then(exports, cache):
