@@ -134,7 +134,7 @@ def _is_past(last: int, tag: BaseTag, vr: str | None, length: int) -> bool:
 
 def sop_class(header: Dataset) -> uid.UID:
     """The kind of object. A DICOMDIR names it only in its file meta."""
-    meta = getattr(header, "file_meta", Dataset())
+    meta = getattr(header, "file_meta", {})
     return uid.UID(str(header.get("SOPClassUID") or meta.get("MediaStorageSOPClassUID") or ""))
 
 

@@ -112,8 +112,9 @@ def stack_slices(headers: Iterable[tuple[Path, Dataset]], min_slices: int = 2) -
 
 def is_unplaced(header: Dataset) -> bool:
     """Whether this is a plain multi-frame file, which has no position per frame."""
-    enhanced = "PerFrameFunctionalGroupsSequence" in header or "Enhanced" in sop_class(header).name
-    return not enhanced and text_of(header, "NumberOfFrames") not in ("", "0", "1")
+    if text_of(header, "NumberOfFrames") in ("", "0", "1"):
+        return False
+    return "PerFrameFunctionalGroupsSequence" not in header and "Enhanced" not in sop_class(header).name
 
 
 def frame_count(header: Dataset) -> int:

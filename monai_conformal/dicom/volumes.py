@@ -1,4 +1,4 @@
-"""The volume loader: a series, a multi-frame file or a NIfTI file becomes a SimpleITK image of real values.
+"""The volume loader: a series, a multi-frame file or a NIfTI file becomes an array of real values.
 
 Frames are decoded by our own decoders. SimpleITK's series reader would let a damaged file crash the process.
 """
@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from math import prod
 from pathlib import Path
-from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import nibabel
 import numpy as np
@@ -34,6 +33,13 @@ _SLICES_CHECKED = 9
 _BLANK_CHECK_SIZE = 224
 
 
+class Volume(NamedTuple):
+    """Real values as (slices, rows, columns), and the affine from column, row and slice to RAS millimetres."""
+
+    voxels: NDArray[np.float32]
+    affine: NDArray[np.float64]
+
+
 def is_nifti(path: Path | str) -> bool:
     """By its ending, as nibabel and MONAI tell one."""
     return str(path).lower().endswith((".nii", ".nii.gz"))
@@ -55,41 +61,41 @@ def open_nifti(path: Path, min_slices: int = 2) -> Any:
     return image
 
 
-def load_nifti(path: Path) -> SimpleITK.Image:
+def _read_nifti(path: Path) -> Volume:
     """Real values in the stored order. nibabel reads them, as for MONAI: ITK would refuse a tilted gantry's shear."""
     image = open_nifti(path)
     with decoding(path):
         values = image.get_fdata(dtype=np.float32).reshape(image.shape[:3])
     if not np.isfinite(values).all():
         raise UnreadableError(f"{path}: some voxels are not finite numbers. Fill them in, or convert it again.")
-    affine = _RAS_TO_LPS @ image.affine
-    return _placed(SimpleITK.GetImageFromArray(values.T), affine[:3, 3], affine[:3, :3])
+    return Volume(values.T, image.affine)
 
 
-def load_volume(files: Iterable[Path | str]) -> SimpleITK.Image:
-    """The images of one series, in any order, or a NIfTI file, as a volume indexed by column, row and slice."""
+def read_volume(files: Iterable[Path | str]) -> Volume:
+    """The images of one series, in any order, or a NIfTI file."""
     if not (paths := list(map(Path, files))):
         raise InputError("A volume needs files. Give those of one series.")
     if len(paths) == 1 and is_nifti(paths[0]):
-        return load_nifti(paths[0])
+        return _read_nifti(paths[0])
     stack = stack_slices((path, read_header(path)) for path in paths)
     header = stack.slices[0].header
-    volume = SimpleITK.Image([header.Columns, header.Rows, len(stack.slices)], SimpleITK.sitkFloat32)
-    lock = Lock()
+    voxels = np.empty((len(stack.slices), header.Rows, header.Columns), np.float32)
 
     def fill(indices: list[int]) -> None:
         for index, values in zip(indices, real_values(stack.slices[index] for index in indices), strict=True):
-            with lock:
-                volume[:, :, index] = SimpleITK.GetImageFromArray(values)
+            voxels[index] = values
 
     by_file = [list(own) for _, own in groupby(range(len(stack.slices)), lambda index: stack.slices[index].file)]
     threads = min(MOST_KEPT, SimpleITK.ProcessObject.GetGlobalDefaultNumberOfThreads())
     with ThreadPoolExecutor(threads) as pool:  # either map raises the first damaged file's error, and stops there
         list((pool.map if is_decoded_apart(header) else map)(fill, by_file))
-    return _placed(volume, stack.origin, stack.steps)
+    return Volume(voxels, _RAS_TO_LPS @ nibabel.affines.from_matvec(stack.steps, stack.origin))
 
 
-def _placed(volume: SimpleITK.Image, origin: NDArray[Any], steps: NDArray[Any]) -> SimpleITK.Image:
+def load_volume(files: Iterable[Path | str]) -> SimpleITK.Image:
+    """The same as a SimpleITK image, which takes a copy."""
+    voxels, affine = read_volume(files)
+    volume, (steps, origin) = SimpleITK.GetImageFromArray(voxels), nibabel.affines.to_matvec(_RAS_TO_LPS @ affine)
     spacing = np.linalg.norm(steps, axis=0)
     volume.SetOrigin(origin.tolist())
     volume.SetSpacing(spacing.tolist())
@@ -102,12 +108,11 @@ def ras_affine(volume: SimpleITK.Image) -> NDArray[np.float64]:
     affine = np.eye(4)
     affine[:3, :3] = np.reshape(volume.GetDirection(), (3, 3)) * volume.GetSpacing()
     affine[:3, 3] = volume.GetOrigin()
-    return np.diag([-1.0, -1, 1, 1]) @ affine
+    return _RAS_TO_LPS @ affine
 
 
-def is_blank_volume(volume: SimpleITK.Image) -> bool:
+def is_blank_volume(values: NDArray[np.float32]) -> bool:
     """Whether slices from all over it are all blank."""
-    values = SimpleITK.GetArrayViewFromImage(volume)
     indices = np.linspace(0, len(values) - 1, _SLICES_CHECKED).round().astype(int)
     return all(is_blank(stretched(values[index])[None]) for index in set(indices))
 
@@ -115,7 +120,7 @@ def is_blank_volume(volume: SimpleITK.Image) -> bool:
 def is_blank_case(files: Iterable[Path | str], kind: Kind) -> bool:
     """For a case that another loader has read. One blank view is enough."""
     if kind == "volume":
-        return is_blank_volume(load_volume(files))
+        return is_blank_volume(read_volume(files).voxels)
     return any(is_blank(load_pixels(file, _BLANK_CHECK_SIZE)) for file in files)
 
 

@@ -11,7 +11,7 @@ import psutil
 import SimpleITK
 from pydicom import dcmread, uid
 
-from monai_conformal.dicom.volumes import load_volume
+from monai_conformal.dicom.volumes import read_volume
 from scripts.bench.harness import Row, duration, interleaved, speedup, timed
 from tests.needs import program
 from tests.volumes import ct_series, phantom, saved
@@ -64,13 +64,13 @@ def run():
         for name, encoder in ENCODERS.items():
             folder = Path(scratch, name)
             files = encoded(plain, folder, encoder)
-            works = {"ours": partial(load_volume, files), "peer": partial(by_simpleitk, folder)}
+            works = {"ours": partial(read_volume, files), "peer": partial(by_simpleitk, folder)}
             work = f"loading a CT of 512×512×{SHAPE[0]}, {name}"
             if name == "lossless JPEG":  # the only one that we decode on several cores
                 seconds, _ = interleaved({who: timed(one) for who, one in works.items()})
                 yield speedup(work, seconds["ours"], "SimpleITK", seconds["peer"], 1)
             seconds, answers = interleaved({who: processor_timed(one) for who, one in works.items()}, 3)
-            np.testing.assert_array_equal(*map(SimpleITK.GetArrayViewFromImage, answers.values()))
+            np.testing.assert_array_equal(answers["ours"].voxels, SimpleITK.GetArrayViewFromImage(answers["peer"]))
             ours, peer = seconds.values()
             yield Row(
                 f"{work}: CPU time", duration(ours), f"SimpleITK: {duration(peer)}", f"{peer / ours:.2f}× as fast"

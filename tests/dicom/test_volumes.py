@@ -5,6 +5,7 @@ from pydicom import uid
 
 from monai_conformal.dicom.slices import RefusedVolumeError
 from monai_conformal.dicom.volumes import load_volume
+from monai_conformal.transforms import LoadDicomVolumed
 from tests.images import save
 from tests.volumes import ct_series, enhanced, item, multiframe, phantom, saved
 
@@ -54,3 +55,14 @@ def test_high_bit_and_overlay_bits_leave_hounsfield_units_as_they_are(tmp_path, 
     files = saved(datasets, tmp_path)
     for source in (files[:1], files[1:]):
         np.testing.assert_array_equal(SimpleITK.GetArrayFromImage(load_volume(source)), values)
+
+
+def test_the_networks_input_has_a_tilted_series_as_simpleitk_places_it(tmp_path):
+    values = phantom((5, 20, 30))
+    files = saved(ct_series(values, step=(0, 0.7, 2), PixelSpacing=[0.5, 0.8]), tmp_path)
+    image = LoadDicomVolumed("image")({"image": files})["image"]
+    assert image.is_contiguous()
+    np.testing.assert_array_equal(image[0], values.T)
+    place = load_volume(files).TransformIndexToPhysicalPoint((3, 2, 4))
+    np.testing.assert_allclose(image.affine.numpy() @ [3, 2, 4, 1] * [-1, -1, 1, 1], [*place, 1])
+    np.testing.assert_allclose(image.affine[:3, :3], [[-0.8, 0, 0], [0, -0.5, -0.7], [0, 0, 2]])
