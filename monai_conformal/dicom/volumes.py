@@ -89,13 +89,16 @@ def read_volume(files: Iterable[Path | str]) -> Volume:
     threads = min(MOST_KEPT, SimpleITK.ProcessObject.GetGlobalDefaultNumberOfThreads())
     with ThreadPoolExecutor(threads) as pool:  # either map raises the first damaged file's error, and stops there
         list((pool.map if is_decoded_apart(header) else map)(fill, by_file))
-    return Volume(voxels, _RAS_TO_LPS @ nibabel.affines.from_matvec(stack.steps, stack.origin))
+    affine = np.eye(4)
+    affine[:3, :3], affine[:3, 3] = stack.steps, stack.origin
+    return Volume(voxels, _RAS_TO_LPS @ affine)
 
 
 def load_volume(files: Iterable[Path | str]) -> SimpleITK.Image:
     """The same as a SimpleITK image, which takes a copy."""
     voxels, affine = read_volume(files)
-    volume, (steps, origin) = SimpleITK.GetImageFromArray(voxels), nibabel.affines.to_matvec(_RAS_TO_LPS @ affine)
+    volume, in_lps = SimpleITK.GetImageFromArray(voxels), _RAS_TO_LPS @ affine
+    steps, origin = in_lps[:3, :3], in_lps[:3, 3]
     spacing = np.linalg.norm(steps, axis=0)
     volume.SetOrigin(origin.tolist())
     volume.SetSpacing(spacing.tolist())
