@@ -46,7 +46,7 @@ class _Phrase(NamedTuple):
     words: str
 
 
-@partial(cached_if_short, entries=2**13)  # read for legibility, and soon after for labels. An entry is large
+@partial(cached_if_short, entries=128)  # asked twice for a report. Keeping more only burdens the collector
 def phrases_of(sentence: str) -> list[_Phrase]:
     found = _PHRASE.finditer(" ".join(_WORD.findall(sentence)))
     return [_Phrase(*_MEANINGS[(match.lastindex or 0) - 1], match[0]) for match in found]
