@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from sqlalchemy import ColumnElement, Connection, bindparam, exists, select
+from sqlalchemy import Connection, bindparam, exists, select
 
 from monai_conformal.node.store.schema import arrivals, holds, insert_into, missing, processes, studies
 
@@ -25,6 +25,11 @@ _SERIES = (holds.c.study_uid == bindparam("study")) & (holds.c.series == bindpar
 _HOLDERS = select(holds.c.association, holds.c.cut, holds.c.continued).where(_SERIES)
 _AWAITED = (missing.c.uid == bindparam("image")) & missing.c.series.in_([bindparam("own"), ""])
 _AWAITING = select(missing.c.study_uid).where(_AWAITED)
+_LOCK = studies.update().where(studies.c.uid == bindparam("study")).values(state=studies.c.state)
+_OWN = _SERIES & (holds.c.association == bindparam("holder"))
+_WAS_TAKEN_UP = exists().where(studies.c.uid == bindparam("study"), studies.c.state != "waiting")
+_NEW_HOLD, _RELEASE = holds.insert(), holds.delete().where(_OWN)
+_RELEASE_IF_MISSED = _RELEASE.where(_IS_DUE, ~_IS_OPEN | _WAS_TAKEN_UP)
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,9 @@ class Hold:
     process: str
 
     @property
-    def row(self) -> ColumnElement[bool]:
-        series = (holds.c.study_uid == self.study_uid) & (holds.c.series == self.series)
-        return series & (holds.c.association == self.association)
+    def key(self) -> dict[str, str]:
+        """The parameters that select its row."""
+        return {"study": self.study_uid, "slices": self.series, "holder": self.association}
 
     def write(self, connection: Connection) -> None:
         _score_again(connection, self.study_uid)
@@ -59,14 +64,14 @@ class Hold:
 
     def take(self, connection: Connection) -> None:
         """Takes the hold, with the study locked. More of the series is coming, so an earlier cut is cleared."""
-        which = {"study": self.study_uid, "slices": self.series}
+        which = self.key
         holders = connection.execute(_HOLDERS, which).all()
         if [tuple(row) for row in holders] == [(self.association, False, False)]:
             return
         if holders:
-            connection.execute(holds.delete().where(_SERIES, ~_IS_OPEN | self.row), which)
+            connection.execute(holds.delete().where(_SERIES, ~_IS_OPEN | _OWN), which)
             connection.execute(holds.update().where(_SERIES, ~holds.c.continued).values(continued=True), which)
-        connection.execute(holds.insert(), vars(self) | {"cut": False, "continued": False})
+        connection.execute(_NEW_HOLD, vars(self) | {"cut": False, "continued": False})
 
 
 @dataclass(frozen=True)
@@ -77,10 +82,9 @@ class HoldReleased:
 
     def write(self, connection: Connection) -> None:
         _lock(connection, self.hold.study_uid)
-        was_taken_up = exists().where(studies.c.uid == self.hold.study_uid, studies.c.state != "waiting")
-        if connection.execute(holds.delete().where(self.hold.row, _IS_DUE, ~_IS_OPEN | was_taken_up)).rowcount:
+        if connection.execute(_RELEASE_IF_MISSED, self.hold.key).rowcount:
             _score_again(connection, self.hold.study_uid)
-        connection.execute(holds.delete().where(self.hold.row))
+        connection.execute(_RELEASE, self.hold.key)
 
 
 @dataclass(frozen=True)
@@ -95,9 +99,9 @@ class HoldCutOff:
 
     def write(self, connection: Connection) -> None:
         _lock(connection, self.hold.study_uid)
-        cut = holds.update().where(self.hold.row).values(cut=True)
-        connection.execute(cut if self.silent else cut.values(continued=False))
-        connection.execute(holds.delete().where(self.hold.row, _IS_SPENT))
+        cut = holds.update().where(_OWN).values(cut=True)
+        connection.execute(cut if self.silent else cut.values(continued=False), self.hold.key)
+        connection.execute(_RELEASE.where(_IS_SPENT), self.hold.key)
 
 
 @dataclass(frozen=True)
@@ -149,7 +153,7 @@ def drop_spent_holds(connection: Connection) -> None:
 
 
 def _lock(connection: Connection, study_uid: str) -> None:
-    connection.execute(studies.update().where(studies.c.uid == study_uid).values(state=studies.c.state))
+    connection.execute(_LOCK, {"study": study_uid})
 
 
 def _score_again(connection: Connection, study_uid: str) -> None:

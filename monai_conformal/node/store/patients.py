@@ -5,7 +5,7 @@ import secrets
 import time
 import unicodedata
 from collections.abc import Collection
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 from pydicom import Dataset
@@ -72,7 +72,7 @@ class Patient:
         if self.name not in ("", earlier.name) or self.id not in ("", earlier.id):
             is_other = self.id not in ("", earlier.id)
             return replace(self, earlier_id=earlier.id if is_other and earlier.id else earlier.earlier_id)
-        return Patient(*(new or old for new, old in zip(astuple(self), astuple(earlier), strict=True)))
+        return Patient(**{key: new or getattr(earlier, key) for key, new in vars(self).items()})
 
 
 def search_words(text: str) -> list[bytes]:
@@ -94,7 +94,7 @@ def enter_patient(connection: Connection, study: int, patient: Patient | None) -
     accession, stored, stored_text = connection.execute(_KNOWN, {"study": study}).one()
     if patient and stored:
         patient = patient.after(Patient(**stored))
-    if (record := patient and asdict(patient)) != stored:
+    if (record := patient and vars(patient)) != stored:
         connection.execute(patients.delete().filter_by(study=study))
         if record:
             connection.execute(patients.insert(), {"study": study, "patient": record})
