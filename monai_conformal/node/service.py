@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
@@ -83,17 +83,22 @@ def running_node(
             parts.enter_context(Duty(presence, "retention", sweeping).sought())
             parts.enter_context(Loop("Reading patients", partial(fill_in, ledger.engine, spool)))
             scorers = parts.enter_context(_monitoring(config, scorers, ledger, presence))
-            work: Callable[[Revision], None]
-            work = Reporter(ledger, spool, scorers, config.named_destinations(), wake_couriers)
-            if restart:
-                work = Watchdog(work, ledger, scorers.keys(), config.scoring_seconds, restart)
-            jobs = Jobs(ledger, config.quiet_seconds, work, presence)
+            reporter = Reporter(ledger, spool, scorers, config.named_destinations(), wake_couriers)
+            jobs = _jobs(config, reporter, presence, restart)
             parts.enter_context(jobs.running())
         if role != Role.WORKER:
             intake = Intake(ledger, spool, jobs.notice_arrival if jobs else lambda: None)
             is_scoring = jobs.is_working if jobs else lambda: False
             port = parts.enter_context(Listener(config, spool.incoming_of(presence.id), intake, is_scoring)).port
         yield Node(port, ledger)
+
+
+def _jobs(config: NodeConfig, reporter: Reporter, presence: Presence, restart: Callable[[], None] | None) -> Jobs:
+    work: Callable[[Revision], None] = replace(reporter, make_way=lambda revision: jobs.make_way(revision))
+    if restart:
+        work = Watchdog(work, reporter.ledger, reporter.scorers.keys(), config.scoring_seconds, restart)
+    jobs: Jobs = Jobs(reporter.ledger, config.quiet_seconds, work, presence)
+    return jobs
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dbos import DBOS, DBOSPortableJSONSerializer, SetWorkflowID, WorkflowStatus
 
@@ -43,6 +43,7 @@ logging.getLogger("dbos").addFilter(_shorten)
 class Jobs:
     """Runs `work` on each study after its quiet time, one at a time, and again if it raises or the process dies.
 
+    Only once `work` has called `make_way` does the next study begin beside it.
     DBOS is global, so a process can run one of these at a time. Every worker queues and recovers for all of them,
     which is safe to do twice. Without a `presence` it takes itself for the only one.
     """
@@ -59,6 +60,7 @@ class Jobs:
         self._places = 2 if ledger.engine.name == "sqlite" else 1
         self._queued: list[Revision] = []  # by the only worker, in order, and not claimed yet
         self._line: list[Revision] = []  # the claimed jobs that are not worked off. The first is at work
+        self._writing: set[Revision] = set()  # those of them that have made way
         self._changed = threading.Condition()
         self._is_stopping = False
         self._awaits_quiet = False
@@ -67,6 +69,12 @@ class Jobs:
     def notice_arrival(self) -> None:
         if not self._awaits_quiet:  # else it wakes before this study can fall quiet
             self._dispatcher.wake()
+
+    def make_way(self, revision: Revision) -> None:
+        """Lets the next job begin while this one writes its report."""
+        with self._changed:
+            self._writing.add(revision)
+            self._changed.notify_all()
 
     def is_working(self) -> bool:
         return bool(self._line)
@@ -118,7 +126,7 @@ class Jobs:
 
     def _take_up(self, revision: Revision) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._line[0] == revision)
+            self._changed.wait_for(lambda: self._writing.issuperset(self._line[: self._line.index(revision)]))
         if self._is_stopping:  # it is left to the next start
             self._ledger.reopen(revision)
             return
@@ -139,6 +147,7 @@ class Jobs:
         with self._changed:
             if revision in self._line:
                 self._line.remove(revision)
+                self._writing.discard(revision)
                 self._changed.notify_all()
 
     def _is_full(self) -> bool:
@@ -215,16 +224,28 @@ class Watchdog:
     models: Collection[str]
     seconds: float
     restart: Callable[[], None]
+    _deadlines: list[float] = field(default_factory=list, init=False)  # one study may write while the next is scored
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     def __call__(self, revision: Revision) -> None:
         timer = threading.Timer(self.seconds, self._give_up, [revision])
         timer.start()
-        # Compiled code that hangs may stop every Python thread. This exit needs none, and counts as a try.
-        faulthandler.dump_traceback_later(self.seconds + _GRACE_SECONDS, exit=True, file=2)
+        with self._lock:
+            self._deadlines.append(deadline := time.monotonic() + self.seconds + _GRACE_SECONDS)
+            self._arm_exit()
         try:
             self.work(revision)
         finally:
             timer.cancel()
+            with self._lock:
+                self._deadlines.remove(deadline)
+                self._arm_exit()
+
+    def _arm_exit(self) -> None:
+        """Compiled code that hangs may stop every Python thread. This exit needs none, and counts as a try."""
+        if self._deadlines:
+            faulthandler.dump_traceback_later(max(1, self._deadlines[0] - time.monotonic()), exit=True, file=2)
+        else:
             faulthandler.cancel_dump_traceback_later()
 
     def _give_up(self, revision: Revision) -> None:

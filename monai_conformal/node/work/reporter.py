@@ -57,6 +57,7 @@ class ScoredStudy:
     cases: Sequence[StoredCase] = ()
     incomplete: bool = False  # whether the report decides nothing because more was due
     write: Callable[[Path], dict[str, Path]] = lambda folder: {}  # returns the files by format
+    is_small: bool = False  # whether writing it leaves the memory to another study
 
 
 # Takes a study's files and the record of the report that a new one would replace.
@@ -84,6 +85,7 @@ class Reporter:
     scorers: Mapping[str, Scorer]
     destinations: Mapping[str, Destination]
     on_report: Callable[[], None]
+    make_way: Callable[[Revision], None] = lambda revision: None  # once only writing is left of a study
 
     def __call__(self, revision: Revision) -> None:
         for model in self.scorers:
@@ -108,8 +110,13 @@ class Reporter:
             else:
                 if is_reviewed:
                     self._end(revision, model, "unchanged", "")
-                else:
-                    self._conclude(revision, model, scored, earlier)
+                    return
+                if scored and scored.report:  # first, since a run that has ended is not repeated
+                    self._record(revision, model, scored.cases)
+                    # A later try stays alone, so that another study's crash is not laid to this one again.
+                    if scored.is_small and tries == 1 and model == list(self.scorers)[-1]:
+                        self.make_way(revision)
+                self._conclude(revision, model, scored, earlier)
                 return
 
     def _score(self, scorer: Scorer, images: list[Image], earlier: KeptReport | None) -> ScoredStudy | None:
@@ -134,8 +141,6 @@ class Reporter:
         return scored if scored.failed else replace(scored, doubt=_NOT_FOR_MODEL)
 
     def _conclude(self, revision: Revision, model: str, scored: ScoredStudy | None, earlier: KeptReport | None) -> None:
-        if scored and scored.report:  # first, since a run that has ended is not repeated
-            self._record(revision, model, scored.cases)
         if scored is None:
             self._end(revision, model, "skipped", "what came after the images were deleted is not for this model")
         elif scored.report is None:

@@ -236,7 +236,8 @@ def _reported(
 ) -> ScoredStudy:
     digest = _digest(report, draft)
     kept = KeptReport(report.model.fingerprint, report.calibration.id, digest, report.record(), {}, draft)
-    return ScoredStudy(kept, reason, cases=cases, write=partial(write_report, report))
+    is_small = all(image.kind == "image" and not image.has_masks for image in report.images)
+    return ScoredStudy(kept, reason, cases=cases, write=partial(write_report, report), is_small=is_small)
 
 
 def _masks_digest(image: ReportedImage) -> str:

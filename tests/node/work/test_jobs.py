@@ -1,8 +1,10 @@
+import faulthandler
 import logging
 
 from dbos._logger import dbos_logger
 
-from monai_conformal.node.work.jobs import Jobs
+from monai_conformal.node.store.ledger import Revision
+from monai_conformal.node.work.jobs import Jobs, Watchdog
 from tests.node.peers import eventually
 
 
@@ -30,3 +32,31 @@ def test_a_job_that_was_claimed_early_waits_its_turn_and_outlasts_a_stop(ledger)
     with Jobs(ledger, 0, lambda revision: begun.append(revision.study)).running():
         eventually(lambda: not ledger.unfinished_studies())
     assert sorted(begun) == sent
+
+
+def test_the_next_job_begins_once_way_is_made(ledger):
+    first, second = (ledger.record_arrival(f"1.{n}", f"2.{n}", "file", "MODALITY") for n in range(2))
+    steps = []
+
+    def work(revision):
+        if revision == first:
+            eventually(jobs._is_full)
+            steps.append("scored")
+            jobs.make_way(revision)
+            eventually(lambda: second in steps)
+        steps.append(revision)
+
+    jobs = Jobs(ledger, 0, work)
+    with jobs.running():
+        eventually(lambda: not ledger.unfinished_studies())
+    assert steps == ["scored", second, first]
+    assert not jobs._writing
+
+
+def test_the_end_of_one_study_leaves_the_other_under_watch(ledger, monkeypatch):
+    armed = []
+    monkeypatch.setattr(faulthandler, "dump_traceback_later", lambda *_, **__: armed.append(True))
+    monkeypatch.setattr(faulthandler, "cancel_dump_traceback_later", lambda: armed.append(False))
+    watchdog = Watchdog(lambda one: one.study == 1 and watchdog(Revision(2, 1)), ledger, [], 600, lambda: None)
+    watchdog(Revision(1, 1))
+    assert armed == [True, True, True, False]

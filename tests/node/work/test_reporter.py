@@ -42,6 +42,22 @@ def test_a_late_image_replaces_each_models_own_report(reporter, arrive, ledger):
     assert [record["replaces"] for record in records] == [None, None, records[0]["uid"], records[1]["uid"]]
 
 
+@pytest.mark.parametrize(("is_small", "tried", "ways"), [(True, False, 1), (False, False, 0), (True, True, 0)])
+def test_way_is_made_only_for_writing_the_last_small_report_at_a_first_try(
+    reporter, arrive, ledger, is_small, tried, ways
+):
+    def scorer(files, replaces):
+        return replace(listing_scorer(files, replaces), is_small=is_small)
+
+    made, revision = [], arrive(radiograph())
+    if tried:
+        ledger.begin_run(revision, "last")
+    report = reporter(first=scorer, last=scorer)
+    replace(report, make_way=lambda one: made.append((one, rows(ledger, reports, "model"))))(revision)
+    assert made == [(revision, [("first",)])] * ways
+    assert len(rows(ledger, reports, "id")) == 2
+
+
 def test_an_image_that_comes_during_scoring_stops_the_report(reporter, arrive, ledger, spool):
     def slow(files, replaces):
         arrive(radiograph(StudyInstanceUID="1.2"))
