@@ -334,7 +334,7 @@ class Model:
             runner: _Network = network
             is_plain = type(self.inferer) in _PLAIN_INFERERS and not features
             if self.runtime and network is self.runtime.network and is_plain:
-                runner = partial(self.runtime, features=passes if self.outliers else None)
+                runner = partial(self.runtime, features=passes if self.outliers else None, outliers=self.outliers)
             views = [self._infer(view, runner, self.inferer) for view in (batch.unbind(1) if is_mean else [batch])]
             each = list(map(self._read_logits, views))
             raw, logits = (torch.stack(rows).mean(dim=0) if is_mean else rows[0] for rows in (views, each))

@@ -10,6 +10,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
@@ -19,11 +20,13 @@ from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from monai_conformal.errors import InputError
+from monai_conformal.inferers.outliers import OutlierModel
 from monai_conformal.models.graphs import Graph, Signature, cached, forget, graph_key, keep
 from monai_conformal.tasks.policy import Policy
 
 VARIABLE = "MONAI_CONFORMAL_RUNTIME"
 TOLERANCE = 1e-4
+_OUTLIER_TOLERANCE = 1e-3  # of a score, which is about 1 for an ordinary case
 DEPENDS_ON_VALUES = 3  # the exporting process's exit status
 
 # Seconds that torch has spent on one shape. Each is more than its step costs, so a short run takes neither.
@@ -126,8 +129,10 @@ class Runtime:
         """How often the graphs in use have answered."""
         return sum(shape.passes for shape in self._shapes.values())
 
-    def __call__(self, inputs: Tensor, features: list[Tensor] | None = None) -> Any:
-        """`features` is the list that `recorded_features` is filling. A graph adds its own to it."""
+    def __call__(
+        self, inputs: Tensor, features: list[Tensor] | None = None, outliers: OutlierModel | None = None
+    ) -> Any:
+        """`features` is the list that `recorded_features` is filling for `outliers`. A graph adds its own to it."""
         if self.has_failed or not _is_ordinary(inputs) or any(layer.training for layer in self._layers):
             return self.network(inputs)
         signature = Signature(tuple(inputs.shape), features is not None)
@@ -143,7 +148,7 @@ class Runtime:
         if shape.passes < _FIRST_COMPARED or not shape.passes % _THEN_EVERY:
             earlier = len(features)
             output = self.network(inputs)
-            if not self._is_confirmed(shape, answer, output, features[earlier:]):
+            if not self._is_confirmed(shape, answer, output, features[earlier:], outliers):
                 return output
             del features[earlier:]
         assert shape.structure is not None
@@ -177,11 +182,13 @@ class Runtime:
             shape.export = _Export(self._source, signature, shape.key)
         return graph
 
-    def _is_confirmed(self, shape: _Shape, answer: list[Tensor], output: Any, features: list[Tensor]) -> bool:
+    def _is_confirmed(
+        self, shape: _Shape, answer: list[Tensor], output: Any, features: list[Tensor], outliers: OutlierModel | None
+    ) -> bool:
         """Only a graph that has agreed with torch is kept for other processes, which compare it again."""
         outputs, shape.structure = tree_flatten(output)
         of_outputs = _probabilities_agree if self._gives_probabilities else _outputs_agree
-        tests = [of_outputs] * len(outputs) + [_features_agree] * len(features)
+        tests = [of_outputs] * len(outputs) + [partial(_features_agree, outliers=outliers)] * len(features)
         if len(answer) != len(tests) or not all(map(_agree, answer, outputs + features, tests)):
             forget(shape.key)
             self._give_up(f"OpenVINO's results differ from PyTorch's by more than {TOLERANCE:g}")
@@ -223,9 +230,14 @@ def _probabilities_agree(ours: Tensor, torchs: Tensor) -> bool:
     return torch.allclose(ours, torchs, TOLERANCE, _SMALLEST)
 
 
-def _features_agree(ours: Tensor, torchs: Tensor) -> bool:
+def _features_agree(ours: Tensor, torchs: Tensor, outliers: OutlierModel | None = None) -> bool:
     """Per case, by the root mean square, since the outlier score is a mean of squares too.
 
     Among a transformer's thousands of features, rounding alone takes one of torch's own past the tolerance.
+    The scores must agree as well: they divide by each feature's spread, which may be hardly more than the tolerance.
     """
-    return bool(((ours - torchs).square().mean(dim=1).sqrt() <= TOLERANCE).all())
+    if not ((ours - torchs).square().mean(dim=1).sqrt() <= TOLERANCE).all():
+        return False
+    if outliers is None:
+        return True
+    return torch.allclose(outliers(ours[None]), outliers(torchs[None]), _OUTLIER_TOLERANCE, _OUTLIER_TOLERANCE)

@@ -185,6 +185,15 @@ def test_features_that_differ_count_although_the_logits_agree(exports):
     assert torch.equal(torch.stack(features), cases)
 
 
+def test_outlier_scores_that_differ_count_although_the_features_are_close(exports):
+    network, wrong = Network(lambda x: x / 200), Network(lambda x: x / 200 + 9e-5)
+    fast, cases = runtime_of(network, wrong), torch.rand(5, *SHAPE)
+    outliers = OutlierModel.fit(torch.rand(100, 6) / 200)
+    with recorded_features(network) as features, pytest.warns(UserWarning, match="differ"):
+        [fast(case, features, outliers) for case in cases]
+    assert torch.equal(torch.stack(features), cases / 200)
+
+
 def test_one_of_many_features_may_differ_by_rounding_but_each_case_counts_alone():
     features = torch.rand(200, 10_000)
     rounded, wrong = features.clone(), features.clone()
