@@ -13,7 +13,7 @@ from torch import Tensor
 from monai_conformal.errors import InputError, listed
 from monai_conformal.stats.sets import LOG_ZERO
 from monai_conformal.tables.groups import Columns, are_numbers, as_list, distinct
-from monai_conformal.tables.names import NO, YES, as_text, comparable
+from monai_conformal.tables.names import NO, YES, as_text, comparable, number_of
 from monai_conformal.tables.table import Table
 from monai_conformal.tasks.base import as_tensor, rows_named
 from monai_conformal.tasks.class_policy import MAX_CLASSES, ClassPolicy
@@ -26,7 +26,7 @@ _AS_PROBABILITIES = (
     "calibrate again."
 )
 _SCORE = re.compile(r"(logit|prob)[_\s]\s*(.*)", re.IGNORECASE | re.DOTALL)
-_CELL_ERROR = re.compile(r"#(N/A|NV|.+[!?])|Err:\d+", re.IGNORECASE)
+_GAP = re.compile(r"#(N/A|NV|.+[!?])|Err:\d+|n/?a|nan|null|unknown|missing|[?.-]+", re.IGNORECASE)
 _where = "case {}".format
 
 
@@ -100,11 +100,18 @@ def task_classes(names: Sequence[str], policy: ClassPolicy, labels: Iterable[str
         return tuple(names)
     others = {comparable(label): label for label in sorted(set(labels))}
     scored = comparable(names[0])
-    # Beside 1 and 0, a third label such as -1 is a gap in the data, and a spreadsheet's error always is.
+    # Beside 1 and 0, a third label such as -1 is a gap in the data, and NA or a spreadsheet's error always is.
     is_spelled = not (YES if scored in NO else NO).isdisjoint(others)
-    named = [label for key, label in others.items() if key not in (scored, "", *YES, *NO)]
-    is_class = len(named) == 1 and not is_spelled and not _CELL_ERROR.fullmatch(named[0])
+    known = {scored, "", *_words_for_yes(scored, others), *NO}
+    named = [label for key, label in others.items() if key not in known]
+    is_class = len(named) == 1 and not is_spelled and not _GAP.fullmatch(named[0])
     return (named[0] if is_class else f"no_{names[0]}"), names[0]
+
+
+def _words_for_yes(scored: str, labels: Container[str]) -> frozenset[str]:
+    """Where the labels number their classes, as 1 and 2 beside prob_2, 1 is a name. All are in comparable form."""
+    is_numbered = scored in labels and scored not in ("0", "1") and number_of(scored, False) is not None
+    return YES - {"1"} if is_numbered else YES
 
 
 def as_logits(
@@ -178,11 +185,12 @@ def labels_by_name(
     """Class positions or, in a multi-label task, a (cases, classes) mask. `names` are those of the score columns."""
     multilabel = policy.task == "multilabel"
     positions = {comparable(name): position for position, name in enumerate(classes)}
+    spellings, index = distinct(labels, len(labels), "labels")
     if len(names) == 1 and not multilabel:
         scored = positions[comparable(names[0])]
         yes = 1 - scored if comparable(names[0]) in NO else scored  # the column may be prob_0 or prob_negative
-        positions = dict.fromkeys(YES, yes) | dict.fromkeys(NO, 1 - yes) | positions
-    spellings, index = distinct(labels, len(labels), "labels")
+        words = _words_for_yes(comparable(names[0]), set(map(comparable, spellings)))
+        positions = dict.fromkeys(words, yes) | dict.fromkeys(NO, 1 - yes) | positions
     parts = {label: label_parts(label, positions) if multilabel else [label] for label in spellings}
     found = {label: [positions.get(comparable(part), -1) for part in split] for label, split in parts.items()}
     if unknown := sorted(label for label, indices in found.items() if -1 in indices):
