@@ -21,6 +21,7 @@ SHADE, MOST_OF_ONE_SHADE = 1 / 255, 0.97
 GRID, LEAST_STRUCTURE = 8, 0.05
 
 _LUMA = np.array([299, 587, 114])
+_BLANK_CHECK_SHAPE = (224, 224)
 _STRIP = 64  # rows that stay in the processor's cache
 _WHOLLY_RANKED = 512  # of a larger preview, a ninth of the pixels give the percentiles
 
@@ -73,7 +74,7 @@ def _shrunk(
 
 
 def finished(shrunk: NDArray[Any], channels: int, shape: tuple[int, int] | None) -> NDArray[np.float32]:
-    """The second half. transforms/batches.py does the same to a batch of grey images on a GPU."""
+    """The second half. models/scoring.py does the same to a batch of grey images on a GPU."""
     planes = [stretched(shrunk)] if shrunk.ndim == 2 else shrunk
     pixels = np.stack([_resized(plane.astype(np.float32), shape) for plane in planes]).clip(0, 1)
     return pixels if len(pixels) == channels else pixels.repeat(channels, axis=0)
@@ -103,8 +104,8 @@ def as_picture(pixels: NDArray[np.float32]) -> Image.Image:
     return Image.fromarray(values[0] if len(values) == 1 else values.transpose(1, 2, 0))
 
 
-def load_as_exported(source: Path | str, channels: int) -> NDArray[np.uint8]:
-    """An image as an 8-bit PNG would hold it: (rows, columns), or (rows, columns, 3).
+def load_as_exported(source: Path | str, channels: int) -> tuple[Image.Image, bool]:
+    """An image as an 8-bit PNG would hold it, and whether it is blank.
 
     What is stored in 8 bits keeps its values. Deeper grey is stretched as by `load_pixels`.
     """
@@ -115,10 +116,19 @@ def load_as_exported(source: Path | str, channels: int) -> NDArray[np.uint8]:
     elif values.dtype == np.uint8 and white == 255:
         exported = 255 - values if inverted else values
     else:
-        wide, _ = _block_sums(values, None)
-        exported = 255 * stretched(-wide if inverted else wide)
-    picture: NDArray[np.uint8] = np.rint(exported).astype(np.uint8)
-    return picture[..., None].repeat(3, axis=2) if picture.ndim < channels else picture
+        wide, _ = _block_sums(values, (values.shape[0], values.shape[1]))
+        exported = stretched(-wide if inverted else wide)
+        exported *= 255
+    picture = Image.fromarray(np.rint(exported).astype(np.uint8))
+    return picture.convert("RGB") if channels == 3 else picture, _reads_blank(values, inverted, white)
+
+
+def is_blank_file(file: Path | str) -> bool:
+    return _reads_blank(*_read(file))
+
+
+def _reads_blank(values: NDArray[Any], inverted: bool, white: int) -> bool:
+    return is_blank(finished(*_shrunk(values, inverted, white, _BLANK_CHECK_SHAPE, None), _BLANK_CHECK_SHAPE))
 
 
 def is_blank(pixels: NDArray[Any]) -> bool:

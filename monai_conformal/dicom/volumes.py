@@ -19,7 +19,7 @@ from pydicom import Dataset
 from monai_conformal.dicom.codecs import decode_dicom, decoding, is_decoded_apart
 from monai_conformal.dicom.gdcm_process import MOST_KEPT
 from monai_conformal.dicom.header import UnreadableError, read_file, read_header, text_of
-from monai_conformal.dicom.pixels import is_blank, load_pixels, looked_up, stretched
+from monai_conformal.dicom.pixels import is_blank, is_blank_file, looked_up, stretched
 from monai_conformal.dicom.selection import Kind
 from monai_conformal.dicom.slices import MAX_VOXELS, Slice, stack_slices
 from monai_conformal.errors import InputError
@@ -30,7 +30,6 @@ _RAS_TO_LPS = np.diag([-1.0, -1, 1, 1])
 VOLUME_TREATMENT = "v1: ascending along the normal, MONOCHROME1 inverted, then rescale or modality LUT per slice"
 
 _SLICES_CHECKED = 9
-_BLANK_CHECK_SIZE = 224
 
 
 class Volume(NamedTuple):
@@ -124,7 +123,7 @@ def is_blank_case(files: Iterable[Path | str], kind: Kind) -> bool:
     """For a case that another loader has read. One blank view is enough."""
     if kind == "volume":
         return is_blank_volume(read_volume(files).voxels)
-    return any(is_blank(load_pixels(file, _BLANK_CHECK_SIZE)) for file in files)
+    return any(map(is_blank_file, files))
 
 
 def real_values(slices: Iterable[Slice]) -> Iterator[NDArray[np.float32]]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor, PILReader
 from monai.transforms import LoadImaged, MapTransform, RepeatChanneld
-from monai.utils import CommonKeys, convert_to_tensor, ensure_tuple
+from monai.utils import CommonKeys, ImageMetaKey, convert_to_tensor, ensure_tuple
 
 from monai_conformal.dicom.codecs import is_picture
 from monai_conformal.dicom.pixels import checked_shape, finished, is_blank, load_shrunk
@@ -144,8 +144,9 @@ class Preparation:
 
     def _is_blank(self, files: list[str], result: Mapping[Hashable, Any]) -> bool:
         image, kind = result[self.key], self.settings.input.kind
-        if isinstance(image, MetaTensor) and BLANK_KEY in image.meta:
-            return bool(image.meta[BLANK_KEY])
+        meta = image.meta if isinstance(image, MetaTensor) else {}
+        if BLANK_KEY in meta and Path(meta.get(ImageMetaKey.FILENAME_OR_OBJ, "")) == Path(files[0]):
+            return bool(meta[BLANK_KEY])  # not if a transform has given the image another file's metadata
         if is_nifti(files[0]) and kind == "volume" and self.has_masks and _has_channels(files):
             return any(not channel.min() < channel.max() for channel in image)
         if is_picture(files[0]) or is_dicom(files[0]) or (is_nifti(files[0]) and kind == "volume"):

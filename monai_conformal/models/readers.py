@@ -27,9 +27,13 @@ class AsPicture(PILReader):
         super().__init__(like.converter, like.reverse_indexing)
         self.channels = channels
 
-    def read(self, data: Any, **kwargs: Any) -> list[Image.Image]:
-        pictures = [Image.fromarray(load_as_exported(file, self.channels)) for file in ensure_tuple(data)]
-        return list(map(self.converter, pictures)) if self.converter else pictures
+    def read(self, data: Any, **kwargs: Any) -> list[tuple[Image.Image, bool]]:
+        return [load_as_exported(file, self.channels) for file in ensure_tuple(data)]
+
+    def get_data(self, img: Any) -> tuple[Any, dict[str, Any]]:
+        pictures, blanks = zip(*img, strict=True)
+        array, meta = super().get_data(list(map(self.converter, pictures)) if self.converter else pictures)
+        return array, meta | {BLANK_KEY: any(blanks)}  # which saves decoding the files again
 
 
 class AsNifti(ImageReader):

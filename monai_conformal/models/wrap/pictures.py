@@ -5,8 +5,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from PIL import Image
-
 from monai_conformal.dicom.pixels import load_as_exported
 from monai_conformal.models.readers import is_dicom
 
@@ -20,5 +18,5 @@ class ThroughPicture:
             return self.preprocessing(data)
         with TemporaryDirectory() as folder:
             file = Path(folder, "image.png")
-            Image.fromarray(load_as_exported(data["image"], self.channels)).save(file, compress_level=0)
+            load_as_exported(data["image"], self.channels)[0].save(file, compress_level=0)
             return self.preprocessing({**data, "image": str(file)})
