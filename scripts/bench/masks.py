@@ -1,4 +1,8 @@
-"""Calibrating masks, in CPU time on one thread: us against MAPIE. And whether memory grows with the volumes seen."""
+"""Calibrating masks, in CPU time on one thread: us against MAPIE. And whether memory grows with the volumes seen.
+
+The thresholds agree to 0.15 in log-odds. MAPIE tries 100 thresholds on every pixel, and gets ten masks at a time so
+that they fit into memory.
+"""
 
 import os
 import resource

@@ -1,4 +1,8 @@
-"""A large radiograph from its file to the network's input."""
+"""A large radiograph from its file to the network's input.
+
+It runs on one thread. The two inputs correlate above 0.999: we stretch between percentiles, and MONAI between the
+extremes.
+"""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory

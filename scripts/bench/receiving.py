@@ -1,4 +1,8 @@
-"""DCMTK's storescu sends to our listener and to Orthanc. Both sync each object and its index before they answer."""
+"""DCMTK's storescu sends to our listener and to Orthanc. Both sync each object and its index before they answer.
+
+It needs DCMTK and Orthanc. Small objects are slow because their messages, header and ledger entry are handled in
+Python. The syncs are a small part.
+"""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""Loading a CT series in each transfer syntax, beside SimpleITK's series reader. It needs DCMTK."""
+"""Loading a CT series in each transfer syntax, beside SimpleITK's series reader. It needs DCMTK.
+
+Lossless JPEG is decoded on several cores, so it is given in elapsed time as well as in CPU time.
+"""
 
 import os
 import subprocess

@@ -1,4 +1,9 @@
-"""`report` on a CT beside the bundle's own evaluator with its saver, each in a process of its own."""
+"""`report` on a CT beside the bundle's own evaluator with its saver, each in a process of its own.
+
+It counts the CPU time of one run each, on one thread, with the network of the zoo's spleen bundle. We read a DICOM
+series and write a SEG, an SR and a picture, while the bundle reads and writes NIfTI. With 2 classes it inverts the
+probabilities, and with 14 the argmax. The structures lie in up to a third of the slices.
+"""
 
 import os
 import subprocess
