@@ -12,6 +12,7 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/monai-conformal demo
+	@echo "\nTo run those commands, first enter: source $(BIN)/activate"
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

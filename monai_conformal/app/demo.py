@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from textwrap import fill
 
 from PIL import Image
 from pydicom import dcmread
@@ -35,8 +34,6 @@ from monai_conformal.progress import Progress
 from monai_conformal.reports.formats import FORMATS
 from monai_conformal.reports.formats.sr_reader import SrContent, read_sr
 from monai_conformal.reports.report import ReportRecord
-from monai_conformal.reports.text import STATES, ReportText
-from monai_conformal.tables.groups import group_name
 from monai_conformal.web.server import dashboard
 from monai_conformal.web.users import add_user
 
@@ -52,10 +49,8 @@ class DemoResult:
 
     study: Study
     sr: SrContent | None = None
-    rows: list[tuple[str, str]] = field(default_factory=list)  # the report for readers, as headings and texts
+    record: ReportRecord | None = None
     picture: Path | None = None
-    notice: str = ""
-    measures: bool = False
     remarks: list[str] = field(default_factory=list)
     failed: bool = False
 
@@ -154,21 +149,8 @@ def _collect(result: DemoResult, node: Node, spool: Spool, received: dict[str, P
         if report := node.ledger.current_report(run.study, run.model):
             files = {kind: received[each["sop_instance_uid"]] for kind, each in report.record["instances"].items()}
             result.sr = read_sr(dcmread(files["sr"]))
-            result.rows = list(_report_rows(result.sr, report.record))
-            result.notice = report.record["model"]["notice"] or ""
-            result.measures = "estimate" in report.record
+            result.record = report.record
             result.picture = _keep(files, report.record, stem)
-
-
-def _report_rows(sr: SrContent, record: ReportRecord) -> Iterator[tuple[str, str]]:
-    text = ReportText.stored(record["wording"], sr["confidence"], "")
-    yield "Group", "; ".join(dict.fromkeys(map(group_name, sr["groups"])))
-    yield from ((STATES[state], "; ".join(titles)) for state, titles in text.findings.items())
-    if text.set_heading:
-        yield text.set_heading, "; ".join(text.set_lines)
-    yield "Confidence", text.confidence
-    if draft := record["draft"]:
-        yield "Draft", f'Released: "{draft["text"]}"' if draft["released"] else " ".join(["Withheld.", *draft["notes"]])
 
 
 def _keep(files: dict[str, Path], record: ReportRecord, stem: Path) -> Path:
@@ -195,53 +177,3 @@ def show_dashboard(config: NodeConfig, node: Node, tell: Callable[[str], None]) 
         )
         while True:
             time.sleep(1)
-
-
-_DIFFERENTIAL = (
-    "Differential:  All that is still possible. A flag may be a false alarm, so a normal result can stay on it."
-)
-_INTERVAL = "Possibly from: The interval holds the true value for a set share of the group's patients."
-_KEY = """\
-How to read this
-  Ruled in:      Flagged, not proven. False alarms are held to a set share of the group's patients without it.
-                 Where the policy has a ppv, at least that share of the flags is right.
-  Ruled out:     Not a proof of absence. Misses are held to a set share of the group's patients with it.
-  Undetermined:  The model can't tell within those limits.
-  {}
-  The picture states the limits. They hold only for images like those that the model was calibrated on."""
-
-
-def describe(found: Found, results: list[DemoResult], out: Path) -> str:
-    blocks = ["\n".join(_study_lines(number, result)) for number, result in enumerate(results, 1)]
-    unsent = [f"Skipped {count}: {reason}." for reason, count in found.skipped.most_common()]
-    blocks.append("\n".join([*unsent, *(f"Not sent: {error}" for error in found.unreadable)]))
-    reported = sum(result.sr is not None for result in results)
-    total = f"{reported} of {len(results)} {'study' if len(results) == 1 else 'studies'} came back with a report."
-    if reported:
-        key = _KEY.format(_INTERVAL if any(result.measures for result in results) else _DIFFERENTIAL)
-        blocks += [key + _draft_key(results), *{fill(result.notice, 100) for result in results}]
-        total += f" The structured reports, pictures and JSON are in {out}/."
-    return "\n\n".join(filter(None, [*blocks, total]))
-
-
-def _draft_key(results: list[DemoResult]) -> str:
-    drafts = [result.sr["draft"] for result in results if result.sr and result.sr["draft"]]
-    if not drafts:
-        return ""
-    key = "Machine-written and unverified. A gate withholds it unless it is reliable enough."
-    text = " ".join([key, *{draft["promise"] or "" for draft in drafts if draft["released"]}])
-    return "\n" + fill(text, 110, initial_indent=_row("Draft", ""), subsequent_indent=" " * 17)
-
-
-def _study_lines(number: int, result: DemoResult) -> Iterator[str]:
-    others = len(result.study.headers) - 1
-    yield f"Study {number}. {result.study.title}" + (f" and {others} more" if others else "")
-    yield from (_row(*row) for row in result.rows)
-    if result.sr:
-        yield _row("Picture", str(result.picture))
-    for remark in result.remarks:
-        yield _row("Note" if result.sr else "No report", remark)
-
-
-def _row(heading: str, text: str) -> str:
-    return f"  {heading + ':':<15}{text}"

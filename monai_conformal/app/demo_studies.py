@@ -14,7 +14,7 @@ from monai_conformal.errors import InputError
 _NEEDED_TO_SEND = ("StudyInstanceUID", "SOPClassUID", "SOPInstanceUID")
 _SAMPLE_TITLES = {
     "1.dcm": "A real chest radiograph of a woman of 64 (RG1, from pydicom-data)",
-    "2.dcm": "The same pixels, with the header altered to a man of 30",
+    "2.dcm": "A radiograph of a leg (RG3), with a header that calls it a chest",
     "3.dcm": "A blank image, with the header of a chest radiograph",
 }
 
@@ -62,23 +62,27 @@ def find_studies(folder: Path) -> Found:
 def sample_studies(folder: Path) -> Found:
     """Write the three samples into an empty folder."""
     try:  # not through pydicom's get_testdata_file, which downloads what it can't find
-        source = resources.files("data_store") / "data" / "RG1_UNCR.dcm"
-        with source.open("rb") as file:
-            real = dcmread(file)
+        chest, leg = (_sample(name) for name in ("RG1_UNCR.dcm", "RG3_UNCR.dcm"))
     except (ModuleNotFoundError, FileNotFoundError):
         raise InputError(
-            "The sample radiograph comes with the extra demo. Run pip install pydicom-data, "
+            "The sample radiographs are not installed. Run pip install pydicom-data, "
             "or give a folder of your own: monai-conformal demo DICOM_DIR."
         ) from None
-    altered = _copy(real, "Altered", PatientSex="M", PatientBirthDate="19740305")
-    blank = _copy(real, "Blank", PixelData=bytes(len(real.PixelData)))
+    mislabelled = _copy(chest, "Leg", **{element.keyword: element.value for element in leg.group_dataset(0x0028)})
+    mislabelled.PixelData = leg.PixelData
+    blank = _copy(chest, "Blank", PixelData=bytes(len(chest.PixelData)))
     folder.mkdir()
-    for name, dataset in zip(_SAMPLE_TITLES, (real, altered, blank), strict=True):
+    for name, dataset in zip(_SAMPLE_TITLES, (chest, mislabelled, blank), strict=True):
         dataset.save_as(folder / name)
     found = find_studies(folder)
     for study in found.studies:
         study.title = _SAMPLE_TITLES[study.title]
     return found
+
+
+def _sample(name: str) -> Dataset:
+    with (resources.files("data_store") / "data" / name).open("rb") as file:
+        return dcmread(file)
 
 
 def _copy(source: Dataset, name: str, **changes: object) -> Dataset:

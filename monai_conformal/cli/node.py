@@ -47,11 +47,12 @@ def demo(
     ] = False,
 ) -> None:
     """Start a node and a small PACS, send studies over DICOM, and show what comes back."""
-    from monai_conformal.app.demo import describe, running_demo, show_dashboard
+    from monai_conformal.app.demo import running_demo, show_dashboard
+    from monai_conformal.app.demo_text import describe
 
     _show_log(logging.ERROR)
     with running_demo(folder, bundle, out, say, progress) as (found, results, config, node):
-        typer.echo("\n" + describe(found, results, out))
+        typer.echo("\n" + describe(found, results, out, is_sample=folder is None))
         if keep_running:
             show_dashboard(config, node, typer.echo)
     if found.unreadable or any(result.failed for result in results):

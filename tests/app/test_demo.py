@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import pytest
@@ -27,11 +28,16 @@ def test_the_samples_come_back_and_a_second_run_replaces_them(demo, tmp_path):
     code, text, _ = demo()
     out = tmp_path / "demo-output"
     assert code == 0
-    real, altered, blank = text.split("\nStudy ")[1:]
+    studies, gate = text.split("\nThe gate, ")
+    real, leg, blank = studies.split("\nStudy ")[1:]
     assert "RG1" in real
     assert "sex F, age 50+" in real
-    assert "sex M, age <50" in altered
+    assert "RG3" in leg
     assert "Non-diagnostic" in blank
+    assert re.search(r"Why: +The image is blank", blank)
+    without, among_released = map(int, re.findall(r"(\d+)% of them are wrong", gate))
+    assert among_released <= 10 < without
+    assert all(heading in gate for heading in ("Released:", "Withheld:", "What to try next"))
     records = [json.loads((out / f"study-{number}.json").read_text()) for number in (1, 2, 3)]
     assert set(records[2]["findings"].values()) == {"undetermined"}
     assert read_sr(dcmread(out / "study-1.sr.dcm"))["findings"] == records[0]["findings"]
@@ -45,13 +51,15 @@ def test_the_samples_come_back_and_a_second_run_replaces_them(demo, tmp_path):
     (tmp_path / "in/d.dcm").touch()
     code, text, _ = demo(".")
     assert code == 1
+    assert "simulated" not in text
+    text = " ".join(text.split())
     for expected in ("1 of 3 studies", "modality is not", "in/c: the pixel data", "d.dcm: is empty", "6: our own"):
         assert expected in text
     endings = ("json", "picture.dcm", "png", "sr.dcm")
     assert sorted(file.name for file in out.iterdir()) == ["mine.txt", *(f"study-1.{ending}" for ending in endings)]
 
 
-def test_without_the_sample_package_one_line_gives_the_cure(demo, monkeypatch):
+def test_without_the_sample_package_one_line_says_what_to_install(demo, monkeypatch):
     monkeypatch.setitem(sys.modules, "data_store", None)
     code, _, error = demo()
     [line] = error.splitlines()
