@@ -43,29 +43,39 @@ logger = get_logger(__name__)
 
 
 class CalibrationSaver:
-    """Calibrate on the cases of each run of an evaluator, save the file, and log what can be promised.
+    """Calibrate on the cases of an evaluator's run, save the calibration, and log what each group is guaranteed.
 
-    It takes the network's output before any postprocessing. Blank and skipped images are left out. After a run,
-    `calibration` holds the result. A segmentation's case is reduced at once to a few hundred numbers a structure.
+    The handler takes the network's output before any postprocessing. It leaves out blank and skipped images, with a
+    warning. Each run starts afresh and replaces the file. In a segmentation, each case is reduced at once to a few
+    hundred numbers per structure, so no volume stays in memory. Under `torchrun`, the cases of all ranks are gathered
+    and rank 0 writes the file.
 
     Args:
-        policy: a policy, its file, or its content as a dictionary.
+        policy: a policy, the path of its file, or its content as a dictionary.
         path: the calibration file to write.
-        classes: the names of the network's outputs, in order. By default the policy's `classes`, or for a
-            regression its `outputs`.
-        model: the network, a fingerprint, or a function that returns one. The calibration then refuses any other.
-        scores: as for `ConformalDecision`.
-        pred_key: the network's output.
-        label_key: the true class, as an index, a name or one-hot; for a regression, the true value.
-            Several labels are 0 or 1 each, or names joined by |.
-            In a segmentation it is the true mask's file, or what was loaded from it: the file is read as it is.
-            A key `label_<finding>` (1, 0, or -1 if unknown) overrules it for that finding, and makes it optional.
-        demographics_key: `ReadDemographicsd`'s string. What that lacks is read from the key of the same name.
-        postprocessing: as for `ConformalDecision`.
-        image_key: in a segmentation, the network's input, as `TrackedCompose` left it.
+        classes: the names of the network's outputs, in order. By default, the policy's `classes`, or its `outputs` in a
+            regression.
+        model: the network, a fingerprint, or a function that returns one. The calibration then refuses any other model.
+            A network is identified by its weights only, so give a `BundleFingerprint` for a calibration that `report`
+            and `serve` are to use.
+        scores: "logits" or "probabilities", as for `ConformalDecision`.
+        pred_key: the key of the network's output.
+        label_key: the key of the ground truth. A class is an index, a name or a one-hot row. Several labels are a row
+            of 0 and 1, or names joined by `|`. A regression takes the true value, in the policy's unit. A segmentation
+            takes the mask's file (NIfTI, PNG or DICOM SEG) or the tensor that was loaded from it; in both cases the
+            file is read as it is stored. A key `label_<finding>` (1, 0, or -1 if unknown) overrides the label for that
+            finding, and makes the label optional.
+        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
+            data's key of the same name.
+        postprocessing: in a segmentation, the transforms that make the model's mask. Give `ConformalDecisiond` the same
+            ones, since nothing checks that they agree.
+        image_key: in a segmentation, the key of the network's input, as `TrackedCompose` returned it.
+
+    Attributes:
+        calibration: the result of the last run, or None before the first run.
 
     Raises:
-        InputError: the policy is not valid, or no classes are given. In a run: a label, a score or an attribute is
+        InputError: the policy is not valid, or no classes are given. During a run: a label, a score or an attribute is
             missing or not valid, or no image is left to calibrate on.
 
     Example:
@@ -119,6 +129,7 @@ class CalibrationSaver:
         self._reset()
 
     def attach(self, engine: Engine) -> None:
+        """Attach the handler to an engine. MONAI's evaluators do this for their `val_handlers`."""
         engine.add_event_handler(Events.EPOCH_STARTED, self._reset)
         if isinstance(engine, Workflow):
             engine.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._keep_raw_output)

@@ -81,6 +81,7 @@ class _DraftHandler:
         self._reset()
 
     def attach(self, engine: Engine) -> None:
+        """Attach the handler to an engine. MONAI's evaluators do this for their `val_handlers`."""
         engine.add_event_handler(Events.EPOCH_STARTED, self._reset)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._collect)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
@@ -112,20 +113,39 @@ class _DraftHandler:
 
 
 class DraftSaver(_DraftHandler):
-    """Write the draft table of each run of an evaluator, for `gate calibrate` and `gate evaluate`.
+    """Write the drafts of an evaluator's run as a draft table, for `gate calibrate` and `gate evaluate`.
+
+    Every case needs a unique `id`, from `ReadDemographicsd` or as a key of the data. Keys named `feature_<name>` in the
+    data become further inputs of the gate's predictor. The draft of a blank or skipped image is marked
+    `non_diagnostic`, so a gate withholds it. Let the network return an empty string for a text that it cut off at a
+    length limit, since a gate withholds that too.
 
     Args:
         path: the table to write.
-        drafter: the network, a fingerprint, or a function that returns one. The gate then refuses any other.
-        attributes: what the gate's policy groups by.
-        pred_key: a string per case, or a dictionary with that under `draft`, and optionally `sample_<n>`,
-            `likelihood`, `score` and `feature_<name>`.
-        reference_key: the true report, if the data has it.
-        decision_key: `ConformalDecisiond`'s output, if the data has it.
-        demographics_key: `ReadDemographicsd`'s string. What that lacks is read from the key of the same name.
+        drafter: the network, a fingerprint, or a function that returns one. The gate then refuses any other drafter. A
+            network is identified by its `state_dict` only. If the tokenizer or the sampling is set elsewhere, give a
+            string that changes with them.
+        attributes: the attributes that the gate's policy groups by, such as `["sex", "age"]`.
+        pred_key: the key of the network's output. This is a string per case, or a dictionary with that string under
+            `draft` and optionally `sample_<n>`, `likelihood`, `score` and `feature_<name>`.
+        reference_key: the key of the reference report, if the data has one.
+        decision_key: the key of `ConformalDecisiond`'s output, if the data has one. A gate withholds a draft that
+            contradicts a finding that is ruled in or out.
+        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
+            data's key of the same name.
 
     Raises:
-        InputError: in a run, if an output holds no text, or a case has no id of its own.
+        InputError: during a run, an output holds no text, or a case has no unique id.
+
+    Example:
+        >>> from tempfile import TemporaryDirectory
+        >>> batch = {"id": ["a", "b"], "pred": ["No effusion.", "Edema."], "reference": ["Normal.", "Edema."]}
+        >>> engine = Engine(lambda engine, batch: batch)
+        >>> with TemporaryDirectory() as folder:
+        ...     DraftSaver(Path(folder, "drafts.csv"), drafter="writer-1").attach(engine)
+        ...     state = engine.run([batch])
+        ...     len(Path(folder, "drafts.csv").read_text().splitlines())
+        3
     """
 
     def __init__(
@@ -148,21 +168,26 @@ class DraftSaver(_DraftHandler):
 
 
 class ReleaseSaver(_DraftHandler):
-    """Gate the drafts of each run together, and write `released.jsonl` and `withheld.jsonl`.
+    """Apply a gate to the drafts of an evaluator's run, and write `released.jsonl` and `withheld.jsonl`.
 
-    A line is that of `gate apply`, with `draft` and `reason`. References are never read.
+    Each line has the keys that `gate apply` writes (`id`, `released`, `p_value` and `notes`), and also `draft` and
+    `reason`. The withheld file holds the text of the withheld drafts for review, so pass on only the released file. In
+    batch mode the whole run is one batch, whatever the loader's batch size. Reference reports are never read. Under
+    `torchrun`, attach the handler on every rank; rank 0 writes the files.
 
     Args:
-        output_dir: the folder to write to. Both files are replaced.
-        gate: a gate or its file.
-        drafter: as given to `DraftSaver`. A gate that names its drafter needs it.
-        pred_key: as for `DraftSaver`.
-        decision_key: `ConformalDecisiond`'s output, if the data has it.
-        demographics_key: `ReadDemographicsd`'s string. What that lacks is read from the key of the same name.
+        output_dir: the folder to write to. Both files are replaced at the end of each run.
+        gate: a gate, or the path of its file.
+        drafter: the same value that was given to `DraftSaver`. It is required if the gate names its drafter.
+        pred_key: the key of the network's output, as for `DraftSaver`.
+        decision_key: the key of `ConformalDecisiond`'s output, if the data has one.
+        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
+            data's key of the same name.
 
     Raises:
-        InputError: the gate is missing, or names a drafter and `drafter` is not given. In a run: as `DraftSaver`, or
-            if the drafts are not of the kind that the gate was calibrated on.
+        InputError: the gate's file is missing, or the gate names a drafter and `drafter` is not given. During a run: an
+            output holds no text, a case has no unique id, or the drafter, the features or the calibration differ from
+            those that the gate was calibrated with. Nothing is written then.
     """
 
     def __init__(

@@ -20,7 +20,7 @@ from monai_conformal.metrics.groups import (
 
 
 class _GroupHandler(Metric):
-    """It reads the batch as well as the output, so it has no `output_transform`."""
+    """Base of the metric handlers. They read the batch as well as the output, so they have no `output_transform`."""
 
     _lists_groups = True
 
@@ -53,9 +53,23 @@ class _GroupHandler(Metric):
 
 
 class GroupCoverage(_GroupHandler):
-    """`GroupCoverageMetric` as a handler. Each group's value is a further metric, such as `coverage/sex=F`.
+    """Measure coverage, overall and per group, in an engine's `key_val_metric` or `additional_metrics`.
 
-    It takes that metric's arguments, and raises its errors.
+    This is `GroupCoverageMetric` as a handler. It adds a metric for each group, such as `coverage/sex=F`, and a value
+    for each image to the `metric_details` that MONAI's `MetricsSaver` writes.
+
+    Args:
+        reduction: the overall value: "mean" over all cases, or "min" or "max" over the groups.
+        groups: the attributes to group by, as names or as in a policy, such as
+            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
+        decision_key: the key of `ConformalDecisiond`'s output.
+        label_key: the key of the ground truth: a class index, a class name or a one-hot row, or the true value in a
+            regression.
+        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
+            data's key of the same name.
+
+    Raises:
+        InputError: `reduction` is not known. During a run: the data lacks the decision, the label or an attribute.
 
     Example:
         >>> import torch
@@ -84,9 +98,21 @@ class GroupCoverage(_GroupHandler):
 
 
 class GroupSetSize(_GroupHandler):
-    """`GroupSetSizeMetric` as a handler. Each group's value is a further metric, such as `set_size/sex=F`.
+    """Measure the mean size of the prediction sets, overall and per group, in an engine.
 
-    It takes that metric's arguments, and raises its errors.
+    This is `GroupSetSizeMetric` as a handler. It adds a metric for each group, such as `set_size/sex=F`, and a value
+    for each image to the `metric_details` that MONAI's `MetricsSaver` writes.
+
+    Args:
+        reduction: the overall value: "mean" over all cases, or "min" or "max" over the groups.
+        groups: the attributes to group by, as names or as in a policy, such as
+            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
+        decision_key: the key of `ConformalDecisiond`'s output.
+        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
+            data's key of the same name.
+
+    Raises:
+        InputError: `reduction` is not known. During a run: the data lacks the decision or an attribute.
     """
 
     def __init__(
@@ -100,9 +126,25 @@ class GroupSetSize(_GroupHandler):
 
 
 class GroupMaskRate(_GroupHandler):
-    """`GroupMaskRateMetric` as a handler. Each group's value is a further metric, such as `missed/sex=F`.
+    """Measure one of a segmentation's rates, overall and per group, in an engine.
 
-    It takes that metric's arguments, and raises its errors.
+    This is `GroupMaskRateMetric` as a handler. It adds a metric for each group, such as `missed/sex=F`.
+
+    Args:
+        measure: "missed_voxels", "size_coverage", "accepted", "wrongly_accepted" or "good_accepted".
+            `GroupMaskRateMetric` defines them.
+        structure: the structure to measure. By default each case counts with its mean over all structures, although the
+            guarantees apply to single structures.
+        reduction: the overall value: "mean" over all cases, or "min" or "max" over the groups.
+        groups: the attributes to group by, as names or as in a policy, such as
+            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
+        decision_key: the key of `ConformalDecisiond`'s output.
+        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
+            data's key of the same name.
+
+    Raises:
+        InputError: `measure` or `reduction` is not known. During a run: the task is not a segmentation, or a
+            ground-truth mask is missing.
     """
 
     def __init__(
@@ -118,9 +160,23 @@ class GroupMaskRate(_GroupHandler):
 
 
 class GroupDisparity(_GroupHandler):
-    """`GroupDisparityMetric` as a handler.
+    """Measure how much a metric differs between groups, in an engine. This is `GroupDisparityMetric` as a handler.
 
-    It takes that metric's arguments, and raises its errors.
+    Args:
+        measure: "coverage", "set_size", or a measure of `GroupMaskRateMetric`.
+        per: divide the sum by the number of "groups", as the equation of Lu et al. does, or by the number of "pairs",
+            as their code does.
+        groups: the attributes to group by, as names or as in a policy, such as
+            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
+        decision_key: the key of `ConformalDecisiond`'s output.
+        label_key: the key of the ground truth: a class index, a class name or a one-hot row, or the true value in a
+            regression.
+        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
+            data's key of the same name.
+
+    Raises:
+        InputError: `measure` or `per` is not known. During a run: the data lacks the decision, the label or an
+            attribute.
     """
 
     _lists_groups = False

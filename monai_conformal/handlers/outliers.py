@@ -11,14 +11,17 @@ from monai_conformal.inferers.outliers import OUTLIER_KEY, OutlierModel, recorde
 
 
 class OutlierScorer:
-    """Add each case's `outlier_score` to the batch, for `CalibrationSaver` and `ConformalDecisiond`.
+    """Add each case's `outlier_score` to the batch, where `CalibrationSaver` and `ConformalDecisiond` read it.
+
+    The score measures how unlike the training images a case is. It is computed from the input of the network's last
+    `torch.nn.Linear` layer.
 
     Args:
         path: the file that `fit-outliers` or `train_head` wrote for the evaluator's network.
-        pred_key: the network's output.
+        pred_key: the key of the network's output.
 
     Raises:
-        InputError: the file is missing or damaged. In a run: it was made for another network.
+        InputError: the file is missing or damaged. During a run: the file was made for another network.
     """
 
     def __init__(self, path: str | Path, pred_key: str = "pred") -> None:
@@ -26,6 +29,7 @@ class OutlierScorer:
         self._recording = ExitStack()
 
     def attach(self, engine: Engine) -> None:
+        """Attach the handler to an evaluator. MONAI's evaluators do this for their `val_handlers`."""
         engine.add_event_handler(Events.ITERATION_STARTED, self._start)
         engine.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._score)
 

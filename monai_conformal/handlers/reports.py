@@ -26,23 +26,25 @@ logger = get_logger(__name__)
 
 
 class ReportSaver:
-    """Write the SR, the picture, the JSON and any SEG of each study when a run ends, however it was batched.
+    """Write a report for each study when a run ends: a structured report, a picture, JSON, and a SEG for any masks.
 
-    It needs `ReadDemographicsd` in the preprocessing and `ConformalDecisiond` in the postprocessing. Skipped images
-    are counted, and their study's report says that they were not assessed.
+    The handler needs `ReadDemographicsd` in the preprocessing and `ConformalDecisiond` in the postprocessing. A study's
+    images may be spread over batches and ranks, but they must all be in one run. Give the run every file of a study, as
+    `selected_images` does, so that the report can list skipped images as not assessed. If a file cannot be loaded,
+    MONAI stops the run and no report is written.
 
     Args:
         output_dir: the folder to write to.
-        calibration: the calibration that `ConformalDecisiond` uses, or its file.
-        name: the model's name, for the reports.
-        version: its version.
-        notice: what readers must know about it, such as that it is for research only.
-        decision_key: `ConformalDecisiond`'s output.
-        demographics_key: `ReadDemographicsd`'s output.
+        calibration: the calibration that `ConformalDecisiond` uses, or the path of its file.
+        name: the model's name, as the reports give it.
+        version: the model's version.
+        notice: a line for the readers of every report, such as "For research only."
+        decision_key: the key of `ConformalDecisiond`'s output.
+        demographics_key: the key of `ReadDemographicsd`'s output.
 
     Raises:
-        InputError: in a run, if the images are not DICOM, the decisions are another calibration's, or a study has no
-            whole report.
+        InputError: during a run, the images are not DICOM, the decisions come from another calibration, or a study's
+            report could not be completed. In the last case the other studies still get their reports.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class ReportSaver:
         self._reset()
 
     def attach(self, engine: Engine) -> None:
+        """Attach the handler to an engine. MONAI's evaluators do this for their `val_handlers`."""
         engine.add_event_handler(Events.EPOCH_STARTED, self._reset)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._collect)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)

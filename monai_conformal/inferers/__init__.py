@@ -1,4 +1,4 @@
-"""Inferers that tell how unsure a network is."""
+"""Inferers that measure a network's uncertainty."""
 
 from monai_conformal.inferers.dropout import MonteCarloDropoutInferer
 

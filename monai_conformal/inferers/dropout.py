@@ -19,21 +19,27 @@ MAX_PASSES = 1000
 
 
 class MonteCarloDropoutInferer(Inferer):
-    """Gives the deterministic network's output, so a calibration still holds, and measures uncertainty beside it.
+    """An inferer that measures uncertainty by Monte Carlo dropout, and leaves the network's output unchanged.
 
-    As a bundle's `inferer` it adds the `uncertainty_*` columns to `infer`'s table. Listed among an evaluator's
-    handlers as well, it adds those keys to the output. The masks are seeded by the case's own input, so neither
-    order, batch nor rank matters. They come from torch's global generator, which no other thread may use meanwhile.
+    Calling it returns the output of the deterministic network, so a calibration remains valid. `uncertainty` runs the
+    passes with dropout. Its measures carry no guarantee and change no decision.
+
+    If this is a bundle's `inferer`, `infer` adds the `uncertainty_*` columns to the score table. If it is also listed
+    among an evaluator's handlers, it adds those keys to the evaluator's output.
+
+    Only `torch.nn.Dropout` layers and their variants are switched on; batch normalisation stays in evaluation mode. The
+    dropout masks are seeded by each case's input, so the result does not depend on order, batch or rank. They come from
+    torch's global generator, which no other thread may use during the passes.
 
     Args:
-        passes: how often each case is run with dropout.
-        rate: the rate of every dropout layer during those passes. By default each keeps its own.
-        seed: another gives other masks.
-        multilabel: whether each output is a label of its own, read through a sigmoid.
-        inferer: what runs the network; by default `SimpleInferer`. It must give logits.
+        passes: how many times each case is run with dropout, from 2 to 1,000.
+        rate: the rate of every dropout layer during the passes. By default each layer keeps its own rate.
+        seed: the seed of the dropout masks.
+        multilabel: whether each output is a separate label, which is read through a sigmoid.
+        inferer: the inferer that runs the network, by default `SimpleInferer`. It must return logits.
 
     Raises:
-        InputError: `passes` or `rate` is out of range. When measuring: the network has no dropout layer in use.
+        InputError: `passes` or `rate` is out of range.
 
     Example:
         >>> network = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 2))
@@ -61,15 +67,35 @@ class MonteCarloDropoutInferer(Inferer):
         self.inferer = inferer or SimpleInferer()
 
     def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run the network once, without dropout, and return its output. Further arguments go to `inferer`."""
         with _evaluating(network):
             return self.inferer(inputs, network, *args, **kwargs)
 
     def uncertainty(self, inputs: torch.Tensor, network: torch.nn.Module) -> dict[str, torch.Tensor]:
-        """Each measure by name, with a value per case of the batch."""
+        """Run the passes with dropout, and compute the three measures of Lu et al. (AAAI 2022).
+
+        - `uncertainty_max_probability` is 1 minus the highest probability of the deterministic network.
+        - `uncertainty_variance` is the variance of a class's probability over the passes, averaged over the classes.
+        - `uncertainty_entropy` is the entropy of the mean probabilities in nats, divided by the number of classes.
+
+        A single output counts as two classes. So does each label of a multi-label task, where the measures are averaged
+        over the labels.
+
+        Args:
+            inputs: a batch of preprocessed cases.
+            network: the network. Its layers get their modes and rates back afterwards.
+
+        Returns:
+            Each measure by name, with one value per case.
+
+        Raises:
+            InputError: the network uses no dropout layer, or is TorchScript.
+        """
         rows = [measure_case(self, case, network, lambda one: self.inferer(one[None], network)[0]) for case in inputs]
         return dict(zip(MEASURES, torch.stack(rows).unbind(dim=1), strict=True))
 
     def attach(self, engine: SupervisedEvaluator) -> None:
+        """Add the measures to an evaluator's output. MONAI's evaluators call this for their `val_handlers`."""
         engine.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._add_to_output)
 
     def _add_to_output(self, engine: SupervisedEvaluator) -> None:

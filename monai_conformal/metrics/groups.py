@@ -43,7 +43,13 @@ def compute_group_means(
 
 
 class GroupResult(NamedTuple):
-    """`per_case` is in the order seen, rank after rank, with NaN for a case that does not count."""
+    """What a metric's `aggregate` returns.
+
+    Attributes:
+        value: the overall value.
+        per_group: the mean of each group, under a name such as `sex=F/age=50+`.
+        per_case: the value of each case in the order seen, rank after rank. It is NaN for a case that does not count.
+    """
 
     value: float
     per_group: dict[str, float]
@@ -80,10 +86,18 @@ class GroupMetric(Metric):
         self.reset()
 
     def reset(self) -> None:
+        """Forget the cases that have been added."""
         self._rows: list[_Row] = []
 
     def __call__(self, data: Data | Sequence[Data]) -> None:
-        """Add a case, a collated batch or a list of cases."""
+        """Add cases to the metric.
+
+        Args:
+            data: what `ConformalDecisiond` returned, as one case, a collated batch or a list of cases.
+
+        Raises:
+            InputError: the data lacks the decision, the ground truth or an attribute.
+        """
         for item in [data] if isinstance(data, Mapping) else data:
             self._add(item)
 
@@ -123,16 +137,18 @@ class GroupMetric(Metric):
         return fmean([rate for name, rate in rates.items() if self.structure in (None, name)] or [nan])
 
     def aggregate(self, sampler: object = None) -> GroupResult:
-        """Measure the cases of all ranks, each of which must call this.
+        """Compute the metric over the cases that have been added. Under `torchrun`, every rank must call this.
 
         Args:
-            sampler: the ranks' sampler. With it, cases need no ids to be counted once.
+            sampler: the `DistributedSampler` of the ranks. With it, a case that the sampler repeated counts once even
+                if it has no id.
 
         Returns:
-            The reduced `value`, the mean `per_group`, and the value `per_case`.
+            A named tuple with the overall `value`, the mean `per_group` as a dictionary, and the value `per_case` as a
+            tensor, which is NaN for a case that does not count.
 
         Raises:
-            InputError: there is no case that was not skipped.
+            InputError: no case was added, or all were skipped.
         """
         rows, kept = gather(self._rows, [row.id for row in self._rows], sampler)
         seen = [index for index in kept if not rows[index].skipped]
@@ -177,23 +193,30 @@ class _MeanMetric(GroupMetric):
 
 
 class GroupCoverageMetric(_MeanMetric):
-    """The share of cases whose set holds the true class, or all true labels, for which nothing is promised.
+    """Coverage, overall and per group: the share of images whose prediction set holds the true class.
 
-    In a regression it is the share whose interval holds the true value. A case without an interval excludes nothing,
-    and so is covered. In a segmentation the same goes for the structures' sizes.
+    The metric counts images, not patients, and leaves out skipped images. Other tasks define coverage as follows:
 
-    A case with `label_<finding>` keys and no label does not count, unless the calibration had no label either. It is
-    then covered if no finding that it has is ruled out.
+    - In a multi-label task, an image is covered if none of its true labels is ruled out. That rate is not guaranteed.
+    - In a regression, a case is covered if its interval holds the true value. A case without an interval excludes no
+      value, so it counts as covered.
+    - In a segmentation, the same rule applies to the size of each structure.
+
+    A case that has `label_<finding>` keys but no label does not count, unless the calibration was made without labels
+    too. It is then covered if none of its true findings is ruled out.
 
     Args:
-        reduction: "mean" over all cases, or "min" or "max" over the groups.
-        groups: attributes to group by, as names or as in a policy. By default the groups of the decisions.
-        decision_key: `ConformalDecisiond`'s output.
-        label_key: the true class, as an index, a name or one-hot; for a regression, the true value.
-        demographics_key: `ReadDemographicsd`'s string. What that lacks is read from the key of the same name.
+        reduction: the overall value: "mean" over all cases, or "min" or "max" over the groups.
+        groups: the attributes to group by, as names or as in a policy, such as
+            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
+        decision_key: the key of `ConformalDecisiond`'s output.
+        label_key: the key of the ground truth: a class index, a class name or a one-hot row, or the true value in a
+            regression.
+        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
+            data's key of the same name.
 
     Raises:
-        InputError: `reduction` is not known. When called: the data lacks the decision, the label or an attribute.
+        InputError: `reduction` is not known.
 
     Example:
         >>> from monai_conformal import calibrate
@@ -213,29 +236,54 @@ class GroupCoverageMetric(_MeanMetric):
 
 
 class GroupSetSizeMetric(_MeanMetric):
-    """The mean number of classes in a set. It takes the arguments of `GroupCoverageMetric`, and reads no label.
+    """The mean number of classes in a prediction set, overall and per group.
 
-    In a regression it is the mean width of the intervals, and a case without one does not count. In a
-    segmentation it is the mean factor by which a size's upper bound exceeds it.
+    In a regression it is the mean width of the intervals, and a case without an interval does not count. In a
+    segmentation it is the mean factor by which the upper bound of a size exceeds that size.
+
+    Args:
+        reduction: the overall value: "mean" over all cases, or "min" or "max" over the groups.
+        groups: the attributes to group by, as names or as in a policy, such as
+            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
+        decision_key: the key of `ConformalDecisiond`'s output.
+        label_key: not used, since this metric needs no ground truth.
+        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
+            data's key of the same name.
+
+    Raises:
+        InputError: `reduction` is not known.
     """
 
     _measure = "set_size"
 
 
 class GroupMaskRateMetric(_MeanMetric):
-    """A segmentation's rates, from what `ConformalDecisiond` found when it compared each case with its true mask.
+    """One of a segmentation's rates, overall and per group.
+
+    `ConformalDecisiond` compares each case with its ground-truth mask, and this metric reads the result. So the
+    `label_key` is an argument of that transform. These are the measures:
+
+    - "missed_voxels" is the share of a structure's true voxels that lie outside the possible mask. It is an upper
+      bound, as in `evaluate`.
+    - "size_coverage" is the share of true sizes that lie inside their intervals.
+    - "accepted" is the share of masks that are accepted without correction. It needs no ground truth.
+    - "wrongly_accepted" is the share of bad masks among the accepted ones, or NaN if none is accepted.
+    - "good_accepted" is the share of good masks that are accepted, or NaN if none is good.
 
     Args:
-        measure: "missed_voxels" is the share of a true structure outside the possible mask, bounded from above as in
-            `evaluate`. "size_coverage" is the share of sizes inside their intervals. "accepted" is the share of masks
-            that are accepted, "wrongly_accepted" that of bad masks among those, and "good_accepted" the share of good
-            masks that are accepted. The last two are NaN without any such mask.
-        structure: by default each case's mean over its structures. The promises are for single ones.
-
-    The other arguments are those of `GroupCoverageMetric`.
+        measure: one of the measures above.
+        structure: the structure to measure. By default each case counts with its mean over all structures, although the
+            guarantees apply to single structures.
+        reduction: the overall value: "mean" over all cases, or "min" or "max" over the groups.
+        groups: the attributes to group by, as names or as in a policy, such as
+            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
+        decision_key: the key of `ConformalDecisiond`'s output.
+        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
+            data's key of the same name.
 
     Raises:
-        InputError: `measure` or `reduction` is not known. When called: the task is another, or a true mask is missing.
+        InputError: `measure` or `reduction` is not known. When called: the task is not a segmentation, or a
+            ground-truth mask is missing.
     """
 
     def __init__(
@@ -253,13 +301,21 @@ class GroupMaskRateMetric(_MeanMetric):
 
 
 class GroupDisparityMetric(GroupMetric):
-    """The sum of the absolute differences between all pairs of groups, per group or per pair.
+    """How much a metric differs between groups, as defined by Lu et al. (AAAI 2022).
+
+    The absolute differences between all pairs of groups are summed, and divided by the number of groups or pairs.
 
     Args:
-        measure: "coverage", "set_size", or one of `GroupMaskRateMetric`'s.
-        per: divide by the number of "groups", as Lu et al.'s equation does, or of "pairs", as their code does.
-
-    The other arguments are those of `GroupCoverageMetric`.
+        measure: "coverage", "set_size", or a measure of `GroupMaskRateMetric`.
+        per: divide the sum by the number of "groups", as the equation of Lu et al. does, or by the number of "pairs",
+            as their code does.
+        groups: the attributes to group by, as names or as in a policy, such as
+            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
+        decision_key: the key of `ConformalDecisiond`'s output.
+        label_key: the key of the ground truth: a class index, a class name or a one-hot row, or the true value in a
+            regression.
+        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
+            data's key of the same name.
 
     Raises:
         InputError: `measure` or `per` is not known.

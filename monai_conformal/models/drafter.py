@@ -41,17 +41,28 @@ _GENERATORS = threading.Lock()  # the global ones, which all drafters of a proce
 
 
 class BundleDrafter:
-    """The preprocessing and the network of a bundle that writes reports. Threads may share one.
+    """A bundle that writes report drafts, loaded in the same way as by the commands. Several threads may share one.
 
-    The network gets a batch of one case, and returns a dictionary with a list each: `draft`, and optionally `samples`
-    or `sample_<n>`, `likelihood`, `score` and `feature_<name>`. The global random generators are seeded by the pixels.
+    The bundle's network gets a batch of one case. It must return a dictionary of lists with one entry each, under
+    `draft` and optionally `samples` or `sample_<n>`, `likelihood`, `score` and `feature_<name>`. The global random
+    generators are seeded by the pixels, so a case always gets the same draft.
+
+    The network runs through the bundle's inferer, if there is one. It must hold all its weights once it is built: a
+    torch module that is loaded while drafting is not covered by the fingerprint, so the draft is withheld.
 
     Args:
-        bundle: a bundle's folder, or the name of a shipped bundle.
-        device: where to run, such as "cpu" or "cuda:1". By default a GPU when there is one.
+        bundle: the bundle's folder, or the name of a shipped bundle.
+        device: where to run, such as "cpu" or "cuda:1". By default, a GPU if there is one.
+
+    Attributes:
+        fingerprint: the hash of the weights, preprocessing, prompts and code that ties a gate to this drafter.
+        selection: the rules for the images that the drafter may see.
+        preprocessing: the bundle's preprocessing transform.
+        network: the network with its weights loaded, in evaluation mode.
+        device: the device that the network is on.
 
     Raises:
-        InputError: the bundle does not load, is a classifier's, or its preprocessing is random.
+        InputError: the bundle does not load, is a classifier, or has a random preprocessing step.
     """
 
     def __init__(self, bundle: str | Path, device: str | torch.device | None = None) -> None:
@@ -92,20 +103,23 @@ class BundleDrafter:
             self._refused = replace(self._refused, samples=("",) * (ours.sampling.drafts - 1), likelihood=0.0)
 
     def __call__(self, files: Sequence[Path]) -> Draft:
-        """Draft a report from the files of one case.
+        """Draft a report for one case.
+
+        Args:
+            files: the case's files.
 
         Returns:
-            The draft, without an id. It is empty and `non_diagnostic` if an image is blank or not selected.
+            A `Draft` without an id. It is empty and `non_diagnostic` if an image is blank or fails the selection.
 
         Raises:
-            InputError: the files make no case for this drafter or can't be read, or the network gives no draft.
+            InputError: the files can't be read or do not make up one case, or the network returns no draft.
         """
         if any(self.selection.reason_to_skip(read_header(name)) for name in files if not is_picture(name)):
             return self._refused
         return self.write(files)
 
     def write(self, files: Sequence[Path]) -> Draft:
-        """The same, whatever the selection says."""
+        """Draft a report for one case without checking the selection."""
         if not files or (self.input.kind == "image" and len(files) > 1):
             raise InputError(f"{self.name} cannot draft from {len(files)} files. Give a drafter for this kind of case.")
         if (data := prepared(self.preparation, files)) is None:

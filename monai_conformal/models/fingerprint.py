@@ -47,16 +47,23 @@ _DATASETS_TRANSFORM = "conformal_datasets_transform"
 
 
 class BundleFingerprint:
-    """A bundle's fingerprint for use in its own configs. Call it once the weights are loaded.
+    """Identify a bundle's model from within its own configs, by its weights, preprocessing and code.
+
+    Give it as the `model` of `CalibrationSaver` and `ConformalDecisiond`, or as the `drafter` of `DraftSaver` and
+    `ReleaseSaver`. A calibration that was made with it is accepted by `report` and `serve`.
+
+    It refuses a preprocessing or a network whose result is random. It cannot check the inferer or a TorchScript
+    network, and it tries the preprocessing only on a constructed image.
 
     Args:
         bundle_root: the bundle's folder.
         network: the network that is run.
-        preprocessing: the preprocessing that is run. It must be that of the bundle's inference config, which
+        preprocessing: the preprocessing that is run. It must equal the one in the bundle's inference config, which
             `report` and `serve` use.
 
     Raises:
-        InputError: the preprocessing differs or is random. A random network raises it at its first batch.
+        InputError: the preprocessing differs from the inference config's or is random. For a random network, the error
+            is raised at its first batch.
     """
 
     def __init__(self, bundle_root: str | Path, network: torch.nn.Module, preprocessing: Transform) -> None:
@@ -75,6 +82,7 @@ class BundleFingerprint:
             self._hook = network.register_forward_pre_hook(self._check_network, with_kwargs=True)
 
     def __call__(self) -> str:
+        """Return the fingerprint. Call this only after the weights have been loaded."""
         return fingerprint(self._network, self._config, self._changes, self._code)
 
     def _check_network(self, network: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -93,13 +101,13 @@ def check_preprocessing(preprocessing: Transform, config: ConfigParser) -> None:
 
 
 def read_inference_config(bundle_root: str | Path) -> ConfigParser:
-    """The bundle's inference config and metadata, with nothing instantiated yet.
+    """Read a bundle's inference config and metadata, without instantiating anything.
 
     Args:
         bundle_root: the bundle's folder.
 
     Returns:
-        A parser, with the metadata under `_meta_`.
+        MONAI's config parser, with the metadata under `_meta_`.
 
     Raises:
         InputError: the bundle has no inference config.

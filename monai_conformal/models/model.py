@@ -67,26 +67,34 @@ _Network = Callable[[torch.Tensor], Any]
 
 
 class Model:
-    """The preprocessing, network, weights and inferer of a bundle's inference config. Threads may share one.
+    """A bundle's classifier, regression or segmentation, loaded in the same way as by the commands.
+
+    The preprocessing, network, weights and inferer come from the bundle's inference config. Several threads may share
+    one model.
 
     Args:
-        bundle: a bundle's folder, or the name of a shipped bundle.
-        device: where to run, such as "cpu" or "cuda:1". By default a GPU when there is one.
-        policy: its `model` settings overrule the bundle's, and its `classes` name outputs that the bundle does not.
-            A regression or a segmentation needs one, with its `task`.
-        classes: such names in the network's order, in place of the policy's.
+        bundle: the bundle's folder, or the name of a shipped bundle.
+        device: where to run, such as "cpu" or "cuda:1". By default, a GPU if there is one.
+        policy: a policy, or the path of its file. Its `model` settings override the bundle's, and its `classes` name
+            the outputs if the bundle does not. A regression or a segmentation needs a policy that states its `task`.
+        classes: the names of the outputs in the network's order, in place of the policy's `classes`.
 
     Attributes:
         name: the bundle's name.
-        classes: the names of the logits, in order. For a regression those of its outputs, which stand in their place.
-            For a segmentation its structures, without the background.
-        fingerprint: what ties a calibration to these weights and this preprocessing.
-        input: what one case is: an image, a set of views or a volume.
-        selection: the rules for the images that it may see.
+        classes: the names of the logits, in order. In a regression these are the names of the outputs, and in a
+            segmentation the structures without the background.
+        fingerprint: the hash of the weights, preprocessing and code that ties a calibration to this model.
+        input: what one case is, which is an image, a set of views or a volume.
+        selection: the rules for the images that the model may see.
+        preprocessing: the bundle's preprocessing transform.
+        network: the network with its weights loaded, in evaluation mode.
+        inferer: the bundle's inferer, or `SimpleInferer` if it has none.
+        device: the device that the network is on.
 
     Raises:
-        InputError: the bundle does not load, is for another task, or is random. What only a run can show, such as
-            a sigmoid that is not declared, is raised at the first case, before any logits are given out.
+        InputError: the bundle does not load, is made for another task, or has a random step. A fault that shows only
+            when the network runs, such as an undeclared sigmoid, is raised at the first case, before any logits are
+            returned.
     """
 
     def __init__(
@@ -213,11 +221,12 @@ class Model:
 
     @property
     def info(self) -> ModelInfo:
+        """The name, version, fingerprint and notice that reports give for this model."""
         return ModelInfo(self.name, self.version, self.fingerprint, self.notice)
 
     @property
     def evens_polarity(self) -> bool:
-        """Whether a MONOCHROME1 image reaches the network as its MONOCHROME2 twin does."""
+        """Whether the preprocessing gives the same input for an image in MONOCHROME1 and in MONOCHROME2."""
         return self.preparation.evens_polarity
 
     def prepare(self, files: Files) -> torch.Tensor | None:
@@ -235,18 +244,18 @@ class Model:
     def run(
         self, batch: torch.Tensor, network: torch.nn.Module | None = None, *, features: bool = False
     ) -> BatchOutput:
-        """Run the network on a batch of prepared cases.
+        """Run the network on a batch of preprocessed cases.
 
         Args:
-            batch: what `prepare` gave, stacked.
-            network: an evaluator's copy of the network, to run in place of the model's own, where the batch lies.
-            features: give what the last linear layer receives, in place of the outlier scores.
+            batch: the results of `prepare`, stacked.
+            network: an evaluator's copy of the network to run instead. The batch is then not moved to `device`.
+            features: whether to return the input of the last linear layer instead of the outlier scores.
 
         Returns:
-            The network's own output, the logits, and the outlier scores if the bundle has an outlier test.
+            The network's output as `raw`, the `logits`, and the `outlier_scores` if the bundle has an outlier test.
 
         Raises:
-            InputError: the network fails on this batch, is random, or its outputs are not as declared.
+            InputError: the network fails on this batch, is random, or gives other outputs than the bundle declares.
         """
         if network is None and len(batch) > 1 and not self._keeps_cases_apart(batch[0]):
             raise UnfitError(f"The network of {self.name} takes one case at a time.")
@@ -255,10 +264,17 @@ class Model:
         return self._run(batch, network, features)
 
     def score(self, files: Iterable[str | Path]) -> list[torch.Tensor | InputError]:
-        """Score files that are each one case.
+        """Score images with a classifier or a regression.
+
+        Args:
+            files: the files. Each is one case.
 
         Returns:
-            Per file: its logits on the CPU, all NaN for a blank image, or the error that kept it from being scored.
+            For each file, its logits on the CPU or the error that kept it from being scored. The logits of a blank
+            image are all NaN.
+
+        Raises:
+            InputError: the model is a segmentation.
         """
         if self.has_masks:
             raise InputError(f"{self.name} gives a score per voxel. Call score_maps with the files of one case.")
@@ -268,11 +284,14 @@ class Model:
     def score_maps(self, files: Files) -> ScoreMaps | None:
         """Segment one case.
 
+        Args:
+            files: the case's files. Several NIfTI files on one grid, or one with four axes, are read as channels.
+
         Returns:
-            Its scores and the model's own masks on the source's grid, or None if the case is blank.
+            Each structure's scores and the model's mask, on the source image's grid, or None if the case is blank.
 
         Raises:
-            InputError: the model is no segmentation, or the case can't be scored.
+            InputError: the model is not a segmentation, or the case can't be scored.
         """
         if not self.has_masks:
             raise InputError(f"{self.name} was not opened as a segmentation. Give a policy with `task: segmentation`.")
@@ -282,7 +301,12 @@ class Model:
         return output.maps
 
     def segment(self, data: Data, output: torch.Tensor | None = None) -> ScoreMaps:
-        """The same for what `preparation` gave. `output` is the network's for that case, if it has been run."""
+        """Do what `score_maps` does for a case that is already preprocessed.
+
+        Args:
+            data: the case's data dictionary after the preprocessing.
+            output: the network's output for this case, if the network has already been run.
+        """
         key = self.preparation.key
         if output is None:
             output = self.run(convert_to_tensor(data[key], track_meta=False)[None]).raw[0]

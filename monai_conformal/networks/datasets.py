@@ -8,17 +8,19 @@ from monai_conformal.tables.table import header_key, read_table
 
 
 def labelled_cases(table: str | Path, classes: Sequence[str]) -> list[dict[str, str | int]]:
-    """One dictionary per row, keyed by the columns' names in lower case with underscores.
+    """Read a table of images and their labels as the data of a MONAI dataset.
 
     Args:
-        table: a CSV, TSV or xlsx file with the columns `id`, `image` (a path from the table's folder) and `label`.
-        classes: the names that `label` may hold. It becomes an index into them; other columns stay text.
+        table: a CSV, TSV or xlsx file with the columns `id`, `image` and `label`. The images' paths are relative to the
+            table's folder.
+        classes: the class names that `label` may hold.
 
     Returns:
-        The data of a MONAI dataset.
+        A dictionary per row. Its keys are the column names, in lower case with underscores. `label` is an index into
+        `classes`, and all other values are text.
 
     Raises:
-        InputError: the table can't be read or lacks a column, or a label is none of `classes`.
+        InputError: the table can't be read or lacks a column, an image is missing, or a label is not in `classes`.
     """
     cases: list[dict[str, str | int]] = []
     for where, label, case in _rows(table, "label"):
@@ -29,16 +31,17 @@ def labelled_cases(table: str | Path, classes: Sequence[str]) -> list[dict[str, 
 
 
 def reported_cases(table: str | Path) -> list[dict[str, str]]:
-    """As `labelled_cases`, for a table with `reference`, the image's report, in place of `label`.
+    """Read a table of images and their reference reports as the data of a MONAI dataset.
 
     Args:
-        table: a CSV, TSV or xlsx file with the columns `id`, `image` and `reference`.
+        table: a CSV, TSV or xlsx file with the columns `id`, `image` and `reference`. The images' paths are relative to
+            the table's folder.
 
     Returns:
-        The data of a MONAI dataset.
+        A dictionary of texts per row. Its keys are the column names, in lower case with underscores.
 
     Raises:
-        InputError: the table can't be read or lacks a column, or a reference is empty.
+        InputError: the table can't be read or lacks a column, an image is missing, or a reference is empty.
     """
     cases = []
     for where, report, case in _rows(table, "reference"):

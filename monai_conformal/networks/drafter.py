@@ -47,16 +47,17 @@ IMAGE_TOKENS = 1 + _GRID**2
 
 
 class ImageTokens(torch.nn.Module):
-    """A frozen vision transformer's first token, and its patches' means on a grid of 4×4.
+    """A frozen vision transformer that describes an image by 17 tokens, as the encoder of a `ReportDrafter`.
 
-    It takes square images of three channels in [0, 1].
+    The tokens are the transformer's first token and the means of its patches on a 4×4 grid. The input is a batch of
+    square images with three channels and values in [0, 1].
 
     Args:
-        encoder: a vision transformer such as DINOv2 or ViT, by its name on the Hugging Face hub or as a folder.
-        bfloat16: run it in that type, which is faster on GPUs and recent CPUs.
+        encoder: a vision transformer such as DINOv2 or ViT, as its name on the Hugging Face hub or as a folder.
+        bfloat16: whether to run in bfloat16, which is faster on GPUs and recent CPUs.
 
     Raises:
-        InputError: the encoder can't be read or downloaded, or is no vision transformer.
+        InputError: the encoder can't be read or downloaded, or is not a vision transformer.
     """
 
     mean: torch.Tensor
@@ -74,6 +75,7 @@ class ImageTokens(torch.nn.Module):
 
     @full_float32()
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """Return the tokens of a batch of images, with the shape (images, 17, width)."""
         pixels = (images.as_subclass(torch.Tensor) - self.mean) / self.std
         tokens = self.encoder(pixels.to(self.encoder.dtype)).last_hidden_state.float()
         side = math.isqrt(tokens.shape[1])  # class and register tokens come first
@@ -108,18 +110,20 @@ class _Sampling(Settings):
 
 
 class ReportDrafter(torch.nn.Module):
-    """Drafts for a batch of images: a list each under `draft`, `likelihood`, `sample_1`, `sample_2` and so on.
+    """A network that drafts a report for each image of a batch, as in the `chest_report` bundle.
 
-    `draft` is decoded greedily. The samples are seeded by the image's pixels, so they do not depend on its batch or
-    its place in a run. A text that has not ended within `max_tokens` comes out empty, and a gate withholds that.
+    It returns a dictionary with the keys `draft`, `likelihood`, `sample_1`, `sample_2` and so on, each with one entry
+    per image. `draft` is decoded greedily, and `likelihood` is its mean log probability per token. The samples are
+    seeded by the image's pixels, so they do not depend on the batch or the order. A text that has not ended within
+    `max_tokens` is returned as an empty string, which a gate withholds.
 
     Args:
-        encoder: the one that the checkpoint was trained with.
-        checkpoint: the folder that `train_drafter` writes.
-        drafts: how many per image, the greedy one included.
-        temperature: of the samples.
-        max_tokens: the longest draft, with its end token.
-        seed: another gives other samples.
+        encoder: the encoder that the checkpoint was trained with.
+        checkpoint: the folder that `train_drafter` wrote.
+        drafts: the number of texts per image, including the greedy one.
+        temperature: the temperature at which the samples are drawn.
+        max_tokens: the length of the longest draft, including its end token.
+        seed: the seed of the samples.
 
     Raises:
         InputError: the folder holds no drafter for this encoder, or an argument is out of range.
@@ -162,6 +166,7 @@ class ReportDrafter(torch.nn.Module):
     @torch.no_grad()
     @full_float32()
     def forward(self, images: torch.Tensor) -> dict[str, list[Any]]:
+        """Return the draft, its likelihood and the samples for each image of a batch."""
         # One image at a time: in a batch, the last digits of its logits would depend on its neighbours.
         with torch.autocast(images.device.type, enabled=False):
             rows = [self._draft(image) for image in images.as_subclass(torch.Tensor).float()]

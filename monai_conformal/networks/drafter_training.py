@@ -43,21 +43,23 @@ def train_drafter(
     batch_size: int = 16,
     seed: int = 0,
 ) -> None:
-    """Encode each image once, train the decoder to continue it with its report, and save the result.
+    """Train the text decoder of a `ReportDrafter` on pairs of image and report, and save it.
+
+    Each image is encoded once. The decoder then learns to continue the image's tokens with its report.
 
     Args:
-        encoder: on the device to train on. It stays frozen.
-        data_loader: batches with `image` and `reference`, the report.
-        checkpoint: the folder for `ReportDrafter`. A drafter that is there is replaced.
-        decoder: a causal language model, by its name on the Hugging Face hub or as a folder. By default a new, small
-            GPT-2 with a tokenizer learnt from the reports.
-        epochs: passes over the pairs.
-        learning_rate: the peak. By default 0.003 for a new decoder and 0.0001 for a pretrained one.
-        batch_size: pairs per step.
-        seed: another gives another drafter.
+        encoder: the encoder, on the device to train on. It stays frozen.
+        data_loader: batches with the keys `image` and `reference`, which holds the report.
+        checkpoint: the folder to write, for `ReportDrafter`. A drafter that is already there is replaced.
+        decoder: a causal language model to fine-tune, as its name on the Hugging Face hub or as a folder. By default, a
+            small GPT-2 is trained from scratch, with a tokenizer that is learnt from the reports.
+        epochs: the number of passes over the pairs.
+        learning_rate: the peak learning rate. By default it is 0.003 for a new decoder and 0.0001 for a pretrained one.
+        batch_size: the number of pairs per step.
+        seed: the seed of the training.
 
     Raises:
-        InputError: an argument is out of range, the decoder can't be read, or `checkpoint` holds something else.
+        InputError: an argument is out of range, the decoder can't be read, or `checkpoint` holds other files.
     """
     if learning_rate is None:
         learning_rate = 1e-4 if decoder else 3e-3

@@ -22,15 +22,19 @@ _BANDS = 4
 
 
 class LinearProbe(torch.nn.Module):
-    """Logits from images of three channels in [0, 1]. Only `head` is trained.
+    """A classifier made of a frozen vision transformer and a linear head, as in the `chest_xray` bundle.
 
-    Of each layer read, the head sees the class token, the patches' maximum, and their means over four bands from top
-    to bottom, which keep a finding's height.
+    It takes images with three channels and values in [0, 1], and returns logits. From each layer that it reads, the
+    head gets the class token, the maximum over the patches, and their means in four bands from top to bottom. The bands
+    preserve the height at which a finding lies.
 
     Args:
-        encoder: a DINOv2 model, by its name on the Hugging Face hub or as a folder.
+        encoder: a DINOv2 model, as its name on the Hugging Face hub or as a folder.
         out_channels: the number of classes.
-        inner_layers: layers, counted from 1, that are read besides the encoder's output.
+        inner_layers: the layers that the head reads in addition to the encoder's output, counted from 1.
+
+    Attributes:
+        head: the linear layer, which is the only part that is trained.
 
     Raises:
         InputError: the encoder can't be read or downloaded, or has no such inner layer.
@@ -54,12 +58,14 @@ class LinearProbe(torch.nn.Module):
 
     @full_float32()
     def features(self, images: torch.Tensor) -> torch.Tensor:
+        """Return the head's input for a batch of images, with the shape (images, features)."""
         output = self.encoder((images.as_subclass(torch.Tensor) - self.mean) / self.std, output_hidden_states=True)
         layers = [*(output.hidden_states[layer] for layer in self.inner_layers), output.last_hidden_state]
         return torch.cat([_pooled(tokens) for tokens in layers], dim=1)
 
     @full_float32()
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """Return the logits of a batch of images, with the shape (images, classes)."""
         logits: torch.Tensor = self.head(self.features(images))
         return logits
 
@@ -72,14 +78,11 @@ def _pooled(tokens: torch.Tensor) -> torch.Tensor:
 
 
 class HeadCheckpointLoader:
-    """Like MONAI's `CheckpointLoader`, for the safetensors file that `train_head` writes.
+    """A handler that loads the head of a `LinearProbe` when an engine starts, like MONAI's `CheckpointLoader`.
 
     Args:
-        load_path: that file.
-        network: the probe whose head it fills when the engine starts.
-
-    Raises:
-        InputError: when the engine starts, if the file is missing, damaged or made for another encoder.
+        load_path: the safetensors file that `train_head` wrote.
+        network: the probe to load the head into.
     """
 
     def __init__(self, load_path: str | Path, network: LinearProbe) -> None:
@@ -87,9 +90,15 @@ class HeadCheckpointLoader:
         self.network = network
 
     def attach(self, engine: Engine) -> None:
+        """Attach the handler to an engine. MONAI's evaluators do this for their `val_handlers`."""
         engine.add_event_handler(Events.STARTED, self)
 
     def __call__(self, engine: Engine) -> None:
+        """Load the head.
+
+        Raises:
+            InputError: the file is missing, damaged or made for another encoder.
+        """
         if not Path(self.load_path).exists():
             raise InputError(
                 f"{self.load_path} is missing, so the bundle has no weights. Train it in a copy of its folder, as its "
@@ -112,15 +121,19 @@ def train_head(
     bfloat16: bool = False,
     outliers_path: str | Path | None = None,
 ) -> None:
-    """Encode each image once, fit the head by logistic regression, and save it as safetensors.
+    """Fit the head of a `LinearProbe` by logistic regression, and save it. Each image is encoded only once.
 
     Args:
         network: the probe, on the device to train on.
-        data_loader: batches with `image` and `label`, a class index.
+        data_loader: batches with the keys `image` and `label`, which holds a class index.
         penalty: the weight of the L2 penalty.
-        save_path: the file for `HeadCheckpointLoader`.
-        bfloat16: encode in that precision, which is faster where the processor has it. The head is fitted in float32.
-        outliers_path: also fit an outlier test on the same features, and save it there.
+        save_path: the safetensors file to write, for `HeadCheckpointLoader`.
+        bfloat16: whether to encode in bfloat16, which is faster on processors that support it. The head is always
+            fitted in float32.
+        outliers_path: if given, an outlier test is fitted on the same features and saved to this file.
+
+    Raises:
+        InputError: a class has no training image.
     """
     device = network.head.weight.device
     features, labels = [], []

@@ -14,14 +14,14 @@ from monai_conformal.models.bundle import read_metadata
 
 
 def bundle_notice(bundle_root: str | Path, calibration: Calibration | str | Path) -> str:
-    """What a bundle wants every reader to know of its reports with this calibration, for `ReportSaver`.
+    """Return the notice that a bundle's metadata asks for on its reports, as the `notice` of `ReportSaver`.
 
     Args:
         bundle_root: the bundle's folder.
-        calibration: a calibration or its file.
+        calibration: a calibration, or the path of its file.
 
     Returns:
-        The notice's text.
+        The bundle's `notice`, followed by its entry in `calibration_notices` for this calibration, if there is one.
 
     Raises:
         InputError: the bundle's metadata or the calibration can't be read.
@@ -30,19 +30,18 @@ def bundle_notice(bundle_root: str | Path, calibration: Calibration | str | Path
 
 
 def selected_images(folder: str | Path, bundle_root: str | Path) -> list[dict[str, str | list[str]]]:
-    """The cases under a folder that pass a bundle's selection, as the data of a MONAI dataset.
-
-    Beside `image`, each has a text that tells `ReportSaver` of the study's other files.
+    """Find the DICOM cases in a folder that pass a bundle's selection.
 
     Args:
-        folder: a folder of DICOM files, searched recursively.
+        folder: the folder, which is searched recursively.
         bundle_root: the bundle's folder.
 
     Returns:
-        A dictionary per case.
+        A dictionary per case, as the data of a MONAI dataset. It has the path or paths under `image`, and a further
+        entry from which `ReportSaver` learns of the study's other files.
 
     Raises:
-        InputError: the bundle's metadata or the folder can't be read.
+        InputError: the bundle's metadata or a file can't be read, or no case passes the selection.
     """
     settings = read_metadata(Path(bundle_root)).conformal
     return [data for _, data in selected_cases(folder, settings.selection, settings.input)]

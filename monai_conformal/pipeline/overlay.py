@@ -43,13 +43,20 @@ _LOGITS, _DECISION = "conformal_logits", "decision"
 
 
 class Overlay:
-    """Runs a bundle's evaluator on the logits that `infer` would give. Its postprocessing and handlers run as ever.
+    """Calibrate or decide within a bundle's own evaluator, under `python -m monai.bundle run`.
+
+    The overlay configs `calibrate.yaml`, `predict.yaml` and `dicom_folder.yaml` call this class. It uses the same
+    logits as `infer`, so its calibration is also valid for `report` and `serve`. The bundle's postprocessing, metrics
+    and handlers run as usual.
 
     Args:
         bundle_root: the bundle's folder.
-        preprocessing: that of the run, to refuse one that an override has changed.
-        policy: the policy to calibrate by.
-        calibration: without a policy, the calibration to decide by.
+        preprocessing: the run's preprocessing. It is refused if an override has changed it.
+        policy: the policy's file, for `calibrate`.
+        calibration: the calibration file that `calibrate` writes, or that `predict` reads.
+
+    Attributes:
+        transform: the transform for the run's dataset. It reads the demographics, then runs the preprocessing.
 
     Raises:
         InputError: the bundle, the policy or the calibration does not load, or the preprocessing is not the bundle's.
@@ -79,15 +86,18 @@ class Overlay:
         self.transform = Compose([told, self.model.preparation, *[_invertible] * self.policy.has_masks])
 
     def cases(self, folder: str | Path, labels: str | Path | None = None) -> list[dict[Hashable, Any]]:
-        """Gather the DICOM cases under a folder that pass the bundle's selection.
+        """Find the DICOM cases in a folder that pass the bundle's selection.
 
         Args:
-            folder: searched recursively.
-            labels: a table of labels and attributes, which is joined as by `infer`. With it, each case also gets
-                `first_study` as there. A segmentation's has the column `mask`.
+            folder: the folder, which is searched recursively.
+            labels: a table of labels and attributes, as for `infer --labels`. With it, each case also gets
+                `first_study`. For a segmentation, the column `mask` names the ground-truth masks.
 
         Returns:
-            The data of a MONAI dataset.
+            A dictionary per case, as the data of a MONAI dataset.
+
+        Raises:
+            InputError: a file or the table can't be read, or no case passes the selection.
         """
         selected = selected_cases(folder, self.model.selection, self.model.input, str(self.key))
         own: dict[str, dict[Any, Any]] = {case.id: data for case, data in selected}
@@ -118,14 +128,15 @@ class Overlay:
         return data
 
     def calibrate(self, evaluator: SupervisedEvaluator, label_key: str = CommonKeys.LABEL) -> None:
-        """Run the evaluator, and save a calibration on its cases.
+        """Run the evaluator, calibrate on its cases, and save the calibration.
 
         Args:
-            evaluator: the bundle's own.
-            label_key: where the data holds the true class or value, or the true mask's file, which may also be `mask`.
+            evaluator: the bundle's evaluator.
+            label_key: the key of the true class, the true value, or the ground-truth mask's file. A mask's file may
+                also be under `mask`.
 
         Raises:
-            InputError: the run's weights are not the bundle's, or as `CalibrationSaver`.
+            InputError: the run's weights are not the bundle's, or `CalibrationSaver` refuses the cases.
         """
         fingerprint = self._fingerprint(evaluator)
         self._take_logits(evaluator)
@@ -138,14 +149,14 @@ class Overlay:
         evaluator.run()
 
     def predict(self, evaluator: SupervisedEvaluator, output_dir: str | Path) -> None:
-        """Run the evaluator, and write decisions.jsonl, and a report per study if the cases are DICOM.
+        """Run the evaluator and write `decisions.jsonl`. If the cases are DICOM, also write a report for each study.
 
         Args:
-            evaluator: the bundle's own.
+            evaluator: the bundle's evaluator.
             output_dir: the folder to write to.
 
         Raises:
-            InputError: the run's weights are not the bundle's, or the calibration is not for this model.
+            InputError: the run's weights are not the bundle's, or the calibration was made for another model.
         """
         model, calibration = self.model, Calibration.load(self.path)
         fingerprint = self._fingerprint(evaluator)

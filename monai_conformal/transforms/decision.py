@@ -110,18 +110,23 @@ Demographics = str | Mapping[str, Any]
 
 
 class ConformalDecision(Transform):
-    """Decide one case from its scores, or each case of a batch.
+    """Turn a network's scores into a decision: the prediction set, interval or masks, and the findings.
+
+    The scores must be the network's own output, before any activation. Softmax and argmax outputs are refused at the
+    first case. Sigmoid outputs can't be recognised from one case, so cases are `non_diagnostic` for as long as every
+    score lies between 0 and 1, and the 40th such score raises an error.
 
     Args:
-        calibration: a calibration or its file.
-        model: the network, a fingerprint, or a function that returns one, as given when calibrating. It is read at
-            the first case, when the weights have been loaded. A calibration that names its model needs it.
-        scores: "probabilities" for a network that ends in softmax. By default logits are expected, and scores that
-            don't look so are refused; "logits" switches that check off.
-        classes: the network's classes, if they are in another order than the calibration's. A calibration whose
-            policy ordered them otherwise than its scores needs them. For a regression, the names of its outputs.
-        postprocessing: in a segmentation, dictionary transforms that make the model's own mask from `pred`, as given
-            when calibrating. By default it is the argmax, or where a sigmoid is above a half.
+        calibration: a calibration, or the path of its file.
+        model: the network, a fingerprint, or a function that returns one, as it was given when calibrating. It is
+            required if the calibration names its model. It is checked once, at the first case, so make a new transform
+            when the weights change. A segmentation takes no `BundleFingerprint`; run its bundle with the overlays.
+        scores: "probabilities" for a network that ends in softmax, or "logits" to switch off the checks above.
+        classes: the network's classes in its order, if that differs from the calibration's order. This is the case if
+            the policy listed the classes in another order than the scores. In a regression, the names of the outputs.
+        postprocessing: in a segmentation, the dictionary transforms that make the model's mask from `pred`, such as
+            `Invertd`, an argmax and `KeepLargestConnectedComponentd`. Give the same ones as when calibrating, since
+            nothing checks that. By default the mask is the argmax, or the voxels whose sigmoid is above 0.5.
 
     Raises:
         InputError: `classes` are not the calibration's, or the calibration names a model and `model` is not given.
@@ -164,18 +169,20 @@ class ConformalDecision(Transform):
         demographics: Demographics | Sequence[Demographics] | None = None,
         spacing: Sequence[float] | None = None,
     ) -> Decision | list[Decision]:
-        """Decide a case or a batch.
+        """Decide one case, or each case of a batch.
 
         Args:
-            data: scores of shape (classes,), or (cases, classes). A segmentation's have spatial axes after those.
-            demographics: the case's attributes or `ReadDemographicsd`'s string; for a batch, one per case.
-            spacing: a voxel's lengths in mm, for a segmentation's scores that did not come through `TrackedCompose`.
+            data: scores of shape (classes,) or (cases, classes). In a segmentation, the spatial axes follow, and a
+                softmax has the background first.
+            demographics: the case's attributes as a dictionary, or `ReadDemographicsd`'s output. A batch needs one
+                entry per case.
+            spacing: the size of a voxel in mm, for a segmentation whose input did not come through `TrackedCompose`.
 
         Returns:
-            A decision, or for a batch a list of them.
+            A `Decision`, or a list of them for a batch.
 
         Raises:
-            InputError: the scores have another shape or are no logits, the model is not the calibration's, or an
+            InputError: the scores have the wrong shape or are not logits, the model is not the calibration's, or an
                 attribute that the policy groups by is missing.
         """
         told: Data = {"demographics": {} if demographics is None else demographics}
@@ -224,28 +231,35 @@ class ConformalDecision(Transform):
 class ConformalDecisiond(MapTransform):
     """Dictionary-based wrapper of `ConformalDecision`. Put it first in the postprocessing.
 
-    It adds the decision as one JSON string, which survives collation whatever the size of the set; for a batch that
-    was not decollated, a list of them. An image marked as blank by `LoadDicomd`, or as skipped by
-    `ReadDemographicsd`, or one outside the calibration's scope, comes out `non_diagnostic`.
+    The decision is stored as one JSON string, because MONAI's collation cannot carry sets of different sizes. A batch
+    that was not decollated gets a list of such strings. A case is `non_diagnostic` if `LoadDicomd` found it blank, if
+    `ReadDemographicsd` skipped it, or if it lies outside the calibration's scope. With another loader, set the key
+    `is_blank` yourself.
 
-    A segmentation also gets `masks` and `possible`: tensors on the source's grid with a channel per structure, which
-    `SaveImaged` can write. Without grounds, a channel of `masks` is all 0, and one of `possible` all 1.
+    A segmentation also gets the model's masks and the possible masks. Both are tensors on the source image's grid, with
+    a channel of 0 and 1 per structure, and `SaveImaged` can write them. Where the guarantee does not apply, the
+    possible mask is all 1. The model's mask is all 0 for a case that was not scored.
 
     Args:
-        keys: the network's output, which is left as it is.
-        calibration: a calibration or its file.
-        model: as for `ConformalDecision`, like `scores`, `classes` and `postprocessing`.
-        demographics_key: `ReadDemographicsd`'s string. What that lacks is read from the key of the same name.
-        output_key: where to store the decision, one for each of `keys`.
-        allow_missing_keys: leave out a key that the data lacks.
-        image_key: in a segmentation, the network's input, as `TrackedCompose` left it.
-        label_key: in a segmentation, the true mask or its file. If the data has it, the decision gets the `rates`
-            that the metrics read.
-        masks_key: where to store a segmentation's own masks, one for each of `keys`. None leaves them out.
-        possible_key: likewise its possible masks.
+        keys: the key of the network's output, which is left unchanged.
+        calibration: a calibration, or the path of its file.
+        model: the network, a fingerprint, or a function that returns one, as for `ConformalDecision`.
+        scores: "logits" or "probabilities", as for `ConformalDecision`.
+        classes: the network's classes in its order, as for `ConformalDecision`.
+        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
+            data's key of the same name.
+        output_key: the key to store the decision under. Give one for each of `keys`.
+        allow_missing_keys: whether to skip a key that is not in the data, instead of raising an error.
+        postprocessing: in a segmentation, the transforms that make the model's mask, as for `ConformalDecision`.
+        image_key: in a segmentation, the key of the network's input, as `TrackedCompose` returned it.
+        label_key: in a segmentation, the key of the ground-truth mask or its file. If the data has that key, the
+            decision also holds the `rates` that the metrics read.
+        masks_key: in a segmentation, the key to store the model's masks under. Give one for each of `keys`. None leaves
+            them out, which saves a byte per voxel and structure.
+        possible_key: the same for the possible masks.
 
     Raises:
-        InputError: as `ConformalDecision`, or if two keys share an `output_key`.
+        InputError: in the same cases as `ConformalDecision`, or if two keys share an `output_key`.
 
     Example:
         >>> from monai_conformal import calibrate
@@ -289,6 +303,7 @@ class ConformalDecisiond(MapTransform):
                 raise InputError(f"There are {len(self.keys)} keys. Give each its own masks_key and possible_key.")
 
     def __call__(self, data: Data) -> dict[Hashable, Any]:
+        """Return the data of one case or a batch, with the decisions and any masks added."""
         result = dict(data)
         for key, output_key, decider in self.key_iterator(result, self.output_keys, self.deciders):
             if decider.voxels:

@@ -30,13 +30,13 @@ from monai_conformal.transforms.data import BLANK_KEY, EVEN_POLARITY_KEY, cell_t
 
 
 class DicomReader(ImageReader):
-    """A reader for `LoadImage` that gives what `LoadDicom` gives: channel first, rows before columns.
+    """A reader for MONAI's `LoadImage` that returns the same pixels as `LoadDicom`, as (channels, rows, columns).
 
-    `LoadImage` tries MONAI's other readers on a file that this one refuses. `LoadDicom` does not.
+    If this reader refuses a file, `LoadImage` goes on to try MONAI's other readers. Use `LoadDicom` to avoid that.
 
     Args:
-        size: rows and columns to resize to, or one number for both.
-        channels: 1 or 3; by default as the image is stored.
+        size: the rows and columns to resize to, or one number for both. By default the image keeps its size.
+        channels: 1 or 3. By default the image keeps the channels that it is stored with.
     """
 
     def __init__(self, size: int | tuple[int, int] | None = None, channels: int | None = None) -> None:
@@ -44,29 +44,28 @@ class DicomReader(ImageReader):
         self.channels = channels
 
     def verify_suffix(self, filename: Sequence[PathLike] | PathLike) -> bool:
-        """DICOM files have any ending or none."""
+        """Accept every file name, since DICOM files may have any extension or none."""
         return True
 
     def read(self, data: Sequence[PathLike] | PathLike, **kwargs: Any) -> NDArray[np.float32]:
-        """Several files are stacked as channels."""
+        """Read the pixels of a file. Several files are stacked as channels."""
         return np.concatenate([load_pixels(path, self.size, self.channels, **kwargs) for path in ensure_tuple(data)])
 
     def get_data(self, img: NDArray[np.float32]) -> tuple[NDArray[np.float32], dict[str, Any]]:
+        """Return the pixels that `read` gave, together with their metadata."""
         shape = np.asarray(img.shape[1:])
         return img, {MetaKeys.ORIGINAL_CHANNEL_DIM: 0, MetaKeys.SPATIAL_SHAPE: shape, EVEN_POLARITY_KEY: True}
 
 
 class LoadDicom(Transform):
-    """Load a DICOM image, a PNG or a JPEG as (channels, rows, columns) in [0, 1], with dense tissue bright.
+    """Load a DICOM, PNG or JPEG image in the same way as the commands do.
 
-    A list of files, such as the views of a study, is stacked as channels in its order.
+    The result has the shape (channels, rows, columns) and values in [0, 1]. MONOCHROME1 images are inverted, so dense
+    tissue is always bright.
 
     Args:
-        size: rows and columns to resize to, or one number for both.
-        channels: 1 or 3; by default as the image is stored.
-
-    Raises:
-        InputError: when called on a file that is missing, damaged or no image.
+        size: the rows and columns to resize to, or one number for both. By default the image keeps its size.
+        channels: 1 or 3. By default the image keeps the channels that it is stored with.
 
     Example:
         >>> from pydicom.data import get_testdata_file
@@ -79,6 +78,17 @@ class LoadDicom(Transform):
         self.reader = DicomReader(size, channels)
 
     def __call__(self, data: Sequence[PathLike] | PathLike) -> MetaTensor:
+        """Load an image.
+
+        Args:
+            data: a path. A list of paths, such as the views of a study, is stacked as channels in its order.
+
+        Returns:
+            The pixels, with the first file's path in the metadata.
+
+        Raises:
+            InputError: a file is missing, damaged or not an image.
+        """
         pixels, meta = self.reader.get_data(self.reader.read(data))
         return MetaTensor(
             torch.from_numpy(pixels), meta=meta | {ImageMetaKey.FILENAME_OR_OBJ: str(ensure_tuple(data)[0])}
@@ -86,16 +96,13 @@ class LoadDicom(Transform):
 
 
 class LoadDicomd(MapTransform):
-    """Dictionary-based wrapper of `LoadDicom`. It adds `is_blank`: such a case comes out `non_diagnostic`.
+    """Dictionary-based wrapper of `LoadDicom`. It also adds `is_blank`, which makes a blank case `non_diagnostic`.
 
     Args:
-        keys: each holds a path, or a list of paths.
-        size: rows and columns to resize to, or one number for both.
-        channels: 1 or 3; by default as the image is stored.
-        allow_missing_keys: leave out a key that the data lacks.
-
-    Raises:
-        InputError: when called on a file that is missing, damaged or no image.
+        keys: the keys to load. Each holds a path or a list of paths.
+        size: the rows and columns to resize to, or one number for both. By default the image keeps its size.
+        channels: 1 or 3. By default the image keeps the channels that it is stored with.
+        allow_missing_keys: whether to skip a key that is not in the data, instead of raising an error.
 
     Example:
         >>> from pydicom.data import get_testdata_file
@@ -115,6 +122,11 @@ class LoadDicomd(MapTransform):
         self.loader = LoadDicom(size, channels)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        """Return the data with the images in place of their paths, and with `is_blank` added.
+
+        Raises:
+            InputError: a file is missing, damaged or not an image.
+        """
         images = {key: self.loader(data[key]) for key in self.key_iterator(dict(data))}
         views = (
             view
@@ -126,22 +138,26 @@ class LoadDicomd(MapTransform):
 
 
 class ReadDemographicsd(MapTransform):
-    """Store a case's attributes as one JSON string, which survives collation whatever tags a file lacks.
+    """Read a case's ids and demographics from its DICOM header, and store them as one JSON string.
 
-    It holds `file`, id, study_uid, patient_id, sex, age, ethnicity, view and `attributes`, each as text and ""
-    when unknown. What the header doesn't tell is taken from the data dictionary, under the same name.
-    `skipped` holds the reason why the model may not see the image, or "". It also holds what a calibration's scope
-    reads, and what `ReportSaver` needs to assemble the study.
+    A string survives MONAI's collation even if the files of a batch have different tags. It holds `file`, `id`,
+    `study_uid`, `patient_id`, `sex`, `age`, `ethnicity`, `view` and the `attributes` that you name. Each value is text,
+    and is empty if it is unknown. A value that the header lacks is taken from the data's key of the same name.
+    `skipped` says why the image fails the selection, and is otherwise empty. The string also carries what is needed to
+    check the calibration's scope, and what `ReportSaver` needs to assemble the study.
 
     Args:
-        keys: the image, as a path or as loaded by any MONAI reader. Of several, the first is read.
-        attributes: further DICOM keywords or tags, or keys of the data dictionary. `first_study` may be absent.
-        output_key: where to store the string.
-        selection: rules for the images that the model may see. Nothing is decided for any other.
-        input: what one case is, as in a bundle's metadata. For a volume or views, the key holds a list of paths.
+        keys: the key of the image, which is a path or was loaded by a MONAI reader. Only the first key is read.
+        attributes: whatever else the policy groups by. Each is a DICOM keyword, a tag such as "0018,5101", or a key of
+            the data. `first_study` may be missing from the data.
+        output_key: the key to store the string under.
+        selection: rules for the images that the model may see, such as `{"modality": ["CR", "DX"]}`. Any other image is
+            skipped, which leaves it out of calibrations and metrics and makes it `non_diagnostic`.
+        input: what one case is, as in a bundle's settings: "image", "volume", or a dictionary that lists views. For a
+            volume or views, the key holds a list of paths, and this transform must come before the loader.
 
     Raises:
-        InputError: the selection or input is not valid; when called, a header can't be read or the files make no case.
+        InputError: `selection` or `input` is not valid.
 
     Example:
         >>> from pydicom.data import get_testdata_file
@@ -166,6 +182,11 @@ class ReadDemographicsd(MapTransform):
         self.evens_polarity: bool | None = None  # by default the loader tells, later on
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        """Return one case's data with the JSON string added.
+
+        Raises:
+            InputError: a header can't be read, or the files do not make up one case.
+        """
         files = self._files(data[self.first_key(dict(data))])
         headers = [Dataset() if is_picture(file) or is_nifti(file) else read_header(file) for file in files]
         given = (name for name in self.attributes if name in data or is_first_study(name))
@@ -216,20 +237,22 @@ def _file_of(image: object, key: Hashable) -> str:
 
 
 class LoadDicomVolumed(MapTransform):
-    """Load the images of one series, in any order, or a multi-frame file, as (1, columns, rows, slices).
+    """Load a DICOM series or a multi-frame file as a volume of shape (1, columns, rows, slices).
 
-    Values are real, such as Hounsfield units, and the affine is RAS, as when `LoadImaged` reads a NIfTI file. Slices
-    that make no single, whole volume raise an error. It adds `is_blank`: such a case comes out `non_diagnostic`.
+    The result matches what `LoadImaged` gives for a NIfTI file: the values are in real units, such as Hounsfield units,
+    and the affine is RAS. The transform also adds `is_blank`, which makes a blank case `non_diagnostic`.
 
     Args:
-        keys: each holds the paths of a series, or the path of a multi-frame file.
-        allow_missing_keys: leave out a key that the data lacks.
-
-    Raises:
-        InputError: when called on files that can't be read, or make no single, whole volume.
+        keys: the keys to load. Each holds the paths of one series in any order, or the path of a multi-frame file.
+        allow_missing_keys: whether to skip a key that is not in the data, instead of raising an error.
     """
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        """Return the data with the volumes in place of their paths, and with `is_blank` added.
+
+        Raises:
+            InputError: a file can't be read, or the slices do not make up one complete volume.
+        """
         result = {**data, BLANK_KEY: bool(data.get(BLANK_KEY))}
         for key in self.key_iterator(result):
             files: Sequence[PathLike] = ensure_tuple(data[key])

@@ -32,17 +32,24 @@ _FIRST = "Give the network's own output, before Invertd, Activationsd and AsDisc
 
 
 class TrackedCompose(Compose):
-    """A `Compose` for a segmentation's preprocessing, which notes where each voxel of the image came from.
+    """A `Compose` for a segmentation's preprocessing, which records where each voxel of the image came from.
 
-    With it, `ConformalDecisiond` and `CalibrationSaver` take the scores back to the source's grid.
+    Masks are calibrated and decided on the grid of the source image, before any resampling. `ConformalDecisiond` and
+    `CalibrationSaver` use this record to map the network's scores back to that grid. A `CacheDataset` works only if it
+    caches all of the `TrackedCompose`.
 
     Args:
-        transforms: all of the preprocessing, from the loader on.
-        key: holds the image's file, or the files of a series.
-        options: those of `Compose`.
+        transforms: all steps of the preprocessing, including the loader.
+        key: the key that holds the image's file, or the files of a series.
+        options: further arguments for `Compose`.
 
-    Raises:
-        InputError: when called, if a step moves voxels in a way that can't be undone. MONAI wraps that error.
+    Example:
+        >>> from monai.transforms import Resized
+        >>> from pydicom.data import get_testdata_file
+        >>> from monai_conformal.transforms import LoadDicomd
+        >>> preprocessing = TrackedCompose([LoadDicomd("image"), Resized("image", (32, 32))])
+        >>> tuple(preprocessing({"image": get_testdata_file("CT_small.dcm")})["image"].shape)
+        (1, 32, 32)
     """
 
     def __init__(self, transforms: Any = None, key: Hashable = "image", **options: Any) -> None:
@@ -52,6 +59,12 @@ class TrackedCompose(Compose):
     def __call__(
         self, input_: Any, start: int = 0, end: int | None = None, threading: bool = False, lazy: bool | None = None
     ) -> Any:
+        """Run all steps on one case, and store the record in the image's metadata.
+
+        Raises:
+            InputError: the image is already loaded, `start` or `end` selects only some steps, or a step moves voxels in
+                a way that can't be undone. MONAI wraps the last of these errors in a `RuntimeError`.
+        """
         if start or end not in (None, len(self.transforms)):
             raise InputError("TrackedCompose runs as a whole. Use a Dataset that does not cache only a part of it.")
         if isinstance(input_[self.key], torch.Tensor | np.ndarray):

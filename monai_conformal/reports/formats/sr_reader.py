@@ -55,26 +55,33 @@ class SrContent(TypedDict):
 
 
 def read_sr(dataset: Dataset) -> SrContent:
-    """Read the result back from a structured report that monai-conformal wrote.
+    """Read the result from a DICOM structured report (SR) that monai-conformal wrote.
+
+    The result is a dictionary with these keys:
+
+    - `study_uid`, `set`, `findings` and `confidence` are as in the JSON report, but hold only what was calibrated. A
+      finding that had no labels is left out, and `set` is empty if the calibration had no `label`.
+    - `estimate`, `interval` and `unit` are a regression's result, rounded as in the text and with a UCUM unit. All
+      three are None if there is no interval.
+    - `structures_by_seg` holds a segmentation's structures, by the SOP Instance UID of each case's SEG and then by
+      name. A structure has `size`, `interval` and `unit`. `accepted` says whether its mask is accepted without
+      correction, and `seg` and `segment` say where the mask is stored.
+    - `structures` holds the structures by name if the study has only one case, and is otherwise empty.
+    - `images` lists the SOP Instance UIDs of the assessed images, and `groups` the group of each. `group` is the group
+      that all share, or None.
+    - `summary` is the text for readers, as a list of lines.
+    - `draft` has `released`, `text`, `status` and `promise` as in the JSON report, or is None without a drafter.
+    - `verification` has the `name`, `organization` and `text` of a verified report, and is otherwise None.
+    - `replaces` is the SOP Instance UID of the SR that this one replaces, or None.
 
     Args:
-        dataset: the SR, as `pydicom.dcmread` gives it.
+        dataset: the SR, as `pydicom.dcmread` returns it.
 
     Returns:
-        A dictionary. `study_uid`, `set`, `findings` and `confidence` are as in the JSON report, but hold only
-        what was calibrated: no finding that had no labels, and an empty `set` if the calibration had no `label`.
-        A regression's `estimate` and `interval` are rounded as for readers, in the UCUM `unit`. All three are None
-        where there is no interval.
-        A segmentation has `structures_by_seg`: by the SOP Instance UID of each case's SEG and by name, a structure's
-        `size`, `interval` and `unit` in the same way, whether its mask is `accepted` without correction, and the `seg`
-        and `segment` that hold the mask. `structures` are those of the study's only case, and otherwise empty.
-        `groups` has the group of each image in `images` (SOP Instance UIDs), and `group` the one that all share, or
-        None. `summary` is the text for readers. `replaces` is the SOP Instance UID of the replaced SR, or None.
-        `draft` has `released`, `text`, `status` and `promise` as in the JSON, or is None without a drafter.
-        `verification` has the `name`, `organization` and `text` of a verified report, and is otherwise None.
+        The dictionary described above.
 
     Raises:
-        InputError: if the dataset is not such a report.
+        InputError: the dataset is not such a report.
 
     Example:
         `read_sr(dcmread("1.2.3_chest_xray.sr.dcm"))["findings"]` gives, say, `{"pneumothorax": "ruled_out"}`.
