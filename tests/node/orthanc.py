@@ -1,4 +1,4 @@
-"""Debian's Orthanc, configured as docs/pacs.md says."""
+"""Debian's Orthanc, configured as docs/node.md says."""
 
 import json
 import re
@@ -17,8 +17,9 @@ USER, PASSWORD = "conformal", "correct horse"
 
 
 def documented(language):
-    page = (Path(__file__).resolve().parents[2] / "docs/pacs.md").read_text()
-    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+    page = (Path(__file__).resolve().parents[2] / "docs/node.md").read_text(encoding="utf-8")
+    section = page.partition("### Orthanc")[2].partition("\n#")[0]
+    return re.findall(rf"```{language}\n(.*?)```", section, re.DOTALL)
 
 
 @contextmanager
