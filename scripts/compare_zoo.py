@@ -8,7 +8,7 @@ DICOM. Then it calibrates and decides with the overlays under `python -m monai.b
 decisions with ours.
 breast_density_classification needs torchvision, and pathology_nuclei_classification needs tensorboard.
 Per segmentation it prints how many voxels of our own masks differ from the mask that the bundle saves, for its own kind
-of file and for DICOM. Those that are not run by default need libraries: see docs/bundles.md.
+of file and for DICOM. Those that are not run by default need libraries: see docs/results.md.
 """
 
 import json

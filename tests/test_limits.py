@@ -1,4 +1,4 @@
-"""What docs/limits.md states is what is refused."""
+"""What docs/tables.md states is what is refused."""
 
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
@@ -17,7 +17,7 @@ from tests.scores import save_rows
 
 
 def test_the_page_states_each_limit():
-    page = (Path(__file__).parents[1] / "docs/limits.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs/tables.md").read_text(encoding="utf-8")
     for module in (settings, stored, drafts, groups, class_policy, table_rows, tables):
         for name in filter(lambda name: name.startswith("MAX_"), vars(module)):
             assert f" {getattr(module, name):,} " in page, name
