@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint docs bench
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[demo,xgboost,dev]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[demo,xgboost,dev,docs]"
 	touch $@
 
 demo: install
@@ -16,6 +16,12 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+docs: install
+	rm -rf site && mkdir site
+	$(BIN)/typer monai_conformal.cli utils docs --name monai-conformal --output site/.commands.md
+	$(BIN)/sphinx-build --fail-on-warning --quiet --conf-dir docs . site
+	@echo "Open site/index.html"
 
 bench: install .venv-peers/installed
 	$(BIN)/python -m scripts.bench $(ONLY)

@@ -6,7 +6,10 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import torch
+from monai.data import DataLoader, Dataset
+from monai.engines import SupervisedEvaluator
 from monai.networks.nets import Classifier, UNet
+from monai.transforms import Compose, LoadImaged, ScaleIntensityd
 
 from tests.images import radiograph, save
 
@@ -27,6 +30,18 @@ def monai_pipeline():
         torch.manual_seed(0)
         network = Classifier(in_shape=(1, 64, 64), classes=3, channels=(8, 16), strides=(2, 2))
     torch.save(network.state_dict(), "model.pt")
+
+
+def readme_pipeline():
+    """The same, and the names that the reader's script has already."""
+    monai_pipeline()
+    cases = json.loads(Path("cases.json").read_text())
+    return {one.__name__: one for one in (Compose, DataLoader, Dataset, SupervisedEvaluator)} | {
+        "network": Classifier(in_shape=(1, 64, 64), classes=3, channels=(8, 16), strides=(2, 2)),
+        "your_transforms": [LoadImaged("image", ensure_channel_first=True), ScaleIntensityd("image")],
+        "labelled_cases": cases["calibration"],
+        "new_cases": cases["new"],
+    }
 
 
 def mask_pipeline():

@@ -5,7 +5,7 @@ config if it names a `_target_`, and as a policy if it has only a policy's keys.
 
     <!-- test: skip, and why -->      leave the block alone
     <!-- test: save policy.yaml -->   write the block, in any language, to that file
-    <!-- test: needs radiographs -->  first call that function of tests/docs_files.py, to make the reader's own files
+    <!-- test: needs radiographs -->  first call that function of tests/docs_files.py, for the reader's files and names
 """
 
 import inspect
@@ -34,7 +34,7 @@ def run_page(page):
     marks = {}
     for part in PART.finditer(text):
         if part[1] == "needs":
-            getattr(docs_files, part[2])()
+            namespace |= getattr(docs_files, part[2])() or {}
         elif part[1]:
             assert part[1] in ("skip", "save"), f"{page}: unknown comment {part[0]}"
             marks[part[1]] = part[2]

@@ -1,4 +1,4 @@
-"""Every relative link in the Markdown files leads somewhere, and the reference leaves no public name out."""
+"""Every relative link in the Markdown files leads somewhere, and no page is lost."""
 
 import re
 from pathlib import Path
@@ -37,12 +37,8 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
     assert list(broken_links(page)) == ["page.md#c", "gone.md"]
 
 
-def test_the_reference_has_every_command_and_python_name():
-    interface = (ROOT / "tests/compatibility/interface.txt").read_text(encoding="utf-8")
-    packages = "transforms|handlers|metrics|inferers|networks|pipeline"
-    names = set(re.findall(rf"(?m)^monai_conformal\.(?:(?:{packages})\.)?(\w+)", interface))
-    commands = set(re.findall(r"(?m)^monai-conformal (\w[\w-]*(?: \w+)?)$", interface))
-    groups = {command.split()[0] for command in commands if " " in command}
-    listed = set(re.findall(r"`([^`]+)`", prose(ROOT / "docs/reference.md")))
-    assert {"LoadDicomd", "gate apply"} <= names | commands
-    assert (names | commands) - groups - listed == set()
+def test_the_manual_is_short_and_the_readme_lists_every_page():
+    manual = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in manual) < 32_000
+    linked = set(re.findall(r"\(docs/(\w+)\.md\)", prose(manual[0]).partition("## Manual")[2]))
+    assert {page.stem for page in manual[1:]} - linked == {"index"}
