@@ -29,7 +29,7 @@ from monai_conformal.node.config import ModelEntry, NodeConfig, Web
 from monai_conformal.node.store.database import check_ledger
 from monai_conformal.node.work.scorer import open_scorers
 from monai_conformal.pacs.destinations import WITHOUT_MASKS, Destination
-from monai_conformal.pacs.dicomweb import knock
+from monai_conformal.pacs.dicomweb import probe_stow
 from monai_conformal.pacs.dimse import Endpoint, PeerRefusedError, UnavailableError, echo
 from monai_conformal.pipeline.drafts import GatedDrafter
 from monai_conformal.reports.formats import DICOM_FORMATS, SR_CLASSES
@@ -219,7 +219,7 @@ def _destination(destination: Destination, ae_title: str, has_masks: bool) -> _F
     if not (kinds := [kind for kind in destination.kinds if has_masks or kind != "seg"]):
         yield "warning", "It asks only for seg, and no model gives masks, so it gets nothing."
     if destination.url:
-        knock(destination)
+        probe_stow(destination)
         yield "ok", "It answers an empty STOW-RS request."
     else:
         classes = {kind: one.sop_class for kind, one in DICOM_FORMATS.items()}

@@ -26,7 +26,8 @@ def status(
 ) -> None:
     """Show a node's queue, failures, drift alarms and deliveries, or the history of one study."""
     from monai_conformal.node.config import read_config
-    from monai_conformal.node.status import history, node_lines, overview, printable, study_lines
+    from monai_conformal.node.status import history, overview
+    from monai_conformal.node.status_text import node_lines, printable, study_lines
     from monai_conformal.node.store.database import open_ledger
     from monai_conformal.node.store.presence import live_processes
 

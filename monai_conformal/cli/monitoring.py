@@ -95,7 +95,7 @@ def recalibrate(
     since: Annotated[datetime | None, typer.Option(formats=_DAYS, help="Only cases from this day on.")] = None,
 ) -> None:
     """Propose a calibration and gate from a node's labelled cases, and compare them with those in use."""
-    from monai_conformal.node.monitoring.recalibration import propose
+    from monai_conformal.node.recalibration.proposal import propose
 
     with ledger_of(config) as ledger:
         name = propose(ledger.engine, model, getpass.getuser(), since.timestamp() if since else 0)
@@ -118,9 +118,9 @@ def list_(config: NodeFile = None, model: _Model = None) -> None:
 def compare(name: _Id, config: NodeFile = None, model: _Model = None) -> None:
     """Show what a switch to a calibration would lose, and how it compared on cases when it was proposed."""
     from monai_conformal.node.monitoring.calibrations import find_calibration
-    from monai_conformal.node.monitoring.changes import planned
-    from monai_conformal.node.monitoring.comparison import change_lines, comparison_lines
-    from monai_conformal.node.status import printable
+    from monai_conformal.node.recalibration.changes import planned
+    from monai_conformal.node.recalibration.comparison import change_lines, comparison_lines
+    from monai_conformal.node.status_text import printable
 
     with ledger_of(config) as ledger:
         one = find_calibration(ledger.engine, model, name)
@@ -144,9 +144,9 @@ def rollback(config: NodeFile = None, model: _Model = None, yes: _Yes = False) -
 
 
 def _change(config: Path | None, model: str | None, name: str | None, yes: bool) -> None:
-    from monai_conformal.node.monitoring.changes import carry_out, planned
-    from monai_conformal.node.monitoring.comparison import setback_lines
-    from monai_conformal.node.status import printable
+    from monai_conformal.node.recalibration.changes import carry_out, planned
+    from monai_conformal.node.recalibration.comparison import setback_lines
+    from monai_conformal.node.status_text import printable
 
     with ledger_of(config) as ledger:
         change = planned(ledger.engine, model, name)
@@ -166,7 +166,7 @@ def _period(days: tuple[datetime, datetime] | None) -> tuple[float, float] | Non
 
 def _show_state(engine: "Engine", model: str | None) -> None:
     from monai_conformal.node.monitoring.state import monitoring_status
-    from monai_conformal.node.status import model_lines, printable
+    from monai_conformal.node.status_text import model_lines, printable
 
     for one in monitoring_status(engine):
         if model in (None, one["model"]):

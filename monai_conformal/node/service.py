@@ -25,8 +25,9 @@ from monai_conformal.node.store.presence import Duty, Presence
 from monai_conformal.node.store.retention import sweep
 from monai_conformal.node.store.spool import Spool
 from monai_conformal.node.store.sqlite import found_damage
-from monai_conformal.node.work.jobs import Jobs, Watchdog
+from monai_conformal.node.work.jobs import Jobs
 from monai_conformal.node.work.reporter import Reporter, Scorer
+from monai_conformal.node.work.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from monai_conformal.node.work.scorer import NodeScorer  # a listener needs no torch

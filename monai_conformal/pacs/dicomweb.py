@@ -44,7 +44,7 @@ def web_connected(peer: Destination) -> Iterator[Callable[[Dataset], None]]:
         yield partial(_store, client, f"{peer.url}/studies")
 
 
-def knock(peer: Destination) -> None:
+def probe_stow(peer: Destination) -> None:
     """A request without an object, as DICOMweb has no echo. It meets the same address, TLS and login."""
     with open_client(peer) as client:
         answer = _post(client, f"{peer.url}/studies", [])

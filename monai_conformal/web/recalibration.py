@@ -7,12 +7,12 @@ from fastapi.responses import RedirectResponse
 
 from monai_conformal.errors import InputError
 from monai_conformal.node.monitoring.calibrations import check_in_use, list_calibrations
-from monai_conformal.node.monitoring.changes import Change, UnacceptedError, carry_out, planned
-from monai_conformal.node.monitoring.comparison import DRAFTS, case_rows, promise_rows
 from monai_conformal.node.monitoring.rates import EVERYONE
-from monai_conformal.node.monitoring.recalibration import calibrating_share, propose
-from monai_conformal.node.monitoring.shortfalls import TooFewCasesError, shortfalls
 from monai_conformal.node.monitoring.state import find_monitor
+from monai_conformal.node.recalibration.changes import Change, UnacceptedError, carry_out, planned
+from monai_conformal.node.recalibration.comparison import DRAFTS, case_rows, promise_rows
+from monai_conformal.node.recalibration.proposal import calibrating_share, propose
+from monai_conformal.node.recalibration.shortfalls import TooFewCasesError, shortfalls
 from monai_conformal.web.pages import page
 from monai_conformal.web.site import Form, Visit, Visitor, field
 

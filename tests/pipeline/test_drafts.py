@@ -16,7 +16,8 @@ from monai_conformal.gate.policy import as_gate_policy
 from monai_conformal.gate.release import apply_gate
 from monai_conformal.node.config import ModelEntry, read_config
 from monai_conformal.node.receive.intake import Intake
-from monai_conformal.node.status import history, study_lines
+from monai_conformal.node.status import history
+from monai_conformal.node.status_text import study_lines
 from monai_conformal.node.store.database import open_database
 from monai_conformal.node.store.ledger import Ledger
 from monai_conformal.node.store.spool import Spool

@@ -21,9 +21,10 @@ from monai_conformal.models.holdings import Holdings
 from monai_conformal.networks.drafter_training import new_decoder
 from monai_conformal.node.config import ModelEntry, NodeConfig, read_config
 from monai_conformal.node.monitoring.drift import Watcher
-from monai_conformal.node.monitoring.recalibration import propose
 from monai_conformal.node.monitoring.state import monitoring_status
-from monai_conformal.node.status import history, study_lines
+from monai_conformal.node.recalibration.proposal import propose
+from monai_conformal.node.status import history
+from monai_conformal.node.status_text import study_lines
 from monai_conformal.node.store.completeness import Due
 from monai_conformal.node.work.scorer import open_scorers
 from monai_conformal.notes import Note

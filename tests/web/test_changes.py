@@ -7,7 +7,8 @@ import time
 import numpy as np
 
 from monai_conformal.node.recovery import recover
-from monai_conformal.node.status import history, study_lines
+from monai_conformal.node.status import history
+from monai_conformal.node.status_text import study_lines
 from monai_conformal.node.store.retention import sweep
 from monai_conformal.node.store.schema import DAY, deliveries, metadata, studies, worklist
 from tests.web.rig import CLEAR, FLAGGED, running_rig, study

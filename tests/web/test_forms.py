@@ -6,7 +6,8 @@ import pytest
 from playwright.sync_api import expect
 
 from monai_conformal.node.monitoring.labels import cases_of
-from monai_conformal.node.status import history, study_lines
+from monai_conformal.node.status import history
+from monai_conformal.node.status_text import study_lines
 from monai_conformal.node.store.actions import recent_actions
 from monai_conformal.node.store.schema import sessions
 from monai_conformal.reports.formats.sr_reader import read_sr

@@ -16,8 +16,8 @@ from monai_conformal.node.config import ModelEntry
 from monai_conformal.node.monitoring import calibrations as versions
 from monai_conformal.node.monitoring.cases import StoredCase, writing_cases
 from monai_conformal.node.monitoring.evidence import packed, tallied
-from monai_conformal.node.monitoring.recalibration import propose
 from monai_conformal.node.monitoring.state import find_monitor
+from monai_conformal.node.recalibration.proposal import propose
 from monai_conformal.node.store.migrations.versions.v2 import _with_tallies
 from monai_conformal.node.store.schema import calibrations, studies
 from monai_conformal.node.work.scorer import open_scorers

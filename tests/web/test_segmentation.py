@@ -21,19 +21,20 @@ from monai_conformal.errors import InputError
 from monai_conformal.node.config import ModelEntry, Retention
 from monai_conformal.node.monitoring.calibrations import find_calibration, switch
 from monai_conformal.node.monitoring.cases import StoredCase
-from monai_conformal.node.monitoring.comparison import comparison_lines
 from monai_conformal.node.monitoring.drift import Watcher
 from monai_conformal.node.monitoring.evidence import packed, tallied
 from monai_conformal.node.monitoring.label_tables import export_wanted, import_labels
 from monai_conformal.node.monitoring.labels import cases_of, record_label, waiting
 from monai_conformal.node.monitoring.rates import live_figures
-from monai_conformal.node.monitoring.recalibration import propose
 from monai_conformal.node.monitoring.state import monitoring_status
 from monai_conformal.node.monitoring.true_masks import MaskReducer, ReducedMask
+from monai_conformal.node.recalibration.comparison import comparison_lines
+from monai_conformal.node.recalibration.proposal import propose
 from monai_conformal.node.recovery import recover
 from monai_conformal.node.send.delivery import Courier
 from monai_conformal.node.send.outbox import Outbox
-from monai_conformal.node.status import history, study_lines
+from monai_conformal.node.status import history
+from monai_conformal.node.status_text import study_lines
 from monai_conformal.node.store.database import open_ledger
 from monai_conformal.node.store.ledger import Ledger
 from monai_conformal.node.store.retention import sweep

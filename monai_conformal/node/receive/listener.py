@@ -19,10 +19,11 @@ from monai_conformal.dicom.header import is_sound
 from monai_conformal.errors import InputError
 from monai_conformal.node.config import ListenerConfig
 from monai_conformal.node.loop import described
-from monai_conformal.node.receive.association import Messages, Server, Transfer
+from monai_conformal.node.receive.association import Messages, Server
 from monai_conformal.node.receive.intake import Intake
-from monai_conformal.node.receive.pace import Pace
 from monai_conformal.node.receive.senders import Sender, Senders
+from monai_conformal.node.receive.throttle import Throttle
+from monai_conformal.node.receive.transfer import Transfer
 from monai_conformal.pacs.dimse import Endpoint
 
 log = logging.getLogger(__name__)
@@ -87,7 +88,7 @@ class Listener(Endpoint):
         self._keep = keep
         self._senders = Senders(keep, incoming.stem, config) if isinstance(keep, Intake) else None
         self._sending: dict[Messages, Sender] = {}
-        self._pace = Pace(lambda: len(self._sending) > 1 and is_scoring(), config.quiet_seconds)
+        self._throttle = Throttle(lambda: len(self._sending) > 1 and is_scoring(), config.quiet_seconds)
         self._following = ExitStack()
 
     def __enter__(self) -> Self:
@@ -156,7 +157,7 @@ class Listener(Endpoint):
         transfer = cast(Transfer, cast(C_STORE, event.request).DataSet)
         sender = self._sending.get(messages)
         try:
-            with self._pace.kept():
+            with self._throttle.storing():
                 status = self._answer(transfer, caller, sender)
                 if sender and status.Status != SUCCESS:
                     sender.refuse(transfer, for_its_content=status.Status == CANNOT_UNDERSTAND)

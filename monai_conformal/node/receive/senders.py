@@ -14,9 +14,9 @@ from pydicom import Dataset
 from monai_conformal.dicom.header import is_ours, text_of
 from monai_conformal.node.config import ListenerConfig
 from monai_conformal.node.loop import Loop, described
-from monai_conformal.node.receive.association import Transfer
 from monai_conformal.node.receive.intake import Intake, usable_uid
 from monai_conformal.node.receive.refusals import RefusalFile
+from monai_conformal.node.receive.transfer import Transfer
 from monai_conformal.node.store.completeness import Change, Hold, HoldCutOff, HoldReleased, MissingObject
 
 log = logging.getLogger(__name__)

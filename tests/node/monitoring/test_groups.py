@@ -9,13 +9,13 @@ import torch
 from monai_conformal.app.check import _groups
 from monai_conformal.calibration.drift import PrevalenceWatch, prevalence_scores
 from monai_conformal.node.monitoring.calibrations import find_calibration, load_calibration, switch
-from monai_conformal.node.monitoring.changes import planned
 from monai_conformal.node.monitoring.drift import alarm_scopes
 from monai_conformal.node.monitoring.labels import waiting
 from monai_conformal.node.monitoring.rates import live_figures
-from monai_conformal.node.monitoring.recalibration import propose
-from monai_conformal.node.monitoring.setbacks import Setback
 from monai_conformal.node.monitoring.state import find_monitor
+from monai_conformal.node.recalibration.changes import planned
+from monai_conformal.node.recalibration.proposal import propose
+from monai_conformal.node.recalibration.setbacks import Setback
 from tests.images import radiograph
 from tests.node.monitoring.site import with_policy
 

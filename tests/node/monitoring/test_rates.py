@@ -8,9 +8,9 @@ from alembic import command
 from sqlalchemy import URL, MetaData, create_engine, select
 
 from monai_conformal.node.monitoring.cases import keyed_hash
-from monai_conformal.node.monitoring.comparison import comparison_lines
 from monai_conformal.node.monitoring.history import enter_visit
 from monai_conformal.node.monitoring.rates import Tally, live_figures
+from monai_conformal.node.recalibration.comparison import comparison_lines
 from monai_conformal.node.store.database import _migrations, open_database
 from monai_conformal.node.store.schema import calibrations, cases, tallies, visits
 from monai_conformal.tasks.classification import Multiclass

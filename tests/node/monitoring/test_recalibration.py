@@ -8,7 +8,6 @@ from monai_conformal.calibration.api import calibrate
 from monai_conformal.gate.drafts import Draft, read_drafts
 from monai_conformal.gate.gate import calibrate_gate
 from monai_conformal.node.config import ModelEntry
-from monai_conformal.node.monitoring import recalibration as recalibrating
 from monai_conformal.node.monitoring.calibrations import (
     find_calibration,
     load_calibration,
@@ -18,8 +17,9 @@ from monai_conformal.node.monitoring.calibrations import (
 )
 from monai_conformal.node.monitoring.label_tables import import_labels
 from monai_conformal.node.monitoring.labels import waiting
-from monai_conformal.node.monitoring.recalibration import propose
 from monai_conformal.node.monitoring.state import find_monitor
+from monai_conformal.node.recalibration import proposal as recalibrating
+from monai_conformal.node.recalibration.proposal import propose
 from monai_conformal.node.store.actions import recent_actions
 from monai_conformal.node.store.schema import alarms
 from monai_conformal.node.work.scorer import open_scorers

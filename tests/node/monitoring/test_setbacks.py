@@ -6,10 +6,10 @@ import pytest
 from monai_conformal import calibrate
 from monai_conformal.gate.drafts import Draft
 from monai_conformal.gate.gate import calibrate_gate
-from monai_conformal.node.monitoring.changes import UnacceptedError, carry_out, planned
-from monai_conformal.node.monitoring.recalibration import propose
-from monai_conformal.node.monitoring.setbacks import of_cases, of_gates, of_thresholds
-from monai_conformal.node.monitoring.shortfalls import TooFewCasesError, shortfalls
+from monai_conformal.node.recalibration.changes import UnacceptedError, carry_out, planned
+from monai_conformal.node.recalibration.proposal import propose
+from monai_conformal.node.recalibration.setbacks import of_cases, of_gates, of_thresholds
+from monai_conformal.node.recalibration.shortfalls import TooFewCasesError, shortfalls
 from tests.node.monitoring.site import WOMEN, with_policy
 
 RATES = {"miss_rate": 0.1, "false_alarm_rate": 0.1}

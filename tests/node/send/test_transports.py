@@ -11,7 +11,7 @@ import trustme
 from pynetdicom import AE, evt
 
 from monai_conformal.pacs.destinations import Destination
-from monai_conformal.pacs.dicomweb import knock, web_connected
+from monai_conformal.pacs.dicomweb import probe_stow, web_connected
 from monai_conformal.pacs.dimse import DroppedError, Endpoint, PeerRefusedError, UnavailableError, connected
 from tests.images import radiograph
 from tests.node.peers import free_port
@@ -131,9 +131,9 @@ def test_retry_after_is_read_in_seconds_or_as_a_date(asked, seconds):
 
 def test_check_takes_an_answer_in_xml_and_no_login_page():
     with web_server([], 200, xml()) as address:
-        knock(Destination(**address))
+        probe_stow(Destination(**address))
     with web_server([], 200, "<html>Log in</html>") as address, pytest.raises(PeerRefusedError, match="Check the url"):
-        knock(Destination(**address))
+        probe_stow(Destination(**address))
 
 
 @pytest.mark.parametrize("server", [web_server, dicom_server])

@@ -4,7 +4,8 @@ import logging
 from dbos._logger import dbos_logger
 
 from monai_conformal.node.store.ledger import Revision
-from monai_conformal.node.work.jobs import Jobs, Watchdog
+from monai_conformal.node.work.jobs import Jobs
+from monai_conformal.node.work.watchdog import Watchdog
 from tests.node.peers import eventually
 
 

@@ -9,7 +9,7 @@ _SHARE = 0.25  # of the time, for storing objects. Reading them from the network
 _LONGEST_DELAY = 1
 
 
-class Pace:
+class Throttle:
     """While `is_contended`, it delays answers so that storing takes a bounded share of the time.
 
     It goes by processor time, so a slow disk delays nobody further.
@@ -22,7 +22,7 @@ class Pace:
         self._paid_until = time.monotonic()
 
     @contextmanager
-    def kept(self) -> Iterator[None]:
+    def storing(self) -> Iterator[None]:
         began, used = time.monotonic(), time.thread_time()
         yield
         if self._is_contended():

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from monai_conformal.node.receive import pace
+from monai_conformal.node.receive import throttle
 
 
 @pytest.mark.parametrize(
@@ -18,10 +18,10 @@ def test_senders_queue_behind_each_other_for_a_bounded_time(monkeypatch, is_cont
     slept = []
     clock = SimpleNamespace(now=0, used=0, sleep=slept.append)
     clock.monotonic, clock.thread_time = lambda: clock.now, lambda: clock.used
-    monkeypatch.setattr(pace, "time", clock)
-    paced = pace.Pace(lambda: is_contended, quiet_seconds)
+    monkeypatch.setattr(throttle, "time", clock)
+    throttled = throttle.Throttle(lambda: is_contended, quiet_seconds)
     for _ in range(5):
-        with paced.kept():
+        with throttled.storing():
             clock.used += 0.1
             clock.now += 0.1 + on_disk
     assert slept == pytest.approx(delays)

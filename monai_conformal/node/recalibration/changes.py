@@ -1,4 +1,4 @@
-"""A change of a model's calibration: what it would lose, and making it only once that is accepted."""
+"""A switch of a model's calibration. If it would lose something, it is made only once the user accepts that."""
 
 import hashlib
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ from sqlalchemy import Engine
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.errors import InputError
 from monai_conformal.gate.gate import Gate
-from monai_conformal.node.monitoring import setbacks
 from monai_conformal.node.monitoring.calibrations import (
     find_calibration,
     list_calibrations,
@@ -18,8 +17,9 @@ from monai_conformal.node.monitoring.calibrations import (
     way_back,
 )
 from monai_conformal.node.monitoring.rates import CalibrationComparison
-from monai_conformal.node.monitoring.setbacks import Setback
 from monai_conformal.node.monitoring.state import Monitor, find_monitor, prevalence_alarms, standing_alarms
+from monai_conformal.node.recalibration import setbacks
+from monai_conformal.node.recalibration.setbacks import Setback
 from monai_conformal.node.store.calibrations import read_calibration
 
 

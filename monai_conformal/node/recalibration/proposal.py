@@ -36,8 +36,8 @@ from monai_conformal.node.monitoring.rates import (
     watched_losses,
     width_unit,
 )
-from monai_conformal.node.monitoring.shortfalls import TooFewCasesError, shortfalls
 from monai_conformal.node.monitoring.state import PREVALENCE, Monitor, find_monitor, newest
+from monai_conformal.node.recalibration.shortfalls import TooFewCasesError, shortfalls
 from monai_conformal.node.store.actions import log_action
 from monai_conformal.node.store.schema import actions, alarms, cases, read_rows, read_values
 from monai_conformal.pipeline.top_class import TopClass

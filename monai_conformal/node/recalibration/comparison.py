@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from monai_conformal.gate.gate import Gate
-from monai_conformal.node.monitoring.changes import Change
 from monai_conformal.node.monitoring.rates import CalibrationComparison, Tally, loss_title
-from monai_conformal.node.monitoring.setbacks import is_much_larger, is_much_less, open_groups, service
+from monai_conformal.node.recalibration.changes import Change
+from monai_conformal.node.recalibration.setbacks import is_much_larger, is_much_less, open_groups, service
 from monai_conformal.notes import percent
 from monai_conformal.tables.groups import group_name
 from monai_conformal.tasks.records import (
