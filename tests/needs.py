@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,8 +17,12 @@ def missing(what):
 
 
 def program(name):
-    """The path of a system program. pynetdicom installs scripts with DCMTK's names, so Python's folder is left out."""
-    folders = [folder for folder in [*os.get_exec_path(), "/usr/sbin"] if Path(folder) != Path(sys.executable).parent]
+    """The path of a system program.
+
+    pynetdicom installs scripts with DCMTK's names, in this environment and in any other that is active. So folders with
+    its `qrscp`, a name that DCMTK does not use, are left out.
+    """
+    folders = [folder for folder in [*os.get_exec_path(), "/usr/sbin"] if not shutil.which("qrscp", path=folder)]
     return shutil.which(name, path=os.pathsep.join(folders)) or missing(f"the program {name}")
 
 
