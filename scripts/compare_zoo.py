@@ -1,14 +1,45 @@
-"""Compare our logits and masks with those of the model zoo's bundles' own evaluators.
+"""Compare the package's logits and masks with those of the model zoo's bundles' own evaluators.
 
     python scripts/compare_zoo.py path/to/model-zoo [BUNDLE ...]
 
-Each bundle is copied and given random weights; no other file of it changes, and nothing is downloaded. Per
-classifier it prints the largest difference for the files that it was written for, and for the same pixels as
-DICOM. Then it calibrates and decides with the overlays under `python -m monai.bundle run`, and compares those
-decisions with ours.
-breast_density_classification needs torchvision, and pathology_nuclei_classification needs tensorboard.
-Per segmentation it prints how many voxels of our own masks differ from the mask that the bundle saves, for its own kind
-of file and for DICOM. Those that are not run by default need libraries: see docs/results.md.
+Each bundle is copied and given random weights; no other file of it changes, and nothing is downloaded. The results in
+docs/results.md are for the zoo's commit dfae206, with MONAI 1.6.2, torch 2.13.0 and torchvision 0.28.0, on a CPU.
+
+For a classifier, it prints the largest difference over 12 pictures, in the files that the bundle was written for and
+as DICOM. Then it calibrates and decides with the overlays under `python -m monai.bundle run`, and compares those
+decisions with the package's. All 12 sets were the same for each bundle.
+
+    classifier                                    needs
+    breast_density_classification 0.1.6           torchvision
+    classification_template 0.0.2                 `loader: grey` for DICOM
+    endoscopic_inbody_classification 0.4.9        nothing
+    pathology_nuclei_classification 0.2.0         tensorboard; `other_files` for its masks
+
+For a segmentation, it prints how many voxels of the model's mask differ from the mask that the bundle saves, for its
+own kind of file and for DICOM. The case is a picture, or a small volume that is flipped, oblique and anisotropic. The
+bundle's own run is kept from undoing a normalisation. The first five run by default; name the others to run them.
+
+    segmentation                                  structures  needs
+    spleen_ct_segmentation 0.5.9                  1           nothing
+    brats_mri_segmentation 0.5.2                  3           `values` of [1, 4], [1, 2, 4] and [4]; four NIfTI files
+                                                              a case, through `score_maps`; DICOM is not possible
+    wholeBody_ct_segmentation 0.2.5               104         nothing
+    endoscopic_tool_segmentation 0.6.0            1           nothing
+    segmentation_template 0.0.2                   3           nothing
+    pediatric_abdominal_ct_segmentation 0.4.4     3           itk; `classes`
+    prostate_mri_anatomy 0.3.4                    2           scikit-image
+    renalStructures_UNEST_segmentation 0.2.5      3           einops
+    ventricular_short_axis_3label 0.3.3           3           `input: volume`
+    wholeBrainSeg_Large_UNEST_segmentation 0.2.5  132         einops
+
+These bundles were not compared:
+
+- multi_organ_segmentation and pancreas_ct_dints_segmentation keep their architecture in a file that comes with the
+  weights. Their transforms are those of the spleen bundle.
+- swin_unetr_btcv_segmentation passes `img_size`, which MONAI 1.6.2's SwinUNETR no longer takes.
+- renalStructures_CECT_segmentation needs three registered phases under separate keys.
+- spleen_deepedit_annotation, pathology_nuclick_annotation and vista3d need clicks or prompts beside the image.
+- pathology_nuclei_segmentation_classification and vista2d find single cells, and give no score per structure.
 """
 
 import json

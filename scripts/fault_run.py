@@ -6,6 +6,17 @@
 The seed fixes the studies, the late images, and the victim and place in the stream of each kill. Timing is the
 machine's. Each kill also falls between two slices of a CT series. It exits with 1 if a study is lost or has two current
 reports, if an object changed under its UID, or if a series was ruled out before it was whole, or not once it was.
+
+The model has one layer, and the images have 64×64 pixels. Four senders send the studies, 150 of them with a late image.
+The CT headers state no count of slices. With PostgreSQL there are a listener and two workers, and the last worker
+killed stays dead. A study is lost unless a current report covers every acknowledged image. In docs/results.md:
+
+    database    series cut by a kill  reports replaced  objects sent again, with the same bytes
+    SQLite      25                    115               7
+    PostgreSQL  10                    101               3
+
+When kills come in quick succession, one study can be in progress during three of them, and is then set aside. That has
+been seen on PostgreSQL.
 """
 
 import argparse

@@ -2,6 +2,12 @@
 """How much each kind of policy decides, and whether it keeps its rates, over random half splits of a table by patient.
 
 An id that ends in _000 is taken for a first study, as in ChestX-ray14.
+
+python scripts/measure_decisions.py TABLE
+
+The file's name selects the policies. For docs/results.md, nih_chest.csv held CheXNet's outputs for 22,433 images. The
+share ruled out is a mean over the findings and the crossed groups. The predictive values are for `malignant` in
+ham_skin.csv, with a miss rate of 0.05.
 """
 
 import argparse
@@ -100,7 +106,7 @@ def measure(path, keys, splits=200):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", type=Path, help="nih_chest.csv or ham_skin.csv")
     parser.add_argument("--splits", type=int, default=200)
     args = parser.parse_args()

@@ -3,6 +3,28 @@
 
 It takes the policy's first groups and one row per patient. Each shuffle keeps the groups' sizes and the splits, and
 breaks any tie between a group and its scores. Disparities are per pair of groups.
+
+python scripts/measure_disparity.py skin/scores.csv skin.yaml
+
+prepare_other_classes.py describes these two files. The disparity is the absolute difference in coverage between two
+skin types, averaged over the 21 pairs (`per_pairs`), as in the code of Lu et al. (https://github.com/clu5/AAAI-22).
+Their equation divides by the number of groups (`per_groups`), which gives three times as much for seven groups. Each
+cell has the disparity at targets of 95%, 85% and 75%:
+
+    method  their Table 3      within a split     types shuffled     of the mean coverages
+    naive   0.009 0.030 0.046  0.031 0.051 0.053  0.027 0.043 0.054  0.024 0.041 0.032
+    APS     0.007 0.021 0.037  0.029 0.043 0.053  0.027 0.042 0.054  0.021 0.030 0.038
+    RAPS    0.008 0.023 0.035  0.032 0.043 0.051  0.027 0.042 0.054  0.026 0.028 0.036
+    GAPS    0.011 0.031 0.036  0.035 0.061 0.074  0.033 0.061 0.076  0.008 0.007 0.010
+
+`evaluate` reports the disparity within a split, and nearly all of it is sampling noise. The twelve permutation p-values
+lie between 0.05 and 0.72, so the data show no difference between the types, and are too few to exclude one. GAPS looks
+worst within a split, because each threshold rests on one type's calibration half, about 35 patients for type 6. Its
+guarantee is about the mean over calibrations, and there it is the most even.
+
+No column is quite the paper's figure. Its notebook averages each type's coverage over five trained models before it
+takes the differences. The notebook's saved output also differs from Table 3: it has 0.021, 0.030 and 0.043 for APS, and
+0.020, 0.023 and 0.036 for GAPS.
 """
 
 import argparse
@@ -34,7 +56,7 @@ def disparities(cohort: Cohort, index: torch.Tensor, splits: int) -> dict[tuple[
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("scores", type=Path)
     parser.add_argument("policy", type=Path)
     parser.add_argument("--splits", type=int, default=20)

@@ -1,5 +1,13 @@
 #!/usr/bin/env python3
-"""False alarms and cases to alarm of the drift martingales, on random streams of patients from a score table."""
+"""False alarms and cases to alarm of the drift martingales, on random streams of patients from a score table.
+
+python scripts/measure_drift.py TABLE POLICY
+
+A change applies from the first arrival, and cases are counted over all groups. The false-alarm bound is the default,
+0.05. In docs/results.md, the skin lesions have three age bands, and change by `--enrich mel bcc akiec --odds 3`. The
+skin model is about as sure of malignant lesions as of benign ones, so the groups' own martingales notice that change
+in at most 4% of streams, and the prevalence martingale raises the other alarms.
+"""
 
 import argparse
 import warnings
@@ -69,7 +77,7 @@ def streams(table, policy, count, calibrating=1 / 3, enriched=(), odds=1.0, swap
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", type=Path)
     parser.add_argument("policy", type=as_policy)
     parser.add_argument("--streams", type=int, default=200)

@@ -1,5 +1,17 @@
 #!/usr/bin/env python3
-"""Coverage, misses and false alarms by age band, over random half splits of a skin lesion score table by patient."""
+"""Coverage, misses and false alarms by age band, over random half splits of a skin lesion score table by patient.
+
+python scripts/measure_guarantees.py TABLE
+
+The figures in docs/results.md are for the softmax outputs of Kalb et al. (2023) on HAM10000, in seven classes. Unknown
+ages are left out. Standard errors are at most 0.003 for coverage and the error rates. With `one_per_patient: false`,
+all rows calibrate and the rates are per image:
+
+    age    coverage  set size  misses  false alarms  benign ruled out
+    <40    0.901     1.80      0.010   0.046         0.02
+    40-64  0.900     1.63      0.048   0.049         0.54
+    65+    0.903     2.22      0.031   0.045         0.38
+"""
 
 import argparse
 from pathlib import Path
@@ -57,7 +69,7 @@ def measure(path, splits=200, **policy):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", type=Path)
     path = parser.parse_args().table
     for one_per_patient, boundary in [(True, "include"), (False, "include"), (False, "random"), (False, "exclude")]:

@@ -1,6 +1,21 @@
 """Compares the rule labeler with people's coding of the Indiana reports, on the seven findings that both have.
 
 python scripts/measure_labeler.py REPORTS_CSV LABELS_CSV
+
+The rules read the findings and the impression, and can read every one of the reports. The micro-F1 in docs/results.md
+has a 95% bootstrap interval of 0.829 to 0.872. The coding has no "uncertain": it mostly counts a possible atelectasis,
+and seldom a suspected pneumonia or congestion. Intensive-care phrasing is tested on constructed sentences only.
+The tests hold 450 constructed, model-labelled texts; the rules were written to read them, and get 449 right.
+
+    label             people  positive  positive or uncertain  F1 with uncertain
+    Atelectasis       220     154       270                    0.898
+    Cardiomegaly      250     244       260                    0.961
+    Consolidation     21      24        29                     0.840
+    Edema             31      34        79                     0.564
+    Pleural Effusion  112     102       140                    0.865
+    Pneumonia         28      49        96                     0.419
+    Pneumothorax      15      22        24                     0.769
+    all seven         677     629       898                    0.847
 """
 
 import argparse
@@ -43,7 +58,7 @@ def f1(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("reports", type=Path, help="a table with id, findings and impression")
     parser.add_argument("labels", type=Path, help="a table with id, and 0 or 1 for each finding")
     arguments = parser.parse_args()

@@ -1,6 +1,9 @@
 """A node's resident memory, threads and open files after every 500 studies, each reported and delivered.
 
 python -m scripts.measure_node_memory [--studies 5000]
+
+The run in docs/results.md used SQLite, a one-layer model and images of 64×64 pixels. The node had 612 MB after 500
+studies and 637 MB after 5,000, with 21 to 23 threads and 40 or 41 open files throughout.
 """
 
 import argparse

@@ -1,6 +1,16 @@
 """Compares `labels from-reports`, under the shipped chest policy, with people's coding of the Indiana reports.
 
 python scripts/measure_report_labels.py REPORTS_CSV LABELS_CSV
+
+The labeler's Lung Opacity and Lung Lesion are wider than the collection's codes. The counts per finding are:
+
+    finding       people  yes  no     unknown
+    pneumothorax  yes     14   0      1
+    pneumothorax  no      8    2,909  1
+    pleural       yes     103  3      17
+    pleural       no      14   2,775  21
+    abnormal      yes     636  6      56
+    abnormal      no      228  1,787  220
 """
 
 import argparse
@@ -23,7 +33,7 @@ FINDINGS = {"pneumothorax": ["pneumothorax"], "pleural": ["pneumothorax", "effus
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("reports", type=Path, help="a table with id, findings and impression")
     parser.add_argument("labels", type=Path, help="a table with id, and 0 or 1 for each finding")
     arguments = parser.parse_args()

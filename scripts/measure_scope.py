@@ -1,4 +1,10 @@
-"""How many ordinary new cases fall outside the scope of a calibration, over random splits by patient."""
+"""How many ordinary new cases fall outside the scope of a calibration, over random splits by patient.
+
+python scripts/measure_scope.py TABLE
+
+One image each of 300 patients sets the scope, and every image of the other patients is tested. The figures in
+docs/results.md are for a sample of ChestX-ray14 and for HAM10000.
+"""
 
 import argparse
 
@@ -22,7 +28,7 @@ def shares_outside(path, cases=300, splits=200):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="+", help="with patient_id, and age or the scope columns that infer writes")
     for path in parser.parse_args().tables:
         shares = list(shares_outside(path))

@@ -5,6 +5,35 @@ Each TABLE has the columns id, image, mask and patient_id, as prepare_masks.py w
 gives the logits, which are resampled to the source's grid by their affine, without our Model. Patients are split,
 and one image of each is judged, on all its voxels and not on the 200 scores that a calibration keeps. That is done from
 sorted scores, for speed; the first split checks that the masks of `predict` give the same figures.
+
+The figures in docs/results.md and in the hippocampus card come from these commands, with alpha 0.1 and
+`accept: {dice: 0.8, fdr: 0.1}`:
+
+    python scripts/prepare_masks.py ISIC lesions --train-patients 740
+    python -m monai.bundle run --bundle_root scripts/lesion_masks --dataset_dir lesions \\
+      --config_file "['bundles/hippocampus/configs/train.yaml','scripts/lesion_masks/configs/train.yaml']"
+    python scripts/measure_segmentation.py scripts/lesion_masks lesions/calibration.csv lesions/test.csv
+
+    python scripts/prepare_masks.py DECATHLON volumes
+    python -m monai.bundle run --bundle_root bundles/hippocampus --dataset_dir volumes \\
+      --config_file bundles/hippocampus/configs/train.yaml
+    python scripts/measure_segmentation.py bundles/hippocampus volumes/calibration.csv volumes/test.csv
+
+The lesions are 2,157 images of ISIC 2018, task 1, at 128×128 pixels. Few name their patient, so one person may be on
+both sides of a split. The U-Net trains on 767 of them, for six minutes on one AMD EPYC core. Standard errors are at
+most 0.002 for the missed voxels and 0.005 for the other rates, but 3 points for the good masks accepted of the
+posterior hippocampus.
+
+Growth is the possible mask's size over that of the model's mask. The size interval is a factor on 1 + size, in pixels
+for the lesions and in mL for the hippocampus.
+
+    age      test patients  growth  size covered  factor  good masks accepted
+    <40      181            1.00    0.904         1.6     99.8%
+    40-64    242            1.00    0.901         1.8     94%
+    65+      149            1.38    0.904         2.5     78%
+    unknown  111            1.08    0.904         2.0     99%
+
+Over all ages, the factor is 1.9.
 """
 
 import argparse

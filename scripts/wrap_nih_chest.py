@@ -1,5 +1,15 @@
 #!/usr/bin/env python3
-"""Write the images of a table from prepare_nih_chest.py as DICOM radiographs, each a study of its own."""
+"""Write the images of a table from prepare_nih_chest.py as DICOM radiographs, each a study of its own.
+
+python scripts/wrap_nih_chest.py DATA/test.csv DICOM_DIR --patients N --change CHANGE
+
+For docs/results.md, `infer` scored one image of each test patient with chest_xray. The outlier test saw 100 images each
+upside down, turned by 90° and inverted, and 100 grey photographs of HAM10000 with a chest radiograph's header. Twenty
+images of noise were all refused earlier, as blank.
+
+For half precision, the images were scored on a CPU in float32 and with `model: {precision: bfloat16}`. Each run was
+calibrated on its own scores of 929 patients. The largest difference in a logit was 0.08.
+"""
 
 import argparse
 import csv
@@ -36,7 +46,7 @@ def radiograph(image: Path, case: dict[str, str], change: str = "none") -> Datas
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", type=Path, metavar="TABLE")
     parser.add_argument("out", type=Path, metavar="OUT")
     parser.add_argument("--change", choices=CHANGES, default="none", help="as a mistake or another scanner would")

@@ -1,4 +1,4 @@
-"""The scripts behind docs/papers.md."""
+"""The scripts behind "The papers' experiments" in docs/results.md."""
 
 import csv
 import io
