@@ -1,8 +1,8 @@
 """Write this release's stored formats into a new folder, from constructed data.
 
-    python tests/compatibility/make_fixtures.py tests/compatibility/v2
+    python -m tests.compatibility.make_fixtures tests/compatibility/v4
 
-It made v1. A folder is never made again: it stands for the files that users have.
+A folder is never made again: it stands for the files that users have.
 """
 
 import csv
@@ -33,7 +33,10 @@ from monai_conformal.node.store.spool import Spool
 from monai_conformal.node.work.reporter import Reporter
 from monai_conformal.node.work.scorer import open_scorers
 from monai_conformal.web.users import add_user
-from tests.node.peers import longest_waiting
+from tests.mask_bundles import make_mask_bundle
+from tests.node import segmenting
+from tests.node.peers import eventually, longest_waiting
+from tests.volumes import saved
 
 CLASSES, SIZE = ["effusion", "other", "no_finding"], 4
 STUDIES = {"undelivered": 1001, "pending": 1002, "enqueued": 1003, "waiting": 1004}
@@ -94,6 +97,57 @@ INFERENCE = {
     "initialize": ["$@network.load_state_dict(load_file(@bundle_root + '/models/model.safetensors'))"],
 }
 
+# The folder tasks/ has what is not a classifier with one label per case.
+TASK_TEXTS = {
+    "findings.yaml": """\
+alpha: 0.1
+groups: [sex]
+findings:
+  effusion: {classes: effusion, miss_rate: 0.1, false_alarm_rate: 0.1, ppv: 0.5}
+  abnormal: {classes: [effusion, other], miss_rate: 0.15, false_alarm_rate: 0.1, npv: 0.6}
+""",
+    "regression.yaml": """\
+task: regression
+alpha: 0.1
+unit: mo
+outputs: [pred, sigma]
+groups: [sex]
+findings:
+  older: {above: 120, miss_rate: 0.1, false_alarm_rate: 0.1}
+""",
+    "segmentation.yaml": """\
+task: segmentation
+alpha: 0.1
+classes: [body, spot]
+accept: {dice: 0.7, fdr: 0.2}
+model: {selection: {modality: CT}}
+findings:
+  spot: {miss_rate: 0.1, false_alarm_rate: 0.1}
+""",
+    "writer.yaml": "fdr: 0.2\nconfidence: on_average\nlabeler: none\n",
+    "writer/scripts/network.py": """\
+import torch
+
+
+class Writer(torch.nn.Module):
+    def forward(self, images):
+        return {"draft": ["A constructed image."], "score": images[:, 0, 1, 1]}
+""",
+    "node.yaml": """\
+listen: {port: 0}
+storage: storage
+quiet_seconds: 1
+retention: {days: forever}
+monitoring: {label_share: 100%}
+web: {users: ../users.yaml, port: 0}
+models:
+  - {name: findings, bundle: ../bundle, calibration: findings.json}
+  - {name: regression, bundle: regression, calibration: regression.json}
+  - {name: segmentation, bundle: segmentation, calibration: segmentation.json}
+  - {name: writer, drafter: writer, gate: writer.json}
+""",
+}
+
 
 def run(line):
     try:
@@ -132,19 +186,31 @@ def image(number, folder):
     return file
 
 
+def write_texts(texts):
+    for name, text in texts.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def write_configs(bundle, **configs):
+    write_texts({f"{bundle}/configs/{name}.json": json.dumps(one, indent=2) + "\n" for name, one in configs.items()})
+
+
+def save_weights(bundle, weight, bias):
+    Path(bundle, "models").mkdir()
+    state = {"output.weight": torch.tensor(weight).float(), "output.bias": torch.tensor(bias).float()}
+    save_file(state, f"{bundle}/models/model.safetensors")
+
+
 def make_bundle(scratch, random):
     """Each case is labelled by a draw from the network's own softmax."""
-    for part in ("configs", "models"):
-        Path("bundle", part).mkdir()
-    for name, content in (("metadata", METADATA), ("inference", INFERENCE)):
-        Path(f"bundle/configs/{name}.json").write_text(json.dumps(content, indent=2) + "\n")
+    write_configs("bundle", metadata=METADATA, inference=INFERENCE)
     files = [image(number, scratch / "images") for number in range(640)]
     pixels = np.stack([load_pixels(file, SIZE).ravel() for file in files])
     weight = random.normal(size=(len(CLASSES), SIZE**2))
     weight *= 3 / (pixels @ weight.T).std(axis=0)[:, None]
-    state = {"output.weight": weight, "output.bias": -weight @ pixels.mean(axis=0)}
-    save_file({name: torch.tensor(value).float() for name, value in state.items()}, "bundle/models/model.safetensors")
-    logits = pixels @ weight.T + state["output.bias"]
+    save_weights("bundle", weight, bias := -weight @ pixels.mean(axis=0))
+    logits = pixels @ weight.T + bias
     truths = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
     labels = [{"id": file.name, "label": CLASSES[truth]} for file, truth in zip(files, truths, strict=True)]
     write_rows(scratch / "fitting.csv", labels[:320])
@@ -194,11 +260,92 @@ def make_reports(scratch):
     shutil.copytree(scratch / "reports", "reports", ignore=shutil.ignore_patterns("*.dcm"))
 
 
-def die_at_work(scratch):
-    """A node whose PACS is down reports one study, and is killed while it scores the next."""
+def calibrate_task(name, images, bundle, labels, scratch):
+    """Keeps a few rows of the score table, with their decisions."""
+    write_rows(given := scratch / f"{name}-labels.csv", labels)
+    run(f"infer {images} --bundle {bundle} --policy {name}.yaml --labels {given} --out {scratch}/{name}.csv")
+    run(f"calibrate {scratch}/{name}.csv --policy {name}.yaml --out {name}.json")
+    rows = read_rows(scratch / f"{name}.csv")[:6]
+    write_rows(f"{name}.csv", [row | {"file": Path(row["file"]).name} for row in rows])
+    run(f"predict {name}.csv --calibration {name}.json --out {name}.jsonl")
+
+
+def make_findings(scratch, random):
+    def answers(row):
+        effusion = int(row["label"] == "effusion") if random.random() < 0.9 else ""
+        return {"id": row["id"], "label_effusion": effusion, "label_abnormal": int(row["label"] != "no_finding")}
+
+    labels = list(map(answers, read_rows(scratch / "fitting.csv")))
+    calibrate_task("findings", scratch / "images", "../bundle", labels, scratch)
+
+
+def make_regression(scratch, random):
+    conformal = {"task": "regression", "selection": {"modality": "CR"}}
+    inference = INFERENCE | {"network": INFERENCE["network"] | {"out_channels": 2}}
+    write_configs("regression", metadata=METADATA | {"name": "age", "conformal": conformal}, inference=inference)
+    files = sorted((scratch / "images").iterdir())[:120]
+    pixels, weight = np.stack([load_pixels(file, SIZE).ravel() for file in files]), random.normal(size=SIZE**2)
+    weight *= 30 / (pixels @ weight).std()
+    bias = 120 - weight @ pixels.mean(axis=0)
+    save_weights("regression", np.outer([1, 0], weight), [bias, 8])
+    ages = pixels @ weight + bias + random.normal(0, 8, len(files))
+    labels = [{"id": file.name, "label": round(age)} for file, age in zip(files, ages, strict=True)]
+    calibrate_task("regression", scratch / "images", "regression", labels, scratch)
+
+
+def make_segmentation(scratch, random):
+    make_mask_bundle("segmentation")
+    labels = []
+    for number in range(1, 49):
+        values, truth = segmenting.scan(number, has_spot=number % 4 > 0)
+        saved(segmenting.study(number, values=values), scratch / "scans")
+        labels.append({"id": f"ACC{number}", "mask": segmenting.true_mask(scratch / f"{number}.nii.gz", truth).name})
+    calibrate_task("segmentation", scratch / "scans", "segmentation", labels, scratch)
+
+
+def make_writer(scratch, random):
+    """A draft is more often good the higher it scores."""
+    metadata = {"name": "writer", "version": "1", "conformal": {"selection": {"modality": "CR"}}}
+    inference = {"preprocessing": INFERENCE["preprocessing"], "network": {"_target_": "scripts.network.Writer"}}
+    write_configs("writer", metadata=metadata, inference=inference)
+    files = sorted((scratch / "images").iterdir(), key=lambda file: load_pixels(file, SIZE).ravel()[SIZE + 1])[::4]
+    labels = [{"id": file.name, "aligned": int(random.random() < 0.3 + n / 160)} for n, file in enumerate(files)]
+    write_rows(scratch / "aligned.csv", labels)
+    run(f"draft {scratch}/images --drafter writer --labels {scratch}/aligned.csv --out {scratch}/written.csv")
+    run(f"gate calibrate {scratch}/written.csv --policy writer.yaml --out writer.json")
+    write_rows("writer.csv", read_rows(scratch / "written.csv")[:12])
+    run("gate apply writer.csv --gate writer.json --out writer.jsonl")
+
+
+def serve_tasks(scratch):
+    """A node reports a radiograph and a CT series, and gets their labels."""
+    hide_machine()
+    values, truth = segmenting.scan(99)
+    files = [image(1001, scratch / "served"), *saved(segmenting.study(99, values=values), scratch / "served")]
+    config = read_config(Path("node.yaml"))
+    with running_node(config, open_scorers(config.models)) as node:
+        intake = Intake(node.ledger, Spool(config.storage), lambda: None)
+        for file in files:
+            intake(Path(shutil.copy(file, intake.spool.incoming)), "MODALITY")
+        eventually(node.is_idle)
+    for model, row in {
+        "findings": {"id": "2.25.1002", "label_effusion": "yes", "label_abnormal": "yes"},
+        "regression": {"id": "2.25.1002", "label": 130},
+        "segmentation": {"id": "ACC99", "mask": segmenting.true_mask(scratch / "99.nii.gz", truth).name},
+    }.items():
+        write_rows(scratch / "truth.csv", [row])
+        run(f"labels import {scratch}/truth.csv --model {model} --config node.yaml")
+
+
+def hide_machine():
     clock, offset = time.time, time.time() - LONG_AGO
     time.time = lambda: clock() - offset
     socket.gethostname = lambda: "node"
+
+
+def die_at_work(scratch):
+    """A node whose PACS is down reports one study, and is killed while it scores the next."""
+    hide_machine()
     stuck = threading.Event()
     with socket.socket() as down:
         down.bind(("127.0.0.1", 0))
@@ -226,9 +373,8 @@ def without_owner(member):
     return member.replace(uid=0, gid=0, uname="", gname="", mtime=LONG_AGO, deep=False)
 
 
-def make_storage(scratch):
-    add_user(Path("users.yaml"), "correct horse battery", login="jane", roles="admin")
-    process = multiprocessing.get_context("spawn").Process(target=die_at_work, args=[scratch])
+def make_storage(node, scratch):
+    process = multiprocessing.get_context("spawn").Process(target=node, args=[scratch])
     process.start()
     process.join()
     assert process.exitcode == 0
@@ -239,11 +385,16 @@ def make_storage(scratch):
 
 if __name__ == "__main__":
     (out := Path(sys.argv[1])).mkdir()
-    (out / "bundle").mkdir()
     with TemporaryDirectory() as folder, chdir(out):
-        for name, text in TEXTS.items():
-            Path(name).write_text(text)
+        write_texts(TEXTS)
         for make in (make_bundle, make_decisions, make_gates):
             make(Path(folder), np.random.default_rng(0))
         make_reports(Path(folder))
-        make_storage(Path(folder))
+        add_user(Path("users.yaml"), "correct horse battery", login="jane", roles="admin")
+        make_storage(die_at_work, Path(folder))
+        Path("tasks").mkdir()
+        with chdir("tasks"):
+            write_texts(TASK_TEXTS)
+            for make in (make_findings, make_regression, make_segmentation, make_writer):
+                make(Path(folder), np.random.default_rng(0))
+            make_storage(serve_tasks, Path(folder))

@@ -141,8 +141,14 @@ def test_a_json_report_can_be_replaced_unless_it_is_newer():
 
 def test_a_node_finishes_the_work_of_one_that_was_killed():
     assert sql("SELECT state FROM studies ORDER BY id") == [("done",), ("queued",), ("queued",), ("waiting",)]
-    assert {("PENDING",), ("ENQUEUED",)} <= set(sql("SELECT status FROM workflow_status"))
+    # Since version 3 a node starts on the next study before it has finished one.
+    unfinished = sql("SELECT status FROM workflow_status WHERE status <> 'SUCCESS' ORDER BY status")
+    assert unfinished in ([("ENQUEUED",), ("PENDING",)], [("PENDING",)] * 2)
     assert sql("SELECT state FROM deliveries") == [("pending",)] * 2
+    assert_a_node_finishes_the_work()
+
+
+def assert_a_node_finishes_the_work():
     [written] = map(dcmread, Path("storage/reports").rglob("*.sr.dcm"))
     expected = reports_in("reports")
 

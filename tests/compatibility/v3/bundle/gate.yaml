@@ -1,0 +1,4 @@
+mode: stream
+fdr: 0.25
+labeler: none
+findings: {effusion: [], abnormal: []}

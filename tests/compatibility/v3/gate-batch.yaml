@@ -1,0 +1,3 @@
+mode: batch
+fdr: 0.2
+groups: [sex]

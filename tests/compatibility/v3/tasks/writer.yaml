@@ -1,0 +1,3 @@
+fdr: 0.2
+confidence: on_average
+labeler: none
