@@ -27,3 +27,11 @@ def listed(items: Iterable[object], most: int = 5) -> str:
     names = [str(item) for item in items]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def untrained(weights: object) -> InputError:
+    """For a bundle that comes with a train config, and whose file of weights is missing."""
+    return InputError(
+        f"{weights} is missing, so the bundle has no weights. Train it in a copy of its folder, as its docs/README.md "
+        "describes: python -m monai.bundle run --config_file configs/train.yaml --dataset_dir DATA"
+    )

@@ -63,9 +63,9 @@ from pydicom import Dataset, FileMetaDataset, uid
 from scipy.ndimage import zoom
 
 from monai_conformal.calibration.api import predict
-from monai_conformal.dicom.volumes import load_volume, ras_affine
+from monai_conformal.dicom.volumes import read_volume
 from monai_conformal.models.bundle import shipped_folder
-from monai_conformal.models.fingerprint import read_inference_config
+from monai_conformal.models.config import read_inference_config
 from monai_conformal.models.model import Model
 from monai_conformal.tasks import as_policy
 
@@ -189,7 +189,7 @@ def segmentation_case(root: Path, folder: Path) -> tuple[list[Path], list[Path]]
         values = zoom(random.integers(-150, 250, (4, 6, 8)), (6, 8, 8), order=1)
         series = saved(ct_series(values, orientation=(-0.8, 0.6, 0, -0.6, -0.8, 0)), folder / "series")
         files.append(folder / f"{number}.nii.gz")
-        nibabel.save(nibabel.Nifti1Image(values.T.astype(np.float32), ras_affine(load_volume(series))), files[-1])
+        nibabel.save(nibabel.Nifti1Image(values.T.astype(np.float32), read_volume(series).affine), files[-1])
     return files, series if len(files) == 1 else []
 
 

@@ -3,9 +3,12 @@
 import json
 
 import numpy as np
+import SimpleITK
 import torch
 from pydicom import Dataset, uid
 
+from monai_conformal.dicom.slices import LPS_TO_RAS
+from monai_conformal.dicom.volumes import read_volume
 from tests.images import radiograph, save
 from tests.tiny_bundle import CHEST, INFERENCE, calibrated
 
@@ -123,3 +126,15 @@ def _bundle(folder, wanted, modality, steps, inputs=64):
     state = {"output.weight": random.normal(0, 0.1, (5, inputs)), "output.bias": [0, 0, 0, 0, 15]}
     torch.save({name: torch.tensor(value).float() for name, value in state.items()}, folder / "models/model.pt")
     return calibrated(folder, 2 * random.normal(size=(1600, 5)), random)
+
+
+def itk_volume(files):
+    """What `read_volume` gives, as a SimpleITK image."""
+    voxels, affine = read_volume(files)
+    volume, in_lps = SimpleITK.GetImageFromArray(voxels), LPS_TO_RAS @ affine
+    steps, origin = in_lps[:3, :3], in_lps[:3, 3]
+    spacing = np.linalg.norm(steps, axis=0)
+    volume.SetOrigin(origin.tolist())
+    volume.SetSpacing(spacing.tolist())
+    volume.SetDirection((steps / spacing).ravel().tolist())
+    return volume

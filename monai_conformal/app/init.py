@@ -129,7 +129,7 @@ def _postprocessing(root: Path) -> str:
         if not isinstance(config, dict):
             raise ValueError("it must map names to components")
         if _MACRO.search(json.dumps(config, default=str)):
-            from monai_conformal.models.fingerprint import read_inference_config
+            from monai_conformal.models.config import read_inference_config
 
             config = read_inference_config(root)
         return json.dumps(config.get("postprocessing"), default=str)

@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from nibabel.orientations import apply_orientation, io_orientation
 from numpy.typing import NDArray
-from SimpleITK import GetArrayFromImage
 
 from monai_conformal.audit.page import Plot, house_style
 from monai_conformal.calibration.api import labelled_cases
@@ -20,7 +19,7 @@ from monai_conformal.calibration.decision import Decision, decide
 from monai_conformal.dicom.cases import FileTally, gather_cases
 from monai_conformal.dicom.masks import read_mask
 from monai_conformal.dicom.pixels import load_pixels, stretched
-from monai_conformal.dicom.volumes import is_nifti, load_volume
+from monai_conformal.dicom.volumes import is_nifti, read_volume
 from monai_conformal.errors import InputError
 from monai_conformal.models.model import Model
 from monai_conformal.models.scoring import score_cases
@@ -105,7 +104,7 @@ def _draw(
     else:
         # To RAS, and then the axial slice that has most of the structure, as a radiologist would hang it.
         turn = io_orientation(np.eye(4) if maps.affine is None else maps.affine)
-        arrays = [apply_orientation(one, turn) for one in (GetArrayFromImage(load_volume(files)).T, *masks)]
+        arrays = [apply_orientation(one, turn) for one in (read_volume(files).voxels.T, *masks)]
         level = arrays[1].sum(axis=(0, 1)).argmax()
         image, *masks = (one[::-1, ::-1, level].T for one in arrays)
         spacing = np.array(maps.spacing or (1, 1, 1))[turn[:, 0].argsort()]

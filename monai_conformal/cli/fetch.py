@@ -39,16 +39,16 @@ def fetch(
     modalities = tuple(sorted(set(re.findall(r"\w+", " ".join(modality or ()).upper()))))
 
     from monai_conformal.app.fetch import fetch_studies
+    from monai_conformal.dicom.history import STUDIES_FILE
     from monai_conformal.node.config import read_config
     from monai_conformal.pacs.accessions import read_accessions
     from monai_conformal.pacs.cohort import Request
-    from monai_conformal.pacs.download import TABLE
 
     request = Request(*days, modalities, patients, seed, read_accessions(accessions) if accessions else ())
     cohort, earlier, failures = fetch_studies(read_config(config), source, out, request, move, progress)
     total, before = sum(map(len, cohort.patients)), f" ({earlier:,} by an earlier run)" if earlier else ""
     say(f"Patients: {len(cohort.patients):,} of the {cohort.eligible:,} that match.")
-    say(f"Studies fetched: {total - len(failures):,} of {total:,}{before}. {out / TABLE} lists them.")
+    say(f"Studies fetched: {total - len(failures):,} of {total:,}{before}. {out / STUDIES_FILE} lists them.")
     if patients and patients > cohort.eligible:
         say(f"Warning: --patients asks for {patients:,}. For more, widen the period and give a new folder.")
     for why, count in Counter(cohort.unmatched.values()).most_common():

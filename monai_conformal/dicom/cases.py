@@ -13,7 +13,7 @@ from pydicom import Dataset
 from monai_conformal.dicom.attributes import read_attributes
 from monai_conformal.dicom.codecs import decoding
 from monai_conformal.dicom.header import NotDicomError, peek_header, read_header, sop_class, text_of
-from monai_conformal.dicom.history import study_time
+from monai_conformal.dicom.history import is_fetch_record, study_time
 from monai_conformal.dicom.pixels import load_pixels
 from monai_conformal.dicom.scope import read_traits
 from monai_conformal.dicom.selection import NOUNS, Input, Selection, Skip, shared_attributes
@@ -115,6 +115,8 @@ def gather_cases(
             if _may_be_selected(header := peek_header(file), selection, wanted):
                 damaged[file] = text_of(header, "SOPInstanceUID")
         elif isinstance(found, Skip):
+            if is_fetch_record(file):  # the user did not put it there, and need not hear of it
+                continue
             tally.skipped[found.reason] += 1
             tally.not_dicom += [file] if found.reason == NOT_DICOM else []
             tally.in_doubt |= {found.reason} if found.in_doubt else set()

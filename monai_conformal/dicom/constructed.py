@@ -1,4 +1,4 @@
-"""Images of no patient, on which a model is tried."""
+"""Synthetic DICOM images, on which a model is tested."""
 
 from pathlib import Path
 

@@ -13,10 +13,8 @@ from PIL import ExifTags, Image
 
 from monai_conformal.dicom.codecs import decoding, is_picture
 from monai_conformal.dicom.header import read_header
-from monai_conformal.dicom.slices import Slice, frame_count, stack_slices
+from monai_conformal.dicom.slices import LPS_TO_RAS, Slice, frame_count, stack_slices
 from monai_conformal.dicom.volumes import is_nifti
-
-LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 
 _TOLERANCE, _MOST_TOLERANCE = 0.1, 0.45  # of a voxel
 
@@ -58,7 +56,7 @@ class Grid:
     def place(self, affine: NDArray[np.float64], shape: Sequence[int]) -> Place:
         """The place of a box with three axes, each voxel of which must be one of the grid's."""
         if self.affine is None:
-            raise MisfitError("the image tells no position in space")
+            raise MisfitError("the image has no position in space")
         onto = (np.linalg.inv(self.affine) @ affine)[:3]
         last = np.array(shape) - 1
         corners = np.array([[*(last * ends), 1] for ends in product((0, 1), repeat=3)]).T
@@ -70,7 +68,9 @@ class Grid:
             raise MisfitError(f"its voxels ({own} mm) differ from the image's ({theirs} mm) in spacing or direction")
         first = np.rint(onto[:, 3])
         if (np.abs(onto[:, 3] - first) > tolerance).any():
-            raise MisfitError(f"its voxels lie {np.abs(onto[:, 3] - first).max():.2f} of a voxel beside the image's")
+            raise MisfitError(
+                f"its voxels are offset from the image's by {np.abs(onto[:, 3] - first).max():.2f} of a voxel"
+            )
         reached = (steps @ corners[:3]).T + first
         low, high = reached.min(axis=0).astype(int), reached.max(axis=0).astype(int) + 1
         if (beyond := max(-low.min(), (high - self.box).max())) > 0:
@@ -103,13 +103,11 @@ def read_grid(files: Sequence[Path]) -> Grid:
             only = Slice(file, header, 0)
             return Grid(file, plane, plane_affine(only), (only,))
     stack = stack_slices(headers)
-    affine = np.eye(4)
-    affine[:3] = np.column_stack([stack.steps, stack.origin])
     slack = np.zeros(3)
     if all(stated := [_position(one) for one in stack.slices]) and len(set(stated)) > 1:
         indices = np.linalg.solve(stack.steps, (np.array(stated) - stack.origin).T).T
         slack = np.abs(indices - np.outer(range(len(stated)), [0, 0, 1])).max(axis=0)
-    return Grid(file, (*plane, len(stack.slices)), LPS_TO_RAS @ affine, stack.slices, slack)
+    return Grid(file, (*plane, len(stack.slices)), stack.affine, stack.slices, slack)
 
 
 def is_turned(picture: Image.Image) -> bool:

@@ -14,7 +14,8 @@ from monai_conformal.dicom.header import text_of
 from monai_conformal.errors import InputError
 from monai_conformal.tables.groups import FIRST_STUDY, attribute_key
 
-HISTORY_FILE = "fetch-history.json"
+# What `fetch` writes beside the folders of its studies.
+HISTORY_FILE, PLAN_FILE, STUDIES_FILE = "fetch-history.json", "fetch-plan.json", "studies.csv"
 
 _TIME = re.compile(r"([01]\d|2[0-3])([0-5]\d){0,2}")
 
@@ -43,8 +44,14 @@ def read_history(path: Path) -> dict[str, list[ListedStudy]]:
     try:
         patients = TypeAdapter(list[list[ListedStudy]]).validate_json(path.read_bytes())
     except ValidationError:
-        raise InputError(f"{path} is damaged, and it tells which studies are first ones. Fetch them again.") from None
+        raise InputError(
+            f"{path} is damaged. It records which studies are a patient's first, so fetch the studies again."
+        ) from None
     return {study.uid: studies for studies in patients for study in studies}
+
+
+def is_fetch_record(file: Path) -> bool:
+    return file.name in (HISTORY_FILE, PLAN_FILE, STUDIES_FILE) and file.with_name(HISTORY_FILE).is_file()
 
 
 def hashed_name(uid: str) -> str:

@@ -12,9 +12,10 @@ from PIL import Image
 from pydicom import uid
 
 from monai_conformal.dicom.codecs import decoding, is_picture
-from monai_conformal.dicom.grids import LPS_TO_RAS, Grid, MisfitError, Place, is_turned, nifti_affine, read_grid
+from monai_conformal.dicom.grids import Grid, MisfitError, Place, is_turned, nifti_affine, read_grid
 from monai_conformal.dicom.header import NotDicomError, read_file, sop_class
 from monai_conformal.dicom.segments import SegmentMasks
+from monai_conformal.dicom.slices import LPS_TO_RAS
 from monai_conformal.dicom.volumes import is_nifti
 from monai_conformal.errors import InputError
 from monai_conformal.tasks.segmentation_policy import SegmentationPolicy, StructureEntry
@@ -69,7 +70,7 @@ def _from_dicom(file: Path, grid: Grid, structures: Sequence[StructureEntry]) ->
     try:
         dataset = read_file(file)
     except NotDicomError:
-        raise InputError(f"{file}: is no NIfTI, PNG or DICOM SEG file. Save the mask as one of these.") from None
+        raise InputError(f"{file}: is not a NIfTI, PNG or DICOM SEG file. Save the mask as one of these.") from None
     if (kind := sop_class(dataset)) == uid.RTStructureSetStorage:
         raise InputError(
             f"{file}: is an RTSTRUCT, which holds contours and no voxels. Convert it with `{_CONVERT}`, and check "
@@ -91,7 +92,7 @@ def _from_nifti(file: Path, grid: Grid) -> NDArray[Any]:
         # ITK's tools give a picture the patient's axes. Other axes would not tell which of them is the row.
         is_as_picture = affine is not None and (np.sign(affine[:2, :2]) == LPS_TO_RAS[:2, :2]).all()
         if not ((affine is None and grid.affine is None) if is_nifti(grid.file) else is_as_picture):
-            raise MisfitError(f"the {'mask' if affine is None else 'image'} tells no position in space")
+            raise MisfitError(f"the {'mask' if affine is None else 'image'} has no position in space")
         _check_pixel_for_pixel(box, grid)
         place = _WHOLE
     values = place.turned(np.asanyarray(image.dataobj).reshape(box))
@@ -109,7 +110,7 @@ def _check_cropped(values: NDArray[Any], place: Place) -> None:
         # Many data sets give every image the same origin, so any smaller image's mask would pass for a box.
         raise MisfitError(f"it starts at the image's corner but is only {_size(values.shape)} voxels")
     if not values.any():
-        raise MisfitError("it is empty and covers only a part of the image, so it tells nothing of the rest")
+        raise MisfitError("it is empty and covers only a part of the image, so the rest is unknown")
 
 
 def _check_pixel_for_pixel(box: Sequence[int], grid: Grid) -> None:
@@ -128,7 +129,7 @@ def _from_png(file: Path, grid: Grid, known: set[int]) -> NDArray[Any]:
         if image.format != "PNG":
             raise InputError(f"{file}: is a JPEG, whose compression changes a mask's values. Save the mask as a PNG.")
         if len(grid.shape) > 2 or is_nifti(grid.file):
-            raise MisfitError("a PNG tells no position in space, as the mask of a volume or a NIfTI file must")
+            raise MisfitError("a PNG has no position in space, which the mask of a volume or a NIfTI file needs")
         _check_pixel_for_pixel((*image.size, 1), grid)
         # Pillow keeps only the high byte of deep colour, where no label is.
         is_deep_colour = image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[0].args)

@@ -50,9 +50,9 @@ class InputRules(Settings):
         if not (scope.modality or selection.names_a_kind or self.input.views):
             return (
                 f"The calibration {calibration.id} does not record what kind of images it saw, and the model has no "
-                f"selection, so any image would be decided. {_RENEW} give a selection, such as {{modality: CR, "
-                "body_part: CHEST}, under conformal.selection in the bundle's metadata, select in the node file, or "
-                "selection in ReadDemographicsd."
+                f"selection, so any image would be accepted. {_RENEW} give a selection, such as "
+                f"{{modality: CR, body_part: CHEST}}. A selection goes under conformal.selection in the bundle's "
+                "metadata, under select in the node file, or into ReadDemographicsd."
             )
         if not (self.evens_polarity or scope.photometric or selection.reads("PhotometricInterpretation")):
             return (

@@ -54,7 +54,8 @@ class SegmentMasks(Sequence[NDArray[np.bool_]]):
                     self._pieces[structure].append(piece)
         if is_ours(dataset):
             warnings.warn(
-                f"{file}: is a model's own output. It is the truth only if a reader has checked it.", stacklevel=1
+                f"{file}: is a model's own output. Use it as ground truth only if a reader has checked it.",
+                stacklevel=1,
             )
 
     def __len__(self) -> int:
@@ -71,7 +72,7 @@ class SegmentMasks(Sequence[NDArray[np.bool_]]):
 def _checked_count(dataset: Dataset) -> int:
     count = frame_count(dataset)
     if count > max(1, len(dataset.get("PerFrameFunctionalGroupsSequence") or ())):
-        raise MisfitError("not all of its frames tell where they belong")
+        raise MisfitError("not all of its frames have a position")
     if "ConcatenationUID" in dataset:
         raise MisfitError("it is one part of a segmentation that was split over several files")
     return count
@@ -161,8 +162,8 @@ def _structures_of_segments(file: Path, dataset: Dataset, structures: Sequence[S
         if len(meant) != 1 or is_padding:
             raise InputError(
                 f"{file}: segment {number}, {label!r}, is {'several' if len(meant) > 1 else 'none'} of the policy's "
-                f"structures ({listed(one.name for one in structures)}). Give one its label as title, or "
-                "its code; or remove the segment."
+                f"structures ({listed(one.name for one in structures)}). In the policy, give exactly one structure "
+                "this label as its title, or this segment's code. Otherwise remove the segment."
             )
         found[number] = [index for index, own in enumerate(values) if values[meant[0]] <= own]
     return found

@@ -12,7 +12,7 @@ from monai_conformal.dicom.header import is_ours, sop_class, text_of
 from monai_conformal.settings import OneOrMore, Settings
 
 NOT_AN_IMAGE = "not an image"
-OUR_OWN = "our own output"
+OUR_OWN = "written by monai-conformal"
 
 # These hold pixels, but no picture of a patient.
 _MAPS = (uid.RTDoseStorage, uid.SegmentationStorage, uid.ParametricMapStorage, uid.MRSpectroscopyStorage)

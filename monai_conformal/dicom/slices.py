@@ -12,6 +12,7 @@ from monai_conformal.dicom.header import UnreadableError, sop_class, text_of
 
 MAX_VOXELS = 512 * 512 * 2048
 MAX_SLICES = 10_000
+LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 
 _ROUNDING = 1e-3  # of direction cosines and pixel spacings
 _SAME_POSITION_MM = 0.01
@@ -87,6 +88,13 @@ class Stack:
     slices: tuple[Slice, ...]
     origin: _Vector
     steps: _Vector
+
+    @property
+    def affine(self) -> NDArray[np.float64]:
+        """From column, row and slice to RAS millimetres."""
+        affine = np.eye(4)
+        affine[:3] = np.column_stack([self.steps, self.origin])
+        return LPS_TO_RAS @ affine
 
     @property
     def files(self) -> tuple[Path, ...]:

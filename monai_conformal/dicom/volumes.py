@@ -3,6 +3,7 @@
 Frames are decoded by our own decoders. SimpleITK's series reader would let a damaged file crash the process.
 """
 
+import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
@@ -12,7 +13,6 @@ from typing import Any, NamedTuple
 
 import nibabel
 import numpy as np
-import SimpleITK
 from numpy.typing import NDArray
 from pydicom import Dataset
 
@@ -23,8 +23,6 @@ from monai_conformal.dicom.pixels import is_blank, is_blank_file, looked_up, str
 from monai_conformal.dicom.selection import Kind
 from monai_conformal.dicom.slices import MAX_VOXELS, Slice, stack_slices
 from monai_conformal.errors import InputError
-
-_RAS_TO_LPS = np.diag([-1.0, -1, 1, 1])
 
 # Part of the fingerprint of a model that reads volumes: change it like TREATMENT in pixels.py.
 VOLUME_TREATMENT = "v1: ascending along the normal, MONOCHROME1 inverted, then rescale or modality LUT per slice"
@@ -40,7 +38,7 @@ class Volume(NamedTuple):
 
 
 def is_nifti(path: Path | str) -> bool:
-    """By its ending, as nibabel and MONAI tell one."""
+    """By its extension, as nibabel and MONAI tell one."""
     return str(path).lower().endswith((".nii", ".nii.gz"))
 
 
@@ -56,7 +54,7 @@ def open_nifti(path: Path, min_slices: int = 2) -> Any:
     if prod(shape) > MAX_VOXELS:
         raise UnreadableError(f"{path}: {shape} is over the limit of {MAX_VOXELS:,} voxels. Crop it first.")
     if not (header["sform_code"] or header["qform_code"]) or not abs(np.linalg.det(image.affine)) > 0:
-        raise UnreadableError(f"{path}: does not tell its orientation. Convert it again, with an sform or a qform.")
+        raise UnreadableError(f"{path}: does not state its orientation. Convert it again, with an sform or a qform.")
     return image
 
 
@@ -73,7 +71,7 @@ def _read_nifti(path: Path) -> Volume:
 def read_volume(files: Iterable[Path | str]) -> Volume:
     """The images of one series, in any order, or a NIfTI file."""
     if not (paths := list(map(Path, files))):
-        raise InputError("A volume needs files. Give those of one series.")
+        raise InputError("No files were given for the volume. Give the files of one series.")
     if len(paths) == 1 and is_nifti(paths[0]):
         return _read_nifti(paths[0])
     stack = stack_slices((path, read_header(path)) for path in paths)
@@ -85,32 +83,10 @@ def read_volume(files: Iterable[Path | str]) -> Volume:
             voxels[index] = values
 
     by_file = [list(own) for _, own in groupby(range(len(stack.slices)), lambda index: stack.slices[index].file)]
-    threads = min(MOST_KEPT, SimpleITK.ProcessObject.GetGlobalDefaultNumberOfThreads())
+    threads = min(MOST_KEPT, os.cpu_count() or 1)
     with ThreadPoolExecutor(threads) as pool:  # either map raises the first damaged file's error, and stops there
         list((pool.map if is_decoded_apart(header) else map)(fill, by_file))
-    affine = np.eye(4)
-    affine[:3, :3], affine[:3, 3] = stack.steps, stack.origin
-    return Volume(voxels, _RAS_TO_LPS @ affine)
-
-
-def load_volume(files: Iterable[Path | str]) -> SimpleITK.Image:
-    """The same as a SimpleITK image, which takes a copy."""
-    voxels, affine = read_volume(files)
-    volume, in_lps = SimpleITK.GetImageFromArray(voxels), _RAS_TO_LPS @ affine
-    steps, origin = in_lps[:3, :3], in_lps[:3, 3]
-    spacing = np.linalg.norm(steps, axis=0)
-    volume.SetOrigin(origin.tolist())
-    volume.SetSpacing(spacing.tolist())
-    volume.SetDirection((steps / spacing).ravel().tolist())
-    return volume
-
-
-def ras_affine(volume: SimpleITK.Image) -> NDArray[np.float64]:
-    """From indices to millimetres, in the convention of NIfTI and MONAI."""
-    affine = np.eye(4)
-    affine[:3, :3] = np.reshape(volume.GetDirection(), (3, 3)) * volume.GetSpacing()
-    affine[:3, 3] = volume.GetOrigin()
-    return _RAS_TO_LPS @ affine
+    return Volume(voxels, stack.affine)
 
 
 def is_blank_volume(values: NDArray[np.float32]) -> bool:

@@ -119,7 +119,10 @@ class CalibrationSaver:
             map(comparable, self.policy.class_names)
         ):
             key = "classes" if self.policy.has_logits else "outputs"
-            raise InputError(f"The policy's {key} must be the network's, in its order: {listed(self.classes, 20)}.")
+            raise InputError(
+                f"The policy's {key} must list the network's outputs in the network's order: "
+                f"{listed(self.classes, 20)}."
+            )
         self.model = model
         self.pred_key = pred_key
         self.label_key = label_key
@@ -162,8 +165,8 @@ class CalibrationSaver:
             maps = self.voxels.maps(data, self.pred_key, case)
             if (label := self.voxels.label(data, self.pred_key, self.label_key, case, maps)) is None and not answers:
                 raise InputError(
-                    f"{case.file or 'A case'} has no true mask under {self.label_key!r}. Give every case its mask's "
-                    "file or a label_<finding>, or set label_key."
+                    f"{case.file or 'A case'} has no ground-truth mask under {self.label_key!r}. Give every case the "
+                    "path of its mask or a label_<finding>, or set label_key to the key that holds the mask."
                 )
             self._rows.append((case, torch.from_numpy(maps.evidence), CaseLabels(label, answers)))
 
@@ -207,7 +210,9 @@ class CalibrationSaver:
             warnings.warn(f"Images left out of the calibration: {left_out}.", stacklevel=1)
         cases, scores, labels = zip(*usable, strict=True)
         if self.policy.one_per_patient and not any(case.patient_id for case in cases):
-            warnings.warn("No case has a patient_id, so the rates are promised per image.", stacklevel=1)
+            warnings.warn(
+                "No case has a patient_id, so the error rates are guaranteed per image, not per patient.", stacklevel=1
+            )
         names = [case.file or f"case {case.id or number}" for number, case in enumerate(cases)]
         task, evidence, truth = self._read(torch.stack(scores), labels, names)
         scored = scored_cases(evidence, cases, fingerprint_of(self.model))

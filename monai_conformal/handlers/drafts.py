@@ -164,7 +164,7 @@ class DraftSaver(_DraftHandler):
 
     def _write(self, drafts: list[Draft]) -> None:
         write_drafts(self.path, drafts)
-        logger.info("Drafts saved in %s: %d", self.path, len(drafts))
+        logger.info("Saved the draft table %s with %d drafts.", self.path, len(drafts))
 
 
 class ReleaseSaver(_DraftHandler):
@@ -204,8 +204,8 @@ class ReleaseSaver(_DraftHandler):
         self.gate = as_gate(gate)
         if self.gate.inputs.drafter and drafter is None:
             raise InputError(
-                f"This gate holds only for the drafter {self.gate.inputs.drafter}. Say which is run: give `drafter` "
-                "as it was given to DraftSaver."
+                f"This gate is valid only for the drafter {self.gate.inputs.drafter}. Give ReleaseSaver the same "
+                "`drafter` that DraftSaver was given, so that it can check this."
             )
         super().__init__(drafter, self.gate.policy.attributes, DraftKeys(pred_key, decision_key, demographics_key))
         self.output_dir = Path(output_dir)
@@ -225,4 +225,4 @@ class ReleaseSaver(_DraftHandler):
                 file.write_text("".join(f"{line}\n" for line in own), encoding="utf-8")
         logger.info("Drafts in %s: %d released, %d withheld", self.output_dir, len(lines[True]), len(lines[False]))
         if any(map(is_closed, releases)):
-            logger.warning("The gate is closed for some or all of them. %s", " ".join(self.gate.advice()))
+            logger.warning("The gate is closed for some or all of these drafts. %s", " ".join(self.gate.advice()))

@@ -95,9 +95,9 @@ class ReportSaver:
             logger.info("Images skipped: %d (%s)", count, reason)
         wanted = [study for study in studies.values() if not all(case.skipped for case, _ in study)]
         errors = [error for study in wanted for error in self._write(study)]
-        logger.info("Studies in %s: %d", self.output_dir, len(wanted))
+        logger.info("Reports are in %s, for %d studies.", self.output_dir, len(wanted))
         if errors:
-            raise InputError(f"Not every study has a whole report. {listed(errors)}")
+            raise InputError(f"Not every study got a complete report. {listed(errors)}")
 
     def _write(self, study: Sequence[tuple[CaseMetadata, PackedDecision]]) -> list[InputError]:
         """One study's failure must not cost the others their reports."""
@@ -105,7 +105,10 @@ class ReportSaver:
 
         def decide(gathered: Case, _: object) -> Decision | Note | InputError:
             if not (row := decided.get(frozenset(gathered.files))):
-                return InputError(f"{gathered.files[0]}: was not scored as one whole case. Give each case once.")
+                return InputError(
+                    f"{gathered.files[0]}: was not scored together with the other files of its case. Give the run "
+                    "each case once, with all of its files."
+                )
             case, decision = row
             is_blank = case.blank is None and is_blank_case(case.files or [case.file], case.kind)
             return Note("blank") if is_blank else decision.whole()  # of the loaders, only ours have looked

@@ -122,8 +122,8 @@ def dropout_layers(network: torch.nn.Module, rate: float | None) -> list[_Dropou
     layers = [module for module in network.modules() if isinstance(module, _DropoutNd)]
     if not layers:
         raise InputError(
-            "The network has no dropout layer, so Monte Carlo dropout can't measure its uncertainty. Use one that was "
-            "trained with torch.nn.Dropout layers and is not TorchScript, or do without the dropout passes."
+            "The network has no dropout layer, so Monte Carlo dropout can't measure its uncertainty. Use a network "
+            "that was trained with torch.nn.Dropout layers and is not TorchScript, or leave out the dropout passes."
         )
     if not (active := [layer for layer in layers if rate or layer.p]):
         raise InputError(
@@ -160,7 +160,7 @@ def _dropping(network: torch.nn.Module, rate: float | None) -> Iterator[None]:
     if not called:
         raise InputError(
             "None of the network's dropout layers is used outside training, so Monte Carlo dropout can't measure its "
-            "uncertainty. Do without the dropout passes."
+            "uncertainty. Leave out the dropout passes."
         )
 
 

@@ -19,7 +19,7 @@ IN_BUNDLE = "models/outliers.safetensors"
 
 _MOST_FEATURES = 2400
 _MOST_AXES = 64
-_REMEDY = "Remove it, and if you want the test, run fit-outliers again."
+_REMEDY = "Remove the file. To keep the outlier test, make the file again with fit-outliers."
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class OutlierModel:
     @classmethod
     def fit(cls, features: Tensor) -> Self:
         if len(features) < 3:
-            raise InputError(f"There are {len(features)} images to fit the outlier test on. Give some hundreds.")
+            raise InputError(f"There are only {len(features)} images to fit the outlier test on. Give a few hundred.")
         kept = _thinned(features.cpu()).double()
         mean, scale = kept.mean(dim=0), kept.std(dim=0).clamp(min=1e-3)
         _, singular, axes = torch.linalg.svd((kept - mean) / scale, full_matrices=False)
@@ -89,5 +89,8 @@ def recorded_features(network: torch.nn.Module) -> Iterator[list[Tensor]]:
 def stacked(passes: list[Tensor], cases: int) -> Tensor:
     """(passes, cases, features)."""
     if not passes or (cases > 1 and any(len(each) != cases for each in passes)):
-        raise InputError("The network's last torch.nn.Linear does not see each case, so the outlier test can't run.")
+        raise InputError(
+            "The network's last torch.nn.Linear layer does not get one input per case, so the outlier test can't "
+            "run. Use this network without an outlier test."
+        )
     return torch.unflatten(torch.cat(passes), 0, (-1, cases))

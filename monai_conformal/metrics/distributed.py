@@ -36,8 +36,8 @@ def gather(rows: Sequence[T], ids: Sequence[str], sampler: object = None) -> tup
         return everything, order[: len(sampler.dataset)]  # type: ignore[arg-type]
     if not all(name for *_, name in dealt):
         warnings.warn(
-            "Some cases have no id, so any that were repeated to even out the ranks count twice. Give each an `id`, "
-            "or share them out with a DistributedSampler.",
+            "Some cases have no id, so a case that was given to several ranks is counted twice. Give each case an "
+            "`id`, or distribute the cases with a DistributedSampler.",
             stacklevel=1,
         )
     first_rank: dict[str, int] = {}

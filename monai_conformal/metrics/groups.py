@@ -131,7 +131,8 @@ class GroupMetric(Metric):
             raise InputError(f"structure is {self.structure!r}. Give one of {listed(names, 20)}.")
         if not (record.has_true_mask or skipped or self.measure == ACCEPTED):
             raise InputError(
-                f"{self.measure} needs each case's true mask. Give ConformalDecisiond its key as label_key."
+                f"{self.measure} needs each case's ground-truth mask. Set the label_key of ConformalDecisiond to the "
+                "key that holds it."
             )
         rates = record.rates.get(SIZE_COVERAGE if self.measure == "coverage" else self.measure, {})
         return fmean([rate for name, rate in rates.items() if self.structure in (None, name)] or [nan])

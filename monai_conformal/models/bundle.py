@@ -139,10 +139,10 @@ def bundle_gate(name_or_folder: str | Path) -> Path | None:
 
 def inference_file(bundle_root: str | Path) -> Path:
     configs = Path(bundle_root, "configs")
-    candidates = [configs / f"inference.{ending}" for ending in ("json", "yaml", "yml")]
+    candidates = [configs / f"inference.{extension}" for extension in ("json", "yaml", "yml")]
     file = next((candidate for candidate in candidates if candidate.is_file()), None)
     if file is None:
-        raise InputError(f"{configs} holds no inference.json or inference.yaml. Give the folder of a whole bundle.")
+        raise InputError(f"{configs} holds no inference.json or inference.yaml. Give the folder of a complete bundle.")
     return file
 
 
@@ -167,12 +167,12 @@ def kind_of(root: Path, metadata: Metadata) -> Kind | None:
         return Kind(stated if stated in (REGRESSION, SEGMENTATION) else CLASSIFICATION, "its conformal.task says so")
     output = f"{metadata.described('outputs', 'type')} {metadata.described('outputs', 'format')}"
     if said := re.search("segmentation|regression", output.lower()):
-        return Kind(said[0], "its metadata says so of its output")
+        return Kind(said[0], "its metadata describes its output that way")
     task = str(json.loads((root / "configs/metadata.json").read_bytes()).get("task")).lower()
     if len(metadata.own_outputs) > 1:
         return Kind(REGRESSION, f"its outputs are named {listed(metadata.own_outputs)}")
     if (metadata.conformal.classes and not metadata.own_outputs) or _OF_CLASSES.search(f"{output} {task}"):
-        return Kind(CLASSIFICATION, "its metadata speaks of classes, logits or probabilities")
+        return Kind(CLASSIFICATION, "its metadata mentions classes, logits or probabilities")
     shape, span = (metadata.described("outputs", key) for key in ("spatial_shape", "value_range"))
     if isinstance(shape, list) and sum(_size(side) > 4 for side in shape) > 1:
         kind = SEGMENTATION if "segment" in task or "label" in output else "segmentation or image-to-image"
@@ -281,7 +281,7 @@ def classes_of(metadata: Metadata, told: Sequence[str]) -> tuple[str, ...]:
         )
     if moved := [own[place] for place, key in enumerate(keys) if key in told_keys and told_keys.index(key) != place]:
         raise InputError(
-            f"The bundle's outputs are {listed(own, 20)}, but the policy's classes have {listed(moved)} in another "
-            "place and differ in other names. Use the bundle's names, or list yours in its order."
+            f"The bundle's outputs are {listed(own, 20)}. The policy's classes rename some of them, and also have "
+            f"{listed(moved)} in another place. Use the bundle's names, or list your names in the bundle's order."
         )
     return tuple(told)

@@ -21,14 +21,8 @@ from monai_conformal.errors import InputError
 from monai_conformal.gate.drafts import Draft
 from monai_conformal.inferers.precision import full_float32
 from monai_conformal.models.bundle import find_bundle, read_metadata, settings_of
-from monai_conformal.models.fingerprint import (
-    USED_INFERER,
-    USED_NETWORK,
-    fingerprint,
-    preprocessing_id,
-    set_input,
-    spelled_out,
-)
+from monai_conformal.models.config import USED_INFERER, USED_NETWORK, preprocessing_id, spelled_out
+from monai_conformal.models.fingerprint import fingerprint, set_input
 from monai_conformal.models.holdings import Holdings
 from monai_conformal.models.model import Model, loading, required, usable_device
 from monai_conformal.models.preprocessing import Preparation, as_input_error, prepared
@@ -71,13 +65,13 @@ class BundleDrafter:
         self.settings = settings = settings_of(metadata, None)
         if len(settings.classes) > 1 or settings.task:
             raise InputError(
-                f"{root} names classes or a task, so it is no drafter. Give a bundle whose network returns `draft`."
+                f"{root} names classes or a task in its metadata, so it is not a drafter. Give a bundle whose network "
+                "returns `draft`."
             )
         self.name, self.version = metadata.name or root.name, metadata.version
         self.selection, self.input = settings.selection, settings.input
         self.device = usable_device(device)
-        remedy = "Check that it is whole, and that the libraries that it needs are installed"
-        with loading(root, self.device, remedy) as (config, code):
+        with loading(root, self.device) as (config, code):
             weights = Weights(config)
             self.preprocessing = required(config, preprocessing_id(config))
             self.inferer = config.get_parsed_content(USED_INFERER) or SimpleInferer()
@@ -133,13 +127,14 @@ class BundleDrafter:
             raise as_input_error(error, f"{files[0]} has no draft", "Check that it suits this drafter") from error
         if not self._is_repeatable:
             raise InputError(
-                f"{self.name} gave two different drafts, samples or scores for one case, so a draft could pass by "
-                "trying again. Draw only from the global generators of torch, NumPy or random, and keep no state."
+                f"{self.name} gave two different drafts, samples or scores for one case, so a draft could pass the "
+                "gate just by being retried. Take random numbers only from the global generators of torch, NumPy or "
+                "random, and keep no state between cases."
             )
         return replace(draft, drafter=self.fingerprint)
 
     def _draft(self, image: torch.Tensor) -> Draft:
-        covered = self._holdings.alone_in_use() if self._holdings else nullcontext()
+        covered = self._holdings.refusing_other_weights() if self._holdings else nullcontext()
         with _seeded(image, self.device), covered, torch.no_grad(), full_float32():
             output = self.inferer(image[None].to(self.device, copy=True), self.network)  # it may change its input
         if isinstance(output, Mapping) and "samples" in output:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.bundle import ConfigParser, ReferenceResolver
+from monai.bundle import ConfigParser
 from monai.data import ImageReader
 from monai.transforms import Transform
 
@@ -25,25 +25,23 @@ from monai_conformal.dicom.volumes import VOLUME_TREATMENT
 from monai_conformal.errors import InputError
 from monai_conformal.fingerprints import network_fingerprint
 from monai_conformal.inferers.outliers import IN_BUNDLE
-from monai_conformal.models.bundle import SEGMENTATION, inference_file, kind_of, read_metadata, settings_of
+from monai_conformal.models.bundle import SEGMENTATION, kind_of, read_metadata, settings_of
+from monai_conformal.models.config import (
+    USED_INFERER,
+    USED_NETWORK,
+    preprocessing_id,
+    read_inference_config,
+    spelled_out,
+    written_postprocessing,
+)
 from monai_conformal.models.randomness import check_repeatable, check_transforms
 from monai_conformal.settings import validated
-from monai_conformal.transforms.own_masks import is_saver
 
 # Part of a segmentation's fingerprint: change it whenever the same output would give other scores or masks.
 MASK_TREATMENT = "v1: log-odds taken back linearly, unseen voxels lowest, own masks as saved"
 
 _SCRIPTS = "scripts"
-_OF_SAVED_VOXELS = ("keys", "resample", "mode", "padding_mode", "output_ext", "output_dtype", "scale", "_disabled_")
-_LITTER = ("~", ".pyc", ".bak", ".orig", ".log", "Thumbs.db", "desktop.ini")
-
-# These say where a model runs, not what it computes.
-_LOCAL_IDS = {"bundle_root", "device"}
-
-# Bundles name their parts as they like, but the evaluator shows what is used. These ids are ours, for its choice.
-USED_NETWORK, USED_INFERER = "conformal_used_network", "conformal_used_inferer"
-USED_POSTPROCESSING = "conformal_used_postprocessing"
-_DATASETS_TRANSFORM = "conformal_datasets_transform"
+_IGNORED_SUFFIXES = ("~", ".pyc", ".bak", ".orig", ".log", "Thumbs.db", "desktop.ini")
 
 
 class BundleFingerprint:
@@ -100,81 +98,9 @@ def check_preprocessing(preprocessing: Transform, config: ConfigParser) -> None:
         )
 
 
-def read_inference_config(bundle_root: str | Path) -> ConfigParser:
-    """Read a bundle's inference config and metadata, without instantiating anything.
-
-    Args:
-        bundle_root: the bundle's folder.
-
-    Returns:
-        MONAI's config parser, with the metadata under `_meta_`.
-
-    Raises:
-        InputError: the bundle has no inference config.
-    """
-    file = inference_file(bundle_root)
-    config = ConfigParser()
-    config.read_config(file)
-    config.read_meta(json.loads(file.with_name("metadata.json").read_bytes()))  # MONAI refuses a byte order mark
-    config["bundle_root"] = str(bundle_root)
-    config.resolve_macro_and_relative_ids()
-    config[USED_NETWORK] = _first(config, "evaluator::network", "network", "network_def")
-    config[USED_INFERER] = _first(config, "evaluator::inferer", "inferer")
-    config[USED_POSTPROCESSING] = _first(config, "evaluator::postprocessing", "postprocessing")
-    used = _first(config, "dataset::transform")
-    if used and "preprocessing" not in config:
-        config["preprocessing"] = used
-    elif used and "ReadDemographics" not in str(spelled_out(used, config)):  # it may add to the preprocessing
-        config[_DATASETS_TRANSFORM] = used
-    return config
-
-
-def preprocessing_id(config: ConfigParser) -> str:
-    """Of what makes the network's input in the bundle's own run."""
-    return _DATASETS_TRANSFORM if _DATASETS_TRANSFORM in config else "preprocessing"
-
-
-def without_writing(item: Any) -> None:
-    """Leave of a config's savers only what shapes the saved voxels, and nothing of our deciding transforms.
-
-    Those need folders and a calibration that may not exist yet.
-    """
-    target = str(item.get("_target_", "")) if isinstance(item, dict) else ""
-    if target.startswith("monai_conformal.") and "Decision" in target:
-        item.clear()
-        item.update(_target_="SaveImaged", keys="none")
-    elif is_saver(target) and (target.endswith(("d", "D", "Dict")) and "keys" in item):
-        kept = {key: item[key] for key in (_OF_SAVED_VOXELS if "SaveImage" in target else ["keys"]) if key in item}
-        item.clear()
-        item.update(kept, _target_="SaveImaged")
-    for child in item.values() if isinstance(item, dict) else item if isinstance(item, list) else ():
-        without_writing(child)
-
-
 def mask_settings(config: ConfigParser) -> dict[str, Any]:
     """What makes a segmentation's own masks and its scores from the network's output."""
     return {"masks": [MASK_TREATMENT, written_postprocessing(config)]}
-
-
-def written_postprocessing(config: ConfigParser) -> Any:
-    """As the config has it, without what says only where results go."""
-
-    def shaping(item: Any) -> Any:
-        if isinstance(item, list):
-            return [kept for one in item if (kept := shaping(one)) is not None]
-        if isinstance(item, dict) and item.get("_target_") == "SaveImaged":
-            return None if item["keys"] == "none" else item
-        return {key: shaping(value) for key, value in item.items()} if isinstance(item, dict) else item
-
-    written = spelled_out(config.get(USED_POSTPROCESSING), config)
-    without_writing(written)
-    return shaping(written)
-
-
-def _first(config: ConfigParser, *names: str) -> Any:
-    """The first of these that the config has, in a form that does not need the component around it to be built."""
-    name = next((name for name in names if config.get(name)), None)
-    return name and (config[name] if "::" in name else f"@{name}")
 
 
 def fingerprint(
@@ -235,18 +161,6 @@ def _loading(config: ConfigParser) -> Any:
     return VOLUME_TREATMENT if wanted.kind == "volume" else TREATMENT
 
 
-def spelled_out(item: Any, config: ConfigParser) -> Any:
-    """A config item with everything that it refers to filled in."""
-    if isinstance(item, dict):
-        return {key: spelled_out(value, config) for key, value in item.items() if key != "_desc_"}
-    if isinstance(item, list):
-        return [spelled_out(value, config) for value in item]
-    if isinstance(item, str) and (ids := sorted(ReferenceResolver.match_refs_pattern(item).keys() - _LOCAL_IDS)):
-        values = [spelled_out(config[name], config) for name in ids]
-        return values[0] if item.startswith("@") else [item, *values]
-    return item
-
-
 def _settings(value: Any) -> Any:
     """A transform's state in comparable form. It varies with MONAI's version, so it cannot go into the hash."""
     if isinstance(value, Transform | ImageReader):
@@ -267,7 +181,7 @@ def code_digests(root: Path) -> dict[str, str]:
         for file in entry.rglob("*" if entry.name == _SCRIPTS else "*.py") if entry.is_dir() else [entry]:
             path = file.relative_to(root)
             is_hidden = any(part.startswith((".", "#")) or part == "__pycache__" for part in path.parts)
-            if file.is_file() and not is_hidden and not file.name.endswith(_LITTER):
+            if file.is_file() and not is_hidden and not file.name.endswith(_IGNORED_SUFFIXES):
                 content = file.read_bytes().removeprefix(BOM_UTF8).replace(b"\r\n", b"\n")
                 digests[path.as_posix()] = hashlib.sha256(content).hexdigest()
     return digests

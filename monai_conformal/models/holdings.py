@@ -1,4 +1,4 @@
-"""What a user's report writer holds once it is built, wherever it loaded that from: weights, prompts and settings."""
+"""A digest of the weights, prompts and settings that a user's drafter holds, wherever it loaded them from."""
 
 import hashlib
 import json
@@ -42,7 +42,7 @@ class Holdings:
         self.digest = hashlib.sha256(json.dumps(sorted(parts)).encode()).hexdigest()
 
     @contextmanager
-    def alone_in_use(self) -> Iterator[None]:
+    def refusing_other_weights(self) -> Iterator[None]:
         """Refuse weights that are loaded only now, since the fingerprint does not know them."""
         thread = threading.get_ident()
 

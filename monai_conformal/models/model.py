@@ -29,20 +29,16 @@ from monai_conformal.models.bundle import (
     settings_of,
     structures_of,
 )
-from monai_conformal.models.fingerprint import (
+from monai_conformal.models.config import (
     USED_INFERER,
     USED_NETWORK,
     USED_POSTPROCESSING,
-    code_digests,
-    fingerprint,
-    mask_settings,
-    own_code,
     preprocessing_id,
     read_inference_config,
-    set_input,
     without_writing,
     written_postprocessing,
 )
+from monai_conformal.models.fingerprint import code_digests, fingerprint, mask_settings, own_code, set_input
 from monai_conformal.models.outputs import LogitReader, MapReader, ValueReader, extreme_outputs
 from monai_conformal.models.preprocessing import PICTURE_REMEDY, Preparation, as_input_error, innermost, prepared
 from monai_conformal.models.randomness import check_repeatable
@@ -55,9 +51,9 @@ from monai_conformal.tasks import as_policy
 from monai_conformal.tasks.policy import Policy
 from monai_conformal.tasks.segmentation_policy import SegmentationPolicy, without_background
 from monai_conformal.tasks.voxels import ScoreMaps
+from monai_conformal.transforms.data import Data
 from monai_conformal.transforms.own_masks import Postprocessing
 from monai_conformal.transforms.score_maps import score_maps
-from monai_conformal.transforms.tracking import Data
 
 _TRIAL_SIDE = 64
 # These only call the network. Another may reach into it.
@@ -123,8 +119,7 @@ class Model:
         self.selection, self.input, self.notice = settings.selection, settings.input, settings.notice
         self.calibration_file = root / settings.calibration if settings.calibration else None
         self.device = usable_device(device)
-        remedy = "Check that it is whole, and that the libraries that it needs are installed"
-        with loading(root, self.device, remedy) as (config, self._code):
+        with loading(root, self.device) as (config, self._code):
             self._build(config)
         self.preparation = Preparation(self.preprocessing, settings, metadata, self.has_masks)
         self.changes = self._changes(metadata)
@@ -159,7 +154,10 @@ class Model:
 
     def _build(self, config: ConfigParser) -> None:
         if config.get("evaluator::prepare_batch") and "PrepareBatchDefault" not in str(config["evaluator"]):
-            raise InputError(f"The evaluator of {self.root} has a prepare_batch. Only the image can be the input.")
+            raise InputError(
+                f"The evaluator of {self.root} has a prepare_batch, but the image must be the network's only input. "
+                "Remove it from the inference config."
+            )
         is_postprocessed = self.has_masks or not self.has_logits
         if is_postprocessed:
             without_writing(config.config)
@@ -182,7 +180,7 @@ class Model:
             raise InputError(NO_OUTLIER_TEST)
         if self.input.kind == "views":
             raise InputError(
-                "A mask lies on one image or volume, not on several views. Set model.input to one of those."
+                "A segmentation takes one image or one volume, not several views. Set model.input to image or volume."
             )
         ends_in = self.settings.outputs if self.settings.outputs != "logits" else None
         activation, count = policy.activation or ends_in, len(self.classes)
@@ -422,7 +420,7 @@ class Model:
 
 
 @contextmanager
-def loading(root: Path, device: torch.device, remedy: str) -> Iterator[tuple[ConfigParser, dict[str, str]]]:
+def loading(root: Path, device: torch.device) -> Iterator[tuple[ConfigParser, dict[str, str]]]:
     """For building from a bundle: its inference config and its `code_digests`. Any failure gives one message."""
     try:
         config, code = read_inference_config(root), code_digests(root)
@@ -430,6 +428,7 @@ def loading(root: Path, device: torch.device, remedy: str) -> Iterator[tuple[Con
         with own_code(root):
             yield config, code
     except Exception as error:  # a config can name any code
+        remedy = "Check that the bundle is complete, and that the libraries that it needs are installed"
         raise as_input_error(error, f"The bundle {root} could not be loaded", remedy) from error
 
 

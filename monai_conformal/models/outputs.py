@@ -15,7 +15,7 @@ from monai_conformal.tasks.logit_guard import LogitGuard
 from monai_conformal.transforms.tracking import name_of
 
 _SMALLEST = torch.finfo(torch.float32).tiny  # a probability that was rounded to 0 must stay a finite logit
-_DECLARE = "Set model.outputs in the policy to what the network itself ends in"
+_DECLARE = "Set model.outputs in the policy to the network's own final activation"
 _FAR = 100.0
 _TRIAL_VALUES = (-3712.5, -0.63, 0.31, 142.7, 90210.5)
 _VOXELS_CHECKED = 10_000
@@ -125,9 +125,9 @@ class ValueReader:
                 values = torch.as_tensor(data[CommonKeys.PRED]).as_subclass(torch.Tensor).reshape(row.shape)
             except Exception as error:  # a config can name any code
                 raise InputError(
-                    f"The step {name_of(step)} in the postprocessing of {self.name} does not turn the outputs alone "
-                    f"into values for {listed(self.outputs)}, so their unit is not known. Take it out of the inference "
-                    "config, or move it into the network."
+                    f"The step {name_of(step)} in the postprocessing of {self.name} needs more than the network's "
+                    f"outputs, or does not return values for {listed(self.outputs)}. So the unit of the results is "
+                    "not known. Take the step out of the inference config, or move it into the network."
                 ) from error
         return values.float().cpu() if self.steps else row
 

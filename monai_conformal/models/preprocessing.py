@@ -24,18 +24,20 @@ from monai_conformal.inferers.precision import full_float32
 from monai_conformal.models.bundle import ConformalSettings, Metadata
 from monai_conformal.models.randomness import RandomModelError, check_repeatable, check_transforms, may_vary
 from monai_conformal.models.readers import AsNifti, AsPicture, is_dicom, named_reader, read_dicom_with, steps_of
-from monai_conformal.transforms.data import BLANK_KEY
+from monai_conformal.transforms.data import BLANK_KEY, Data
 from monai_conformal.transforms.io import DicomReader, LoadDicomd, LoadDicomVolumed
 from monai_conformal.transforms.score_maps import tracked
-from monai_conformal.transforms.tracking import Data, MovedError
+from monai_conformal.transforms.tracking import MovedError
 
 _UNDECLARED = (
     "This bundle reads DICOM with MONAI's default reader, which gives stored values and leaves MONOCHROME1 inverted. "
-    "If it was written for PNG or JPEG, set model.loader to grey or rgb in the policy; if for DICOM, to own."
+    "If the bundle was written for PNG or JPEG, set model.loader to grey or rgb in the policy. If it was written for "
+    "DICOM, set model.loader to own."
 )
 PICTURES_ONLY = (
-    "The scores are from PNG or JPEG files, and this bundle would read DICOM otherwise: as stored, and MONOCHROME1 "
-    "inverted. To decide on DICOM, set model.loader to grey or rgb in the policy, then score and calibrate again."
+    "The scores are from PNG or JPEG files, and this bundle would read DICOM differently: as stored values, with "
+    "MONOCHROME1 inverted. To use it on DICOM, set model.loader to grey or rgb in the policy, then score and "
+    "calibrate again."
 )
 
 PICTURE_REMEDY = "If the bundle was written for PNG or JPEG, set model.loader in the policy to grey or rgb"
@@ -98,7 +100,10 @@ class Preparation:
         if self.loader == "own":
             return
         if not isinstance(reader, PILReader | None):
-            raise InputError(f"model.loader stands in for PILReader, but this bundle names {type(reader).__name__}.")
+            raise InputError(
+                f"model.loader replaces PILReader, but this bundle names {type(reader).__name__}. Remove "
+                "model.loader, or set it to own."
+            )
         read_dicom_with(AsPicture(loading, 3 if self.loader == "rgb" else 1), loading)
 
     def fingerprint_on(self, files: Iterable[Path | str], fingerprint: str) -> str:

@@ -99,7 +99,7 @@ def _varies_on_trial(step: Any, keys: list[Hashable]) -> bool:
 
 
 def _varies(run: Callable[[], Any], repeats: int) -> bool:
-    """A draw alone proves nothing: it may be another thread's, or be thrown away."""
+    """A change in a generator's state proves nothing: another thread may have caused it, or the number is unused."""
     before = _generator_states()
     first = [one.clone() for one in _tensors(run())]
     repeats = repeats if _generator_states() == before else _REPEATS_IF_DRAWING

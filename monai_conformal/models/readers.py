@@ -79,7 +79,7 @@ def read_dicom_with(reader: ImageReader, transform: LoadImaged) -> None:
 
 
 def named_reader(transform: LoadImaged) -> ImageReader | None:
-    """The reader that the config asks for, if it does not leave that to the file's ending."""
+    """The reader that the config asks for, if it does not leave that to the file's extension."""
     return None if transform._loader.auto_select else transform._loader.readers[-1]
 
 

@@ -1,4 +1,4 @@
-"""Runs a network through OpenVINO on a CPU, once that pays and for as long as it agrees with torch."""
+"""Runs a network through OpenVINO on a CPU, once a run is long enough to gain by it, and while it agrees with torch."""
 
 import os
 import pickle

@@ -15,13 +15,13 @@ from monai_conformal.dicom.pixels import CLIPPED_SHARE, GRID, LEAST_STRUCTURE, M
 from monai_conformal.errors import InputError
 from monai_conformal.models.preprocessing import Loaded, Loader, Preparation
 from monai_conformal.tasks.voxels import ScoreMaps
-from monai_conformal.transforms.tracking import Data
+from monai_conformal.transforms.data import Data
 
 Files = Sequence[str | Path]  # of one case
 
 NO_OUTLIER_TEST = (
-    "An outlier test needs a network's last linear layer, which a segmentation lacks. Go without one: leave out "
-    "outlier_rate in the policy, and models/outliers.safetensors in the bundle."
+    "The outlier test needs a network's last linear layer, which a segmentation lacks. Remove outlier_rate from the "
+    "policy, and models/outliers.safetensors from the bundle."
 )
 
 

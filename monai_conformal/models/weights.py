@@ -2,16 +2,18 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import chdir
+from pathlib import Path
 from typing import Any
 
 import torch
 from ignite.engine import Engine
 from monai.bundle import ConfigParser
 
-from monai_conformal.errors import InputError, listed
+from monai_conformal.errors import InputError, listed, untrained
 from monai_conformal.fingerprints import weight_digest, weight_digests
-from monai_conformal.models.fingerprint import USED_NETWORK, spelled_out
+from monai_conformal.models.config import USED_NETWORK, spelled_out
 
 _USED_HANDLERS = "conformal_used_handlers"
 _OUR_NETWORKS = "monai_conformal.networks."  # their loader is strict, and their encoder slow to build twice
@@ -44,7 +46,7 @@ class Weights:
             for step in self.steps:
                 self.config.get_parsed_content(step)
             for loader in loaders:
-                loader(engine)
+                _run_loader(loader, engine)
             if self.steps:
                 engine.run([None])  # for a loader that a step attached
         if loaders or (self.steps and weight_digests(network) != before):
@@ -66,8 +68,9 @@ class Weights:
         own = _marks(network, by_value=True)
         if random := [name for name in left if own[name] != again[name]]:
             raise InputError(
-                f"The checkpoint of {self.config['bundle_root']} leaves {listed(random, 3)} random. Give one whose "
-                "names and shapes are the network's, and load it strictly into the network that the evaluator runs."
+                f"The checkpoint of {self.config['bundle_root']} leaves {listed(random, 3)} random. Give a checkpoint "
+                "whose names and shapes match the network, and load it with strict=True into the network that the "
+                "evaluator runs."
             )
 
     def _written(self, name: str) -> str:
@@ -78,6 +81,18 @@ class Weights:
         while isinstance(handler, str) and handler.startswith("@"):
             handler = self.config[handler[1:]]
         return isinstance(handler, dict) and str(handler.get("_target_")).endswith("CheckpointLoader")
+
+
+def _run_loader(loader: Callable[[Engine], None], engine: Engine) -> None:
+    """The working directory is the bundle's folder."""
+    try:
+        loader(engine)
+    except FileNotFoundError as error:
+        if Path("configs/train.yaml").is_file() and Path("docs/README.md").is_file():
+            raise untrained(error.filename) from None
+        raise InputError(
+            f"{error.filename} is missing, so the bundle has no weights. Put the trained checkpoint there."
+        ) from None
 
 
 def _marks(network: torch.nn.Module, by_value: bool) -> dict[str, object]:

@@ -59,5 +59,5 @@ def _rows(table: str | Path, truth: str) -> Iterator[tuple[str, str, dict[str, s
     for row, (image, value) in enumerate(zip(rows.column("image"), rows.column(truth), strict=True)):
         where, file = f"{table}, {rows.where(row)}", Path(table).parent / image
         if not file.is_file():
-            raise InputError(f"{where}: there is no file {file}. Give a path from the table's folder.")
+            raise InputError(f"{where}: there is no file {file}. Give a path relative to the table's folder.")
         yield where, value, {name: values[row] for name, values in columns.items()} | {"image": str(file)}

@@ -18,7 +18,9 @@ from monai_conformal.inferers.precision import full_float32
 from monai_conformal.networks.encoder import IMAGENET_MEAN, IMAGENET_STD, load_encoder, without_progress_bars
 from monai_conformal.settings import Settings, validated
 
-_REMEDY = "Give the hub's name or the folder of a causal language model, with safetensors weights and its tokenizer."
+_REMEDY = (
+    "Give the Hugging Face name or the folder of a causal language model that has safetensors weights and a tokenizer."
+)
 
 
 def load_decoder(name_or_folder: str | Path) -> tuple[Any, Any]:

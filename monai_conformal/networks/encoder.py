@@ -81,8 +81,8 @@ def load_encoder(name_or_folder: str) -> PreTrainedModel:
         encoder.unpinned_settings = settings
     elif changed := [key for key in sorted(settings | pin.settings) if settings.get(key) != pin.settings.get(key)]:
         raise InputError(
-            f"{folder / _FILES[0]} differs from that of {name} in {listed(changed)}, so the scores would not be those "
-            f"that were calibrated. Restore it: hf download {name} {_FILES[0]} --revision {pin.revision} "
+            f"{folder / _FILES[0]} differs from the original of {name} in {listed(changed)}, so the scores would not "
+            f"match the calibration. Restore it: hf download {name} {_FILES[0]} --revision {pin.revision} "
             f"--force-download{'' if folder.name == pin.revision else f' --local-dir {folder}'}"
         )
     return cast(PreTrainedModel, encoder)

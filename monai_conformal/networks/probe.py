@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch.nn import functional
 
-from monai_conformal.errors import InputError, listed
+from monai_conformal.errors import InputError, listed, untrained
 from monai_conformal.files import replacing
 from monai_conformal.inferers.outliers import OutlierModel
 from monai_conformal.inferers.precision import full_float32
@@ -100,10 +100,7 @@ class HeadCheckpointLoader:
             InputError: the file is missing, damaged or made for another encoder.
         """
         if not Path(self.load_path).exists():
-            raise InputError(
-                f"{self.load_path} is missing, so the bundle has no weights. Train it in a copy of its folder, as its "
-                "docs/README.md tells: python -m monai.bundle run --config_file configs/train.yaml --dataset_dir DATA"
-            )
+            raise untrained(self.load_path)
         try:
             self.network.head.load_state_dict(load_file(self.load_path))
         except (OSError, SafetensorError, RuntimeError) as error:

@@ -32,7 +32,7 @@ from monai_conformal.node.store.patients import read_again, read_patients
 from monai_conformal.node.store.presence import live_processes
 from monai_conformal.node.store.schema import arrivals, calibrations, holds, reports, runs, storage, studies, worklist
 from monai_conformal.node.store.spool import Spool
-from monai_conformal.reports.formats import file_ending
+from monai_conformal.reports.formats import file_suffix
 from monai_conformal.reports.formats.sr_reader import cited_instances
 
 if TYPE_CHECKING:
@@ -276,7 +276,7 @@ def _read_report(folder: Path) -> _Report | None:
     try:
         [file] = folder.glob("*.json")
         record = json.loads(file.read_bytes())
-        files = {key: file.with_name(file.stem + file_ending(key)) for key in ("json", *record["instances"])}
+        files = {key: file.with_name(file.stem + file_suffix(key)) for key in ("json", *record["instances"])}
         cited = {one.sop_instance_uid for one in cited_instances(read_header(files["sr"]))}
         review = None
         with suppress(FileNotFoundError, ValueError):  # earlier releases wrote none

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
 from monai_conformal.dicom.header import is_ours, peek_header, text_of
-from monai_conformal.dicom.history import HISTORY_FILE, hashed_name
+from monai_conformal.dicom.history import HISTORY_FILE, PLAN_FILE, STUDIES_FILE, hashed_name
 from monai_conformal.errors import InputError, listed
 from monai_conformal.files import PRIVATE_FILE, PRIVATE_FOLDER, write_text
 from monai_conformal.pacs.archive import Archive, Study, find_studies
@@ -21,8 +21,6 @@ from monai_conformal.pacs.cohort import Cohort, Request
 from monai_conformal.pacs.dimse import PeerRefusedError
 from monai_conformal.tables.table import write_table
 
-TABLE = "studies.csv"
-_PLAN = "fetch-plan.json"
 _COLUMNS = (
     "study_uid",
     "accession",
@@ -61,7 +59,7 @@ class Download:
 
     def earlier_cohort(self, source: str, request: Request) -> Cohort | None:
         """That of the run to continue. It is not drawn again, since the PACS may hold other studies by now."""
-        path = self.folder / _PLAN
+        path = self.folder / PLAN_FILE
         if not path.exists():
             held = self.folder.iterdir() if self.folder.exists() else ()
             if any(one.name != HISTORY_FILE and one.suffix != ".partial" for one in held):
@@ -80,7 +78,7 @@ class Download:
     def begin(self, source: str, request: Request, cohort: Cohort, history: str) -> None:
         self.folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
         write_text(self.folder / HISTORY_FILE, history)
-        write_text(self.folder / _PLAN, TypeAdapter(_Plan).dump_json(_Plan(source, request, cohort)).decode())
+        write_text(self.folder / PLAN_FILE, TypeAdapter(_Plan).dump_json(_Plan(source, request, cohort)).decode())
 
     def has(self, study: Study) -> bool:
         return (self.folder / hashed_name(study.uid)).is_dir()
@@ -152,7 +150,7 @@ class Download:
 
         rows = [row(study) for studies in cohort.patients for study in studies]
         rows += [("", number, "", "", "", "", "not found", 0, "", why) for number, why in cohort.unmatched.items()]
-        write_table(self.folder / TABLE, _COLUMNS, rows)
+        write_table(self.folder / STUDIES_FILE, _COLUMNS, rows)
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from monai_conformal.exports import lazy_exports
 
 if TYPE_CHECKING:
     from monai_conformal.models.bundle import shipped_folder
+    from monai_conformal.models.config import read_inference_config
     from monai_conformal.models.drafter import BundleDrafter
-    from monai_conformal.models.fingerprint import read_inference_config
     from monai_conformal.models.model import Model
     from monai_conformal.pipeline.config_helpers import bundle_notice, selected_images
     from monai_conformal.pipeline.overlay import Overlay
@@ -27,7 +27,7 @@ _HOMES = {
     "monai_conformal.models.bundle": ["shipped_folder"],
     "monai_conformal.pipeline.config_helpers": ["bundle_notice", "selected_images"],
     "monai_conformal.models.drafter": ["BundleDrafter"],
-    "monai_conformal.models.fingerprint": ["read_inference_config"],
+    "monai_conformal.models.config": ["read_inference_config"],
     "monai_conformal.models.model": ["Model"],
     "monai_conformal.pipeline.overlay": ["Overlay"],
 }

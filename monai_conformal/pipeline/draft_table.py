@@ -52,8 +52,9 @@ def draft_folder(
         _check_cells(table, "label", ["", *map(comparable, plain.texts)])
         if plain.has_label and not any(map(table.table.has, truths)):
             raise InputError(
-                f"{labels} has labels for single findings only, which can't tell whether a draft names the right "
-                f"class. Add one of the columns {listed(truths)}, or give a calibration made from such labels."
+                f"{labels} has labels for single findings only, which can't show whether a draft names the right "
+                f"class. Add one of the columns {listed(truths)}, or give a calibration that was also made from "
+                "single findings only."
             )
     if table:
         _check_cells(table, "aligned", list(VERDICTS))
@@ -107,7 +108,7 @@ def _judged(draft: Draft, row: dict[str, str], plain: TopClass | None) -> Draft:
 
 
 def _is_right(text: str, row: dict[str, str], plain: TopClass) -> bool | None:
-    """The plain drafter must word the class under `label`; or, if it words findings, every one as it is labelled."""
+    """The plain drafter is right if it names the class under `label`, or else describes each finding as labelled."""
     label = next((name for name in plain.texts if comparable(name) == comparable(row.get("label", ""))), None)
     if plain.has_label:
         return None if label is None else text == plain.texts[label]

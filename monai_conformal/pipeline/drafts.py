@@ -214,9 +214,15 @@ def open_gate(drafter: str | None, gate: Path | str | None) -> Gate | None:
     if not (drafter or gate):
         return None
     if not gate:
-        raise InputError("A drafter needs a gate. Make one with draft and gate calibrate, and name it.")
+        raise InputError(
+            "A drafter needs a gate. Make one with `draft` and `gate calibrate`, and give it with --gate, or as "
+            "`gate` in the node file."
+        )
     if not drafter:
-        raise InputError("A gate needs a drafter. Name the one that it was calibrated for.")
+        raise InputError(
+            "A gate needs a drafter. Give the one that it was calibrated for with --drafter, or as `drafter` in the "
+            "node file."
+        )
     return Gate.load(gate if Path(gate).is_file() else bundle_gate(gate) or gate)
 
 
@@ -233,12 +239,14 @@ def open_reader(
         return open_model(bundle, calibration, device, select)
     if not drafter or drafter == TOP_CLASS or calibration:
         needs = "A calibration" if calibration else TOP_CLASS if drafter else "Without a drafter, a report"
-        raise InputError(f"{needs} needs a model. Name its bundle.")
+        raise InputError(f"{needs} needs a model. Give its bundle with --bundle, or as `bundle` in the node file.")
     model = NoClassifier(BundleDrafter(drafter, device))
     model.selection = model.selection.narrowed(select)
     fitted = _calibration_of(gate, model.fingerprint)
     if gate and not gate.inputs.calibration and input_rules(model).lacking_scope(fitted):
-        raise InputError(f"The gate does not record what kind of images it saw, so any would be drafted. {_AGAIN}")
+        raise InputError(
+            f"The gate does not record what kind of images it saw, so any image would get a draft. {_AGAIN}"
+        )
     return model, fitted
 
 
@@ -271,13 +279,13 @@ def open_drafter(
     """Pair a drafter with its gate. Refuses a gate whose bound would not hold for these drafts."""
     _check_draftable(calibration)
     if not gate.inputs.drafter:
-        raise InputError(f"The gate names no drafter, so nothing shows that it fits {drafter}. {_AGAIN}")
+        raise InputError(f"The gate names no drafter, so there is no way to check that it fits {drafter}. {_AGAIN}")
     if gate.inputs.calibration != (decider := _findings_by(calibration)):
         now = f"{model.name} is decided by {decider}" if decider else "no classifier's bundle is named"
         known = f"the calibration {gate.inputs.calibration}" if gate.inputs.calibration else "no calibration"
         raise InputError(
-            f"The gate was made with the findings of {known}, but {now}. Its "
-            f"bound holds only with the findings that it was made with. {_AGAIN}"
+            f"The gate was made with the findings of {known}, but {now}. Its guarantee holds only with the findings "
+            f"that it was made with. {_AGAIN}"
         )
     study_drafter = StudyDrafter(drafter, model, calibration, gate.policy.attributes, device)
     if not same_model(gate.inputs.drafter, fingerprint := study_drafter.writer.fingerprint):

@@ -94,8 +94,8 @@ def report_folder(
         return report_files(folder, files, bundle, of_files, out, attributes, device, progress)
     if attributes:
         raise InputError(
-            f"{attributes}: a table stands in for headers only where a segmentation is given a folder without DICOM. "
-            "Leave it out."
+            f"{attributes}: --attributes is only for a segmentation of NIfTI, PNG or JPEG files, in a folder without "
+            "DICOM. Leave it out."
         )
     model, fitted = open_reader(bundle, calibration, drafter, fitted_gate, device)
     gated = open_drafter(drafter, fitted_gate, model, fitted, device) if drafter and fitted_gate else None

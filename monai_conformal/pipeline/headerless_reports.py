@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from monai_conformal.calibration.calibration import Calibration, as_calibration
+from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.calibration.decision import Decision, undecided
 from monai_conformal.calibration.masks import decide_maps
 from monai_conformal.dicom.cases import NO_LABEL, NOT_DICOM, Case, FileTally
@@ -16,19 +16,17 @@ from monai_conformal.dicom.grids import read_grid
 from monai_conformal.dicom.header import NotDicomError, read_header
 from monai_conformal.dicom.history import without_first_study
 from monai_conformal.errors import InputError, listed
-from monai_conformal.models.bundle import find_bundle, read_metadata
 from monai_conformal.models.model import Model
 from monai_conformal.models.scoring import score_cases
 from monai_conformal.notes import Note
 from monai_conformal.pipeline.infer.headerless import selected, suits
 from monai_conformal.pipeline.labels import LabelTable, file_names
 from monai_conformal.pipeline.staging import is_report, replace_reports, staging
-from monai_conformal.pipeline.study import check_names_model, model_info
+from monai_conformal.pipeline.study import calibration_for, check_names_model, check_structures, model_info
 from monai_conformal.progress import Progress
 from monai_conformal.reports.formats import safe_name
 from monai_conformal.reports.mask_files import is_mask_name, listed_masks, write_mask_files
 from monai_conformal.tables.groups import UNKNOWN, as_columns, attribute_key
-from monai_conformal.tables.names import comparable
 
 _MOST_NAME_BYTES = 100  # so that the names of the model and a structure still fit in a file's name
 _NO_LONGER_REPORTED = "Its image was given again, and could not be reported on."
@@ -40,10 +38,8 @@ def headerless_masks(
     """The calibration, if it is a segmentation's and none of the files is DICOM."""
     if any(map(_is_dicom, files)):
         return None
-    root = find_bundle(bundle)
-    own = read_metadata(root).conformal.calibration
-    fitted = as_calibration(source) if (source := calibration or (own and root / own)) else None
-    return fitted if fitted and fitted.policy.has_masks else None
+    fitted = calibration_for(bundle, calibration)
+    return fitted if fitted.policy.has_masks else None
 
 
 def report_files(
@@ -60,11 +56,7 @@ def report_files(
     table = LabelTable(attributes, truths=()) if attributes else None
     check_names_model(calibration, bundle)
     model = Model(bundle, device, calibration.policy, calibration.classes)
-    if [*map(comparable, model.classes)] != [*map(comparable, calibration.classes)]:
-        raise InputError(
-            f"The calibration has the structures {listed(calibration.classes)}, but {bundle} gives "
-            f"{listed(model.classes)}. Calibrate on this model's scores."
-        )
+    check_structures(calibration, model, bundle)
     tally, images = FileTally(), _images(folder, files, out, model)
     fingerprint = model.preparation.fingerprint_on(images, model.fingerprint)
     calibration.check_model(fingerprint)
@@ -79,8 +71,8 @@ def report_files(
     columns = set(map(attribute_key, table.columns if table else ()))
     if lacking := [name for name in grouped_by if attribute_key(name) not in columns]:
         warnings.warn(
-            f"The calibration groups by {listed(lacking)}, which these files do not tell, so no promise is made for "
-            "them. Give --attributes: a table with their names under id, and those columns.",
+            f"The calibration groups by {listed(lacking)}, which these files do not state, so the guarantee does not "
+            "apply to them. Give --attributes: a table with the file names under id, and those columns.",
             stacklevel=2,
         )
     deciding = _without_unknown(calibration, lacking)
@@ -125,7 +117,7 @@ def _without_unknown(calibration: Calibration, lacking: Sequence[str]) -> Calibr
 
 
 def _json_names(folder: Path, images: Sequence[Path], model: str) -> dict[Path, Path]:
-    """An image keeps its ending only if another has the same name without it."""
+    """An image keeps its extension only if another has the same name without it."""
     bare = {file: (file.with_suffix("") if file.suffix.lower() == ".gz" else file).with_suffix("") for file in images}
     counts = Counter(str(name).casefold() for name in bare.values())
     stems = {file: name.name if counts[str(name).casefold()] == 1 else file.name for file, name in bare.items()}

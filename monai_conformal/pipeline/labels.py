@@ -65,13 +65,13 @@ class LabelTable:
         """For a segmentation: find the masks from the table's folder, and carry no column that `infer` writes."""
         if "label" in self.columns and not self.table.has(MASK):
             raise InputError(
-                f"{self.table.path} has a column label, but a segmentation's label is a mask. Name each one's file in "
-                f"a column {MASK}."
+                f"{self.table.path} has a column label, but a segmentation's ground truth is a mask. Give each mask's "
+                f"file in a column {MASK}."
             )
         ours = tuple(evidence_columns([""]) + label_columns([""]))
         self._leave_out([name for name in self.columns if header_key(name).startswith(ours)])
         if self.columns.pop("label", None):
-            self._warn(f"left out the column label, since a segmentation's is {MASK}.")
+            self._warn(f"left out the column label, since a segmentation's ground truth is in the column {MASK}.")
         self.columns = {MASK if header_key(name) == MASK else name: cells for name, cells in self.columns.items()}
         if cells := self.columns.get(MASK):
             files = {cell: from_folder(self.table.path.parent, cell) for cell in cells if cell}
@@ -230,7 +230,7 @@ def as_name(text: str) -> str:
 
 
 def _why_unmatched(ids: Sequence[str], names: Iterable[str]) -> str:
-    """A near miss is told and not taken, since it could be another patient's."""
+    """A near miss is suggested but not matched, since it could be another patient's."""
     loosely = {name.casefold().lstrip("0"): name for name in names}
     for text in filter(None, ids):
         if near := loosely.get(as_name(text).casefold().lstrip("0")):
@@ -238,7 +238,7 @@ def _why_unmatched(ids: Sequence[str], names: Iterable[str]) -> str:
     return ""
 
 
-def file_names(file: Path, folder: Path, with_ending_only: bool = False) -> tuple[str, ...]:
+def file_names(file: Path, folder: Path, needs_extension: bool = False) -> tuple[str, ...]:
     names: tuple[str, ...] = (
         file.name,
         file.relative_to(folder).as_posix(),
@@ -246,10 +246,10 @@ def file_names(file: Path, folder: Path, with_ending_only: bool = False) -> tupl
         file.absolute().as_posix(),
     )
     names = tuple(map(as_name, names))  # macOS stores an accent as a character of its own
-    if with_ending_only or file.suffix[1:].isdigit():  # a file named by its UID has no ending
+    if needs_extension or file.suffix[1:].isdigit():  # a file named by its UID has no extension
         return names
-    ending = "".join(file.suffixes[-2:]) if file.name.lower().endswith(".nii.gz") else file.suffix
-    return (*names, *(name.removesuffix(ending) for name in names))
+    extension = "".join(file.suffixes[-2:]) if file.name.lower().endswith(".nii.gz") else file.suffix
+    return (*names, *(name.removesuffix(extension) for name in names))
 
 
 def _names(case: Case, folder: Path) -> Iterator[tuple[str, str]]:

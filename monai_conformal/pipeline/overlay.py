@@ -23,7 +23,8 @@ from monai_conformal.handlers import CalibrationSaver, ReportSaver
 from monai_conformal.handlers.engines import sampler_of
 from monai_conformal.inferers.outliers import OUTLIER_KEY
 from monai_conformal.metrics.distributed import gather, is_first_rank
-from monai_conformal.models.fingerprint import check_preprocessing, read_inference_config
+from monai_conformal.models.config import read_inference_config
+from monai_conformal.models.fingerprint import check_preprocessing
 from monai_conformal.models.model import Model
 from monai_conformal.models.readers import is_dicom
 from monai_conformal.pipeline.config_helpers import selected_cases

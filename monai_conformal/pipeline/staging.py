@@ -28,7 +28,7 @@ def staging(out: Path) -> Iterator[Path]:
 
 
 def replace_reports(staged: Path, out: Path, masks_of: Callable[[Path], set[Path]]) -> None:
-    """Move the staged files into `out`. The JSON files come last, and then the masks of those that they replace go.
+    """Move the staged files into `out`. The JSON files come last. Then the replaced reports' masks are removed.
 
     `masks_of` gives the files of the masks that a report's JSON lists.
     """
@@ -41,7 +41,7 @@ def replace_reports(staged: Path, out: Path, masks_of: Callable[[Path], set[Path
         blocking += [target] if target.exists() and not (target in earlier or is_report(target)) else []
         if blocking:
             raise InputError(
-                f"{blocking[0]} is in the way and is not one of our reports. Move it, or give another folder."
+                f"{blocking[0]} is in the way and is not a report of monai-conformal. Move it, or give another folder."
             )
     for file, target in moves.items():
         for folder in reversed(target.relative_to(out).parents):

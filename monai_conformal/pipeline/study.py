@@ -53,11 +53,7 @@ def open_model(
     select: Selection | None = None,
 ) -> tuple[Model, Calibration]:
     """A model and a calibration that belong together; by default the bundle's own. `select` narrows its selection."""
-    root = find_bundle(bundle)
-    own = read_metadata(root).conformal.calibration
-    if not (source := calibration or (own and root / own)):
-        raise InputError(f"The bundle {bundle} has no calibration. Make one with infer and calibrate, and name it.")
-    fitted = as_calibration(source)
+    fitted = calibration_for(bundle, calibration)
     check_names_model(fitted, bundle)
     columns = fitted.columns or fitted.classes
     model = Model(bundle, device, fitted.policy, columns)
@@ -74,11 +70,8 @@ def open_model(
             f"The calibration is for the classes {listed(fitted.classes)}, but {bundle} gives "
             f"{listed(model.classes)}. Calibrate on this model's scores."
         )
-    if model.has_masks and [*map(comparable, model.classes)] != [*map(comparable, fitted.classes)]:
-        raise InputError(
-            f"The calibration has the structures {listed(fitted.classes)}, but {bundle} gives {listed(model.classes)}. "
-            "List them in that order under classes in the policy, then score and calibrate again."
-        )
+    if model.has_masks:
+        check_structures(fitted, model, bundle)
     if foreign := [name for name in without_first_study(fitted.policy.attributes) if not is_header_attribute(name)]:
         raise InputError(
             f"The calibration groups by {listed(map(repr, foreign))}, which no DICOM header holds. Calibrate by sex, "
@@ -90,12 +83,35 @@ def open_model(
     return model, fitted
 
 
+def calibration_for(bundle: str | Path, given: Calibration | str | Path | None) -> Calibration:
+    """The calibration that was given, or else the bundle's own."""
+    root = find_bundle(bundle)
+    if given:
+        return as_calibration(given)
+    if (own := read_metadata(root).conformal.calibration) and (root / own).exists():
+        return as_calibration(root / own)
+    guide = f" {root / 'docs/README.md'} describes the steps." if own and (root / "docs/README.md").is_file() else ""
+    raise InputError(
+        f"The bundle {bundle} has no calibration yet. Make one with `infer` and `calibrate`, and give it with "
+        f"--calibration, or as `calibration` in the node file.{guide}"
+    )
+
+
+def check_structures(calibration: Calibration, model: Model, bundle: str | Path) -> None:
+    if [*map(comparable, model.classes)] != [*map(comparable, calibration.classes)]:
+        raise InputError(
+            f"The calibration has the structures {listed(calibration.classes)}, but {bundle} gives "
+            f"{listed(model.classes)}. List them in that order under classes in the policy, then score and calibrate "
+            "again."
+        )
+
+
 def check_names_model(calibration: Calibration, bundle: str | Path) -> None:
     if not calibration.model:
         raise InputError(
-            f"The calibration {calibration.id} names no model, so nothing shows that it fits {bundle}. Make one that "
-            f"does: `monai-conformal infer FOLDER --bundle {bundle} --labels LABELS --policy POLICY --out scores.csv`, "
-            "then `monai-conformal calibrate scores.csv --policy POLICY --out calibration.json`."
+            f"The calibration {calibration.id} names no model, so there is no way to check that it fits {bundle}. "
+            f"Make one that does: `monai-conformal infer FOLDER --bundle {bundle} --labels LABELS --policy POLICY "
+            "--out scores.csv`, then `monai-conformal calibrate scores.csv --policy POLICY --out calibration.json`."
         )
 
 

@@ -16,7 +16,7 @@ TOP_CLASS = "top_class"
 
 
 class TopClass:
-    """The plain drafter, which words the model's most likely class.
+    """The plain drafter, which names the model's most likely class.
 
     If only single findings were calibrated, it says of each whether it is there, and names no class.
     """
@@ -32,12 +32,12 @@ class TopClass:
         self.answers = {
             name: dict(zip(task.findings, row, strict=True)) for name, row in zip(task.classes, implied, strict=True)
         }
-        self.texts = {name: f"Impression: {self._words(task, name)}." for name in calibration.classes}
+        self.texts = {name: f"Impression: {self._impression(task, name)}." for name in calibration.classes}
         # The model's code is left out: the gate names the calibration, which checks it.
         said = json.dumps([TOP_CLASS, without_code(model_fingerprint), self.texts], sort_keys=True)
         self.fingerprint = hashlib.sha256(said.encode()).hexdigest()[:16]
 
-    def _words(self, task: AnyTask, name: str) -> str:
+    def _impression(self, task: AnyTask, name: str) -> str:
         if self.has_label:
             return task.class_title(name)
         titles = ((task.finding_title(finding), answer) for finding, answer in self.answers[name].items())

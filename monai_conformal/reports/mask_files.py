@@ -1,4 +1,7 @@
-"""The report on a NIfTI file or a picture, which has no study to be filed in: its masks as such files, and a JSON."""
+"""The report on a NIfTI file or a picture, which has no study to be filed in: its masks as such files, and a JSON.
+
+Of the scope, only a volume's extent and the table's columns are checked. The JSON's `study_uid` is null.
+"""
 
 import json
 import re
@@ -23,7 +26,7 @@ from monai_conformal.reports.formats import safe_name
 from monai_conformal.reports.report import FORMAT_VERSION, ModelInfo, ModelRecord
 from monai_conformal.reports.segments import by_slice
 from monai_conformal.reports.study import provenance
-from monai_conformal.reports.text import STATUS, TextRecord, WordingRecord, word
+from monai_conformal.reports.text import STATUS, TextRecord, WordingRecord, describe
 from monai_conformal.tasks.masks import Mask
 from monai_conformal.tasks.records import Confidence, State, Structure
 
@@ -65,12 +68,12 @@ def write_mask_files(
     calibration: Calibration, model: ModelInfo, decision: Decision, folder: Path, source: Path, json_file: Path
 ) -> None:
     """Each mask has its own file, since possible masks overlap. `source` is the image's path within `folder`."""
-    ending = ".nii.gz" if is_nifti(source) else ".png"
+    extension = ".nii.gz" if is_nifti(source) else ".png"
 
     def saved(structure: str, kind: str, mask: Mask | None) -> str | None:
         if mask is None:
             return None
-        name = f"{json_file.stem}.{safe_name(structure)}.{kind}{ending}"
+        name = f"{json_file.stem}.{safe_name(structure)}.{kind}{extension}"
         with replacing(json_file.with_name(name)) as scratch:
             if is_nifti(source):
                 _save_nifti(mask, folder / source, scratch)
@@ -87,7 +90,7 @@ def write_mask_files(
     }
     created = datetime.now().astimezone().replace(microsecond=0)
     wording = replace(
-        word(calibration, decision, [decision], ("image", "images"), ()),
+        describe(calibration, decision, [decision], ("image", "images"), ()),
         notice=model.notice or "",
         provenance=provenance(calibration, model, created),
     )

@@ -78,7 +78,9 @@ class ReportRecord(RevisionRecord):
     """A report as JSON, as docs/reports.md describes it.
 
     Only a regression's has `estimate` and `interval`, and only a segmentation's `structures`. Format version 1 lacks
-    the other keys that are not required.
+    the other keys that are not required. A review of a version 1 report repeats its sentences under the code `uncoded`,
+    and gives `basis` as `none`. `study_uid` and the case ids are always the source's, even if the DICOM objects have
+    derived UIDs.
     """
 
     format_version: int

@@ -1,4 +1,7 @@
-"""Reports made from a stored one, without the model: the same report again, a reissue and a withdrawal."""
+"""Reports made from a stored one, without the model: a reissue and a withdrawal.
+
+A drift alarm does not change reports that were written before it.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
@@ -21,12 +24,9 @@ from monai_conformal.reports.report import (
     CaseRecord,
     ModelInfo,
     Report,
-    ReportedDraft,
     ReportedImage,
     ReportRecord,
-    ReportRevision,
     Source,
-    Verification,
 )
 from monai_conformal.reports.study import build_report
 from monai_conformal.reports.text import CONFIDENCE_WORDS, GroupPromise, ReportText, note_records, stored_notes
@@ -34,24 +34,6 @@ from monai_conformal.reports.values import Instance
 from monai_conformal.tasks.records import Confidence, Measurement, Result
 
 SourceFinder = Callable[[Instance], Source]
-
-
-def stored_report(calibration: Calibration, record: ReportRecord, source_of: SourceFinder) -> Report:
-    """The report whose `record()` this is, from format version 2 on. `source_of` gives the images that it cites."""
-    if "cases" not in record or record["calibration"] != calibration.id:
-        raise InputError("Only a report of format version 2, with its own calibration, can be rebuilt. Give those.")
-    model, own, draft, verification = ModelInfo(**record["model"]), ReportRevision.stored(record), None, None
-    if shown := record["draft"]:
-        notes, drafter = stored_notes(record["draft_notes"]), shown["drafter"]
-        notes, promise = (notes[:-1], notes[-1]) if shown["promise"] else (notes, "")
-        draft = ReportedDraft(drafter["name"], drafter["fingerprint"], shown["gate"], shown["text"], promise, notes)
-    if signed := record["verification"]:
-        verification = Verification(signed["name"], signed["organization"], signed["text"], signed["edited"])
-    images = tuple(_images(record, record["cases"], source_of))
-    wording = ReportText.stored(record["wording"], record["confidence"], model.notice or "")
-    replaces = ReportRevision.stored(record["replaces"]) if record["replaces"] else None
-    said = (record["study_uid"], model, calibration, images, stored_result(record), wording)
-    return Report(*said, own.created, own.instances, replaces, draft, verification)
 
 
 def stored_images(record: ReportRecord, sr: Dataset, find: Callable[[str], Path]) -> list[ReportedImage]:
@@ -72,10 +54,10 @@ def stored_images(record: ReportRecord, sr: Dataset, find: Callable[[str], Path]
         CaseRecord(kind=kind, basis="none", notes=note_records(said["notes"]), instances=list(map(asdict, instances)))
         for said, (kind, instances) in zip(record["decisions"], cited_cases(sr), strict=True)
     ]
-    return list(_images(record, cases, source_of))
+    return list(images_of(record, cases, source_of))
 
 
-def _images(record: ReportRecord, cases: list[CaseRecord], source_of: SourceFinder) -> Iterator[ReportedImage]:
+def images_of(record: ReportRecord, cases: list[CaseRecord], source_of: SourceFinder) -> Iterator[ReportedImage]:
     for said, case in zip(record["decisions"], cases, strict=True):
         result = replace(stored_result(said), probabilities=record["probabilities"][said["id"]])
         notes = stored_notes(case["notes"])

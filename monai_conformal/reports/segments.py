@@ -33,7 +33,7 @@ class Segment(NamedTuple):
 
 
 def segments_of(result: Result) -> Iterator[Segment]:
-    """The own masks come first, so a structure's has the same number with and without grounds for a possible one."""
+    """The model's masks come first, so each keeps its segment number whether or not there are possible masks."""
     for is_possible, masks in ((False, result.masks), (True, result.possible)):
         for place, name in enumerate(masks):
             if (mask := masks[name]) is not None:

@@ -22,7 +22,7 @@ from monai_conformal.notes import Note
 from monai_conformal.reports.formats import DICOM_FORMATS, case_key
 from monai_conformal.reports.header import identity, source_warnings
 from monai_conformal.reports.report import ModelInfo, Report, ReportedImage, ReportRecord, ReportRevision, Source
-from monai_conformal.reports.text import word
+from monai_conformal.reports.text import describe
 from monai_conformal.reports.values import Instance
 from monai_conformal.tables.groups import FIRST_STUDY
 
@@ -150,7 +150,7 @@ def build_report(
     if any(image.kind == "volume" and is_unplaced(image.header) for image in images):
         notes = [*notes, Note("frames_unplaced")]
     wording = replace(
-        word(calibration, decision, decisions, NOUNS[images[0].kind], [*notes, *source_warnings(images[0].header)]),
+        describe(calibration, decision, decisions, NOUNS[images[0].kind], [*notes, *source_warnings(images[0].header)]),
         notice=model.notice or "",
         provenance=provenance(calibration, model, created),
         replacement=_replacement(replaces, images) if replaces else "",
@@ -170,7 +170,7 @@ def _new_instance(name: str) -> Instance:
 
 
 def _replacement(old: ReportRecord, images: Sequence[ReportedImage]) -> Note:
-    """A SEG can't be taken back from a PACS, so readers are told if the old ones no longer hold."""
+    """A SEG can't be retracted from a PACS, so the report says if the earlier ones are no longer valid."""
     code = "replaces_verified" if old.get("verification") else "replaces"
     if {Instance(**case["seg"]) for case in old.get("cases", ()) if "seg" in case} - {image.seg for image in images}:
         code += "_and_masks"

@@ -144,7 +144,7 @@ def stored_notes(records: Iterable[NoteRecord]) -> tuple[Note, ...]:
     return tuple(map(Note.stored, records))
 
 
-def word(
+def describe(
     calibration: Calibration, study: Result, decisions: Sequence[Decision], nouns: tuple[str, str], more: Sequence[str]
 ) -> ReportText:
     """Put a study's decision, and those of its cases, into words. `nouns` name one case and several.

@@ -1,4 +1,7 @@
-"""Text as a valid DICOM value: corrected where its meaning is plain, and otherwise empty."""
+"""Text as a valid DICOM value: corrected where its meaning is plain, and otherwise empty.
+
+dciodvfy counts bytes, and all scripts of a name together, so it calls some valid non-Latin values too long.
+"""
 
 import hashlib
 import re
@@ -50,13 +53,13 @@ def text_lines(value: str) -> list[str]:
 
 
 def shortened(value: str, limit: int = LONG) -> str:
-    """Wording cut to fit. Many programs count the limit in bytes, so we do too."""
+    """Free text, cut to fit. Many programs count the limit in bytes, so we do too."""
     encoded = printable(value).replace("\\", "/").encode()
     return encoded.decode() if len(encoded) <= limit else encoded[: limit - 3].decode(errors="ignore") + "..."
 
 
 def description(value: str) -> str:
-    """A source's wording, whole if it is valid. The standard counts characters (PS3.5, 6.2)."""
+    """A source's free text, whole if it is valid. The standard counts characters (PS3.5, 6.2)."""
     return identifier(value) or shortened(value)
 
 

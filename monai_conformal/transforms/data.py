@@ -27,8 +27,12 @@ from monai_conformal.tasks.truth import answer_columns
 BLANK_KEY = "is_blank"
 EVEN_POLARITY_KEY = "has_even_polarity"  # in the metadata of an image that our reader gave
 _TRAITS = ("age", *SCOPE_COLUMNS)
-NO_REGRESSION_DRAFTS = "Reports are not drafted for a regression, since no gate checks a number. Leave out the drafter."
-NO_MASK_DRAFTS = "Reports are not drafted for a segmentation, since no gate checks a size. Leave out the drafter."
+NO_REGRESSION_DRAFTS = (
+    "Reports can't be drafted for a regression, because the gate does not check numbers. Leave out the drafter."
+)
+NO_MASK_DRAFTS = (
+    "Reports can't be drafted for a segmentation, because the gate does not check sizes. Leave out the drafter."
+)
 _TEXT_REMEDY = "Set pred_key to an output that holds a string per case, or a dictionary with that under 'draft'."
 
 Data = Mapping[Hashable, Any]
@@ -183,7 +187,7 @@ def split(value: Any, count: int | None, key: Hashable) -> list[Any]:
         return split(torch.stack(value, dim=1), count, key)  # collation turns each case's list inside out
     if isinstance(value, str) or not isinstance(value, Sequence) or len(value) != count:
         raise InputError(
-            f"{key!r} does not hold one value for each of the {count} cases in the batch. Give it one each."
+            f"{key!r} does not hold one value for each of the {count} cases in the batch. Give every case one value."
         )
     return list(value)
 

@@ -96,7 +96,7 @@ def voxel_reader(
     """None unless the policy is a segmentation's."""
     if not isinstance(policy, SegmentationPolicy):
         if postprocessing is not None:
-            raise InputError("`postprocessing` makes a segmentation's own masks. For this task, leave it out.")
+            raise InputError("`postprocessing` is only for making a segmentation's masks. Leave it out for this task.")
         return None
     if callable(model) and not isinstance(model, torch.nn.Module):
         raise InputError(
@@ -151,8 +151,8 @@ class ConformalDecision(Transform):
         self.calibration = as_calibration(calibration)
         if self.calibration.model and model is None:
             raise InputError(
-                f"This calibration holds only for the model {self.calibration.model}. Say which model is run: give "
-                "`model` as it was given when calibrating (the network, a BundleFingerprint or the fingerprint)."
+                f"This calibration is valid only for the model {self.calibration.model}. So that this can be checked, "
+                "give the same `model` as when calibrating: the network, a BundleFingerprint or the fingerprint."
             )
         known, policy = self.calibration.classes, self.calibration.policy
         self.voxels = voxel_reader(policy, classes or known, model, scores, postprocessing, "image")
@@ -328,9 +328,9 @@ class ConformalDecisiond(MapTransform):
         decision, maps = decider._segment(data, key, case)
         label = None if case.skipped else decider.voxels.label(data, key, self.label_key, case, maps)
         added: dict[Hashable, Any] = {stored[0]: _packed(decision, decider, label)}
-        for name, masks, without_grounds in zip(stored[1:], (decision.masks, decision.possible), (0, 1), strict=True):
+        for name, masks, fill in zip(stored[1:], (decision.masks, decision.possible), (0, 1), strict=True):
             if name is not None:
-                added[name] = as_channels(masks, without_grounds, decider.voxels.files(data, key, case))
+                added[name] = as_channels(masks, fill, decider.voxels.files(data, key, case))
         return added
 
 

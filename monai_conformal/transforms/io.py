@@ -222,7 +222,10 @@ class ReadDemographicsd(MapTransform):
 
     def _files(self, image: object) -> list[str]:
         if self.input.kind == "image" and isinstance(image, list | tuple):
-            raise InputError(f"{self.keys[0]!r} holds several files. Tell ReadDemographicsd its `input`.")
+            raise InputError(
+                f"{self.keys[0]!r} holds several files. Set the `input` of ReadDemographicsd to a volume or to the "
+                "model's views."
+            )
         if self.input.kind == "image":
             return [_file_of(image, self.keys[0])]
         # A loaded case names only its first file.
@@ -232,7 +235,9 @@ class ReadDemographicsd(MapTransform):
 def _file_of(image: object, key: Hashable) -> str:
     file = image.meta.get(ImageMetaKey.FILENAME_OR_OBJ) if isinstance(image, MetaTensor) else image
     if not isinstance(file, str | Path):
-        raise InputError(f"{key!r} does not tell its file. Put ReadDemographicsd before the transform that loads it.")
+        raise InputError(
+            f"{key!r} does not hold a file's path. Put ReadDemographicsd before the transform that loads the image."
+        )
     return str(file)
 
 

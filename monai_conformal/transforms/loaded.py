@@ -44,8 +44,8 @@ def loaded_placement(step: Any, files: Sequence[Path], image: Any) -> Placement:
         shape = tuple(image.shape[1:])
     elif grid.is_turned:
         raise InputError(
-            f"{grid.file} is shown otherwise than it is stored (EXIF orientation), and this bundle reads it as stored, "
-            "so its mask would be misplaced. Save it upright."
+            f"{grid.file} has an EXIF orientation that rotates or flips it. This bundle ignores that, so the mask "
+            "would be misplaced. Save it upright."
         )
     is_channel_first = len(files) > 1 or not isinstance(step, LoadImaged) or isinstance(reader, DicomReader)
     if (start := start_of(shape, image.shape, int(is_channel_first))) is None:

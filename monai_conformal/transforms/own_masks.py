@@ -24,11 +24,12 @@ from numpy.typing import NDArray
 
 from monai_conformal.errors import InputError, listed
 from monai_conformal.tasks.masks import Mask
+from monai_conformal.transforms.data import Data
 from monai_conformal.transforms.placement import Placement
-from monai_conformal.transforms.tracking import Data, Tracker, inverted, is_known, name_of
+from monai_conformal.transforms.tracking import Tracker, inverted, is_known, name_of
 
 _PICTURES = ("png", "jpg", "jpeg", "bmp", "tif", "tiff")
-_REMEDY = "Let it end in a label map, or in a channel per structure"
+_REMEDY = "Make it end in a label map, or in one channel per structure"
 
 
 class OwnMasks(Sequence[Mask]):
@@ -86,13 +87,13 @@ class Postprocessing:
             places = [(one.data_ptr(), one.shape) for one in tensors]
             if not isinstance(picked, torch.Tensor) or places[0] not in places[1:]:
                 raise InputError(
-                    f"The network gives several outputs, and the postprocessing's step {name_of(self.steps[0])} does "
-                    "not just pick one. Let its first step pick the one that holds the scores."
+                    f"The network returns several outputs, and the postprocessing's step {name_of(self.steps[0])} "
+                    "does not just pick one of them. Make the first step pick the output that holds the scores."
                 )
             self._first_chooses = True
         if not isinstance(picked, torch.Tensor):
             raise InputError(
-                f"The network gives a {type(picked).__name__} in place of its scores. Let it give tensors."
+                f"The network returns a {type(picked).__name__} in place of its scores. Make it return tensors."
             )
         return picked
 
@@ -149,8 +150,8 @@ class Postprocessing:
             if not (unknown := [str(value) for value in gaps if value not in known]):
                 return OwnMasks(labels, placement, values)
         raise InputError(
-            f"The postprocessing's label map holds {listed(unknown)}, which the structures do not account for. In the "
-            "policy, give each structure the `values` that make it up."
+            f"The postprocessing's label map holds {listed(unknown)}, which no structure has among its values. In the "
+            "policy, list each structure's label values under `values`."
         )
 
     @property

@@ -37,12 +37,12 @@ class Stage:
     cuts: tuple[tuple[int, bool], ...] = ()
 
     def unmoved(self, image: Any) -> Self | None:
-        """That of a tensor with the same voxels and perhaps other channels, or None if its shape rules that out."""
+        """The stage of a tensor with the same voxels but perhaps other channels, or None if its shape differs."""
         start = start_of(self.shape, image.shape, self.start)
         return None if start is None else replace(self, start=start, affine=affine_of(image, len(self.shape)).tolist())
 
     def moved(self, image: Any, may_cut: bool = True) -> Self | None:
-        """That of a tensor whose affine tells how it was moved, or None if it has none.
+        """The stage of a tensor whose affine shows how it was moved, or None if it has none.
 
         A resampling of the whole image cuts nothing, even where its grid ends a little short.
         """
@@ -57,7 +57,7 @@ class Stage:
         return type(self)(shape, 1, (move @ self.matrix).tolist(), affine.tolist(), tuple(cuts) if may_cut else ())
 
     def permuted(self, image: Any, order: Sequence[int]) -> Self | None:
-        """That of a tensor whose axes were put in this order, or None if the spatial ones were parted."""
+        """The stage of a tensor whose axes were put in this order, or None if the spatial ones were separated."""
         rank = len(self.shape)
         places = [place for place, axis in enumerate(order) if 0 <= axis - self.start < rank]
         if places[-1] - places[0] >= rank:

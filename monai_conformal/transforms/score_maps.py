@@ -13,9 +13,10 @@ from pydantic import TypeAdapter
 from monai_conformal.errors import InputError
 from monai_conformal.tasks.masks import Mask
 from monai_conformal.tasks.voxels import LOWEST, LogitMaps, ScoreMaps, Scores
+from monai_conformal.transforms.data import Data
 from monai_conformal.transforms.own_masks import Postprocessing
 from monai_conformal.transforms.placement import Placement
-from monai_conformal.transforms.tracking import Data, Tracker
+from monai_conformal.transforms.tracking import Tracker
 
 _PLACEMENT_KEY = "conformal_placement"  # in the image's metadata, as JSON, which survives collation
 _PLACEMENT = TypeAdapter(Placement)
@@ -105,11 +106,16 @@ def _placement(image: Any, preprocessing: Any, key: Hashable, files: Sequence[st
     meta = image.meta if isinstance(image, MetaTensor) else {}
     if _PLACEMENT_KEY not in meta:
         if not (files := files or [file for file in [meta.get(ImageMetaKey.FILENAME_OR_OBJ)] if file]):
-            raise InputError(f"{key!r} does not tell its file, so no mask can be placed on it. Keep its metadata.")
+            raise InputError(
+                f"{key!r} has no file name in its metadata, so no mask can be placed on the source image. Keep the "
+                "loader's metadata through the preprocessing."
+            )
         again = tracked(preprocessing, {key: str(files[0]) if len(files) == 1 else list(map(str, files))}, key)[key]
         one, other = (convert_to_tensor(each, track_meta=False).cpu().float() for each in (image, again))
         if one.shape != other.shape or not torch.allclose(one, other, atol=1e-4, equal_nan=True):
-            raise InputError(f"{files[0]}: this preprocessing did not make the network's input. Give the one that did.")
+            raise InputError(
+                f"{files[0]}: this preprocessing did not make the network's input. Give the preprocessing that made it."
+            )
         meta = again.meta
     placement = _PLACEMENT.validate_json(meta[_PLACEMENT_KEY])
     if placement.stages[-1].start != 1:

@@ -1,6 +1,6 @@
-"""Follow a tensor's voxels through transforms. MONAI's own tell how they move them; any other step is tried out."""
+"""Follow a tensor's voxels through transforms. MONAI's steps record their moves, and any other is tested."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from copy import copy, deepcopy
 from dataclasses import replace
 from math import prod
@@ -17,10 +17,9 @@ from monai.utils import ensure_tuple
 from numpy.typing import NDArray
 
 from monai_conformal.errors import InputError
+from monai_conformal.transforms.data import Data
 from monai_conformal.transforms.loaded import loaded_placement
 from monai_conformal.transforms.placement import Placement, Stage, affine_of
-
-Data = Mapping[Hashable, Any]
 
 _KEEPING_MODULES = ("monai.transforms.intensity.", "monai.transforms.post.", "monai.transforms.io.")
 _KEEPING = (
@@ -37,7 +36,7 @@ _KEEPING = (
     transforms.AsChannelLastd,
     transforms.EnsureChannelFirstd,
 )
-_TELLING = (transforms.Flipd, transforms.Orientationd, transforms.Resized, transforms.Rotate90d, transforms.Spacingd)
+_MOVING = (transforms.Flipd, transforms.Orientationd, transforms.Resized, transforms.Rotate90d, transforms.Spacingd)
 
 # As shares of each axis. No flip, turn or swap of axes leaves one of them in place.
 _SPOTS = ((0.41, 0.58, 0.33), (0.62, 0.36, 0.44), (0.27, 0.45, 0.71), (0.56, 0.76, 0.63), (0.15, 0.24, 0.86))
@@ -54,15 +53,15 @@ def name_of(step: Any) -> str:
 
 def is_known(step: Any) -> bool:
     """Whether it is one of MONAI's steps that leave voxels in place or tell where they went."""
-    return _keeps(step) or _tells(step) or type(step) is Transposed
+    return _keeps_voxels(step) or _records_moves(step) or type(step) is Transposed
 
 
-def _keeps(step: Any) -> bool:
+def _keeps_voxels(step: Any) -> bool:
     return type(step) in _KEEPING or type(step).__module__.startswith(_KEEPING_MODULES)
 
 
-def _tells(step: Any) -> bool:
-    return type(step) in _TELLING or type(step).__module__.startswith("monai.transforms.croppad.")
+def _records_moves(step: Any) -> bool:
+    return type(step) in _MOVING or type(step).__module__.startswith("monai.transforms.croppad.")
 
 
 def _is_array(value: Any) -> bool:
@@ -129,7 +128,7 @@ class Tracker:
         if type(step) is Transposed:
             stage = last.permuted(image, step.transform.indices or range(image.ndim)[::-1])
         elif is_known(step):
-            stage = last.unmoved(image) if _keeps(step) else last.moved(image, may_cut=type(step) not in _TELLING)
+            stage = last.unmoved(image) if _keeps_voxels(step) else last.moved(image, may_cut=type(step) not in _MOVING)
         else:
             stage = self._tried(step, last, [one for one in (last.moved(image), last.unmoved(image)) if one])
         return placement.then(stage) if stage else None

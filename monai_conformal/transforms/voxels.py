@@ -66,7 +66,7 @@ class TrackedCompose(Compose):
                 a way that can't be undone. MONAI wraps the last of these errors in a `RuntimeError`.
         """
         if start or end not in (None, len(self.transforms)):
-            raise InputError("TrackedCompose runs as a whole. Use a Dataset that does not cache only a part of it.")
+            raise InputError("TrackedCompose must run as a whole. Use a Dataset that caches all of its steps, or none.")
         if isinstance(input_[self.key], torch.Tensor | np.ndarray):
             raise InputError(f"{self.key!r} is loaded already. Put the loader inside TrackedCompose.")
         plain = object.__new__(Compose)  # a new one would seed the steps again
@@ -171,7 +171,7 @@ class VoxelReader:
         if moves or case.file or _file_of(image) or self._postprocessing:
             after = f" after {listed(moves)}" if moves else ""
             raise InputError(
-                f"Nothing tells where the scores lie on the source's grid{after}. Load and preprocess the image in "
+                f"The scores can't be mapped back to the source image's grid{after}. Load and preprocess the image in "
                 f"a TrackedCompose in place of Compose, and keep it under '{self.image_key}' with its metadata."
             )
 
@@ -190,8 +190,9 @@ class VoxelReader:
             truth = read_mask(file, images, self.policy, self.classes)
         elif file or images:
             raise InputError(
-                f"{file or images[0]}: the true mask is compared on the source's grid, so it and the image must both "
-                f"tell their files. Put the mask's file under {label_key!r}, or keep the metadata of what was loaded."
+                f"{file or images[0]}: the ground-truth mask is compared on the source image's grid, so the files of "
+                f"both the mask and the image must be known. Put the mask's path under {label_key!r}, or keep the "
+                "metadata of the loaded tensors."
             )
         else:
             truth = array_truth(given, self.policy, self.classes, maps.shape, f"The label of case {case.id}".strip())
@@ -221,11 +222,11 @@ def _file_of(value: Any) -> str:
     return str(_meta(value).get(ImageMetaKey.FILENAME_OR_OBJ) or "")
 
 
-def as_channels(masks: Masks, without_grounds: int, files: Sequence[str]) -> MetaTensor:
-    """A channel per structure, with what `SaveImaged` needs to write it on the source's grid."""
+def as_channels(masks: Masks, fill: int, files: Sequence[str]) -> MetaTensor:
+    """A channel per structure, on the source's grid for `SaveImaged`. A missing mask is all `fill`."""
     channels = np.empty((len(masks), *masks.shape), np.uint8)
     for channel, mask in zip(channels, masks.values(), strict=True):
-        channel[...] = without_grounds if mask is None else mask
+        channel[...] = fill if mask is None else mask
     affine = np.eye(4) if masks.affine is None else masks.affine
     meta: dict[str, Any] = {
         MetaKeys.AFFINE: torch.tensor(affine),

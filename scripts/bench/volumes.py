@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from monai_conformal.calibration.api import calibrate
-from monai_conformal.dicom.volumes import load_volume, ras_affine
-from monai_conformal.models.fingerprint import read_inference_config
+from monai_conformal.dicom.volumes import read_volume
+from monai_conformal.models.config import read_inference_config
 from scripts.bench.harness import Row, duration
 from scripts.bench.large_tables import in_own_process
 from scripts.bench.startup import COMMAND
@@ -41,7 +41,7 @@ def write_ct(folder):
     from_middle = np.sqrt((x - 0.3) ** 2 + (y + 0.3) ** 2 + z**2, dtype=np.float32)
     values += (1300 * (1 - from_middle / 0.35)).clip(0).astype(np.int16)
     files = saved(ct_series(values, step=(0, 0, 1.5), PixelSpacing=[0.8, 0.8], SliceThickness=1.5), folder / "series")
-    nibabel.save(nibabel.Nifti1Image(values.T, ras_affine(load_volume(files))), folder / "ct.nii.gz")
+    nibabel.save(nibabel.Nifti1Image(values.T, read_volume(files).affine), folder / "ct.nii.gz")
 
 
 def write_bundle(root, classes):

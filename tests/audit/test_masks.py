@@ -4,7 +4,7 @@ import pytest
 from monai_conformal.audit.api import evaluation_of
 from monai_conformal.audit.examples import example_figure
 from monai_conformal.calibration.api import calibrate_table
-from monai_conformal.dicom.volumes import load_volume, ras_affine
+from monai_conformal.dicom.volumes import read_volume
 from monai_conformal.errors import InputError
 from monai_conformal.pipeline.infer.run import infer_folder
 from monai_conformal.tables.table import read_table, write_table
@@ -62,7 +62,7 @@ def test_examples_show_the_contours_of_series_and_need_the_calibrations_own_mode
     for number in range(4):
         series = ct_series(series=f"1.2.{number}", PatientID=f"p{number}", StudyInstanceUID=f"1.3.{number}")
         files = saved(series, tmp_path / f"in/{number}")
-        nifti(tmp_path / f"{number}.nii", (phantom().T > -500).astype(np.uint8), ras_affine(load_volume(files)))
+        nifti(tmp_path / f"{number}.nii", (phantom().T > -500).astype(np.uint8), read_volume(files).affine)
         rows.append([f"1.2.{number}", f"{number}.nii"])
     infer_folder(tmp_path / "in", bundle, tmp_path / "t.csv", save_rows(rows, tmp_path / "labels.csv"))
     scores = read_table(tmp_path / "t.csv")

@@ -14,6 +14,7 @@ from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.errors import InputError
 from monai_conformal.models.model import Model
 from monai_conformal.pipeline.infer.run import infer_folder
+from monai_conformal.pipeline.study import open_model
 from monai_conformal.tasks import as_policy
 from scripts.measure_segmentation import logits_of, measure, read_tables
 from tests.tiny_bundle import CHEST
@@ -56,8 +57,10 @@ def root(tmp_path_factory):
 
 def test_without_weights_it_is_refused(root, tmp_path):
     untrained = shutil.copytree(root, tmp_path / "bundle", ignore=shutil.ignore_patterns("models", "data"))
-    with pytest.raises(InputError, match=r"models/model\.pt"):
+    with pytest.raises(InputError, match=r"models/model\.pt is missing.*configs/train\.yaml"):
         Model(untrained, policy=root / "policy.yaml")
+    with pytest.raises(InputError, match=r"has no calibration yet.*docs/README\.md"):
+        open_model(untrained)
 
 
 def test_inference_saves_the_masks_that_the_model_gives(root, tmp_path):

@@ -181,7 +181,11 @@ def test_a_run_killed_mid_line_is_resumed_to_the_same_table(run, monkeypatch):
         (lambda: Path("p.yaml").write_text("alpha: 0.1"), "--policy p.yaml", "another policy"),
         (lambda: Path("labels.csv").write_text("id\nSmith00"), "", "another table of labels"),
         (lambda: Path("in/Smith, J/Smith02").unlink(), "", "1 of the cases scored earlier"),
-        (lambda: save(radiograph(), "in/Smith, J/Smith02"), "", "Changed since they were scored: in/Smith, J/Smith02"),
+        (
+            lambda: save(radiograph(), "in/Smith, J/Smith02"),
+            "",
+            "have changed since they were scored: in/Smith, J/Smith02",
+        ),
     ],
 )
 def test_resume_refuses_what_has_changed(run, interrupted, change, options, message):

@@ -2,6 +2,8 @@ import pytest
 from pydicom import uid
 
 from monai_conformal.dicom.cases import COPY, NOT_DICOM, FileTally, gather_cases
+from monai_conformal.dicom.header import find_files
+from monai_conformal.dicom.history import HISTORY_FILE, PLAN_FILE, STUDIES_FILE
 from monai_conformal.dicom.selection import Input, Selection
 from tests.images import cut, radiograph, save
 
@@ -58,3 +60,12 @@ def test_different_images_under_one_uid_are_named(tmp_path, change):
     cases, unusable, tally = found(one, other)
     assert (len(cases), unusable) == (1, [other])
     assert f"{other}: differs from {one}" in str(tally.unreadable[0])
+
+
+def test_the_records_of_a_fetch_are_not_counted_as_skipped(tmp_path):
+    save(radiograph(), tmp_path / "fetched/study/a.dcm")
+    for name in (f"fetched/{HISTORY_FILE}", f"fetched/{PLAN_FILE}", f"fetched/{STUDIES_FILE}", STUDIES_FILE):
+        (tmp_path / name).write_text("[]")
+    tally = FileTally()
+    cases, _ = gather_cases(find_files(tmp_path), Selection(), Input(), (), tally)
+    assert (len(cases), tally.skipped, tally.not_dicom) == (1, {NOT_DICOM: 1}, [tmp_path / STUDIES_FILE])

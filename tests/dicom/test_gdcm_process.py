@@ -12,11 +12,10 @@ from time import monotonic, sleep
 import numpy as np
 import psutil
 import pytest
-import SimpleITK
 
 from monai_conformal.dicom import gdcm_process
 from monai_conformal.dicom.header import UnreadableError
-from monai_conformal.dicom.volumes import load_volume
+from monai_conformal.dicom.volumes import read_volume
 from tests.dicom.test_codecs import PICTURES, encoded, stored_values, with_frame
 from tests.needs import program
 from tests.volumes import ct_series, phantom, saved
@@ -149,11 +148,11 @@ load_pixels({str(files["hangs"])!r}) if os.fork() else sys.stdin.read()
 
 def test_a_series_equals_its_uncompressed_form_and_its_first_damaged_file_is_named(tmp_path):
     series = saved(ct_series(phantom((9, 24, 32))), tmp_path)
-    plain = load_volume(series)
+    plain = read_volume(series)
     for file in series:
         subprocess.run([program("dcmcjpeg"), file, file], check=True)
-    np.testing.assert_array_equal(*map(SimpleITK.GetArrayFromImage, (load_volume(series), plain)))
+    np.testing.assert_array_equal(read_volume(series).voxels, plain.voxels)
     for file in (series[3], series[4]):
         with_frame(file, lambda frame: frame[: len(frame) // 2])
     with pytest.raises(UnreadableError, match=series[3].name):
-        load_volume(series)
+        read_volume(series)

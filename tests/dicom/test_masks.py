@@ -15,7 +15,7 @@ from pydicom.sr.coding import Code
 from scipy.spatial.transform import Rotation
 
 from monai_conformal.dicom.masks import read_mask
-from monai_conformal.dicom.volumes import load_volume, ras_affine
+from monai_conformal.dicom.volumes import read_volume
 from monai_conformal.errors import InputError
 from monai_conformal.tasks import as_policy
 from tests.images import cut, radiograph, save
@@ -40,7 +40,7 @@ def series(**tags):
 @pytest.fixture(scope="module")
 def ct(tmp_path_factory):
     files = saved(series(), tmp_path_factory.mktemp("ct"))
-    return files, ras_affine(load_volume(files))
+    return files, read_volume(files).affine
 
 
 def nifti(path, values, affine):
@@ -81,7 +81,7 @@ def test_a_nifti_is_matched_by_position_however_it_is_stored(ct, tmp_path_factor
 @pytest.mark.parametrize(
     ("change", "values", "words"),
     [
-        (nibabel.affines.from_matvec(np.eye(3), [0.5, 0, 0]), LABELS, "0.50 of a voxel beside"),
+        (nibabel.affines.from_matvec(np.eye(3), [0.5, 0, 0]), LABELS, "offset from the image's by 0.50"),
         (nibabel.affines.from_matvec(np.eye(3), [0, 0, 1]), LABELS, "reaches outside the image by 1 voxel"),
         (np.diag([1.05, 1, 1, 1]), LABELS, "spacing or direction"),
         (np.diag([2, 2, 1, 1]), LABELS[::2, ::2], "spacing or direction"),
@@ -102,7 +102,7 @@ def test_a_nifti_image_takes_a_nifti_or_a_seg(ct, tmp_path):
     nibabel.save(image, source := tmp_path / "image.nii")
     for file in (nifti(tmp_path / "mask.nii", LABELS, ct[1]), save(seg(series()), tmp_path / "seg")):
         assert np.array_equal(as_map(read_mask(file, [source], policy())), image.dataobj)
-    refused(nifti(tmp_path / "nowhere.nii", LABELS, None), [source], "mask tells no position")
+    refused(nifti(tmp_path / "nowhere.nii", LABELS, None), [source], "mask has no position")
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_a_seg_of_other_images_is_refused(ct, tmp_path):
     for other, words in (
         (series(PatientID="other"), "another patient's"),
         (series(series="1.2.4", FrameOfReferenceUID="1.2.5"), "another frame of reference"),
-        (series(step=2 * OBLIQUE[:, 2]), "of a voxel beside"),
+        (series(step=2 * OBLIQUE[:, 2]), "offset from the image's"),
         (series(PixelSpacing=[0.75, 0.5]), "spacing or direction"),
     ):
         refused(save(seg(other), tmp_path / "seg"), ct[0], words)
@@ -175,7 +175,7 @@ def test_a_radiograph_takes_a_png_or_the_seg_that_cites_it(tmp_path):
     for file in (tmp_path / "mask.png", save(seg([film], PLANE), tmp_path / "seg"), as_itk_saves_it):
         assert np.array_equal(as_map(read_mask(file, images, policy())), PLANE)
     refused(save(seg([other], PLANE), tmp_path / "seg"), images, "another image")
-    refused(nifti(tmp_path / "mask.nii", PLANE, np.eye(4)), images, "image tells no position")
+    refused(nifti(tmp_path / "mask.nii", PLANE, np.eye(4)), images, "image has no position")
 
 
 def with_palette(indices, colours):
@@ -215,7 +215,7 @@ def test_pngs_that_leave_a_doubt_are_refused(ct, tmp_path, photo):
         image.save(file)
         refused(file, photo, words)
     Image.fromarray(PLANE.T).save(file)
-    refused(file, ct[0], "a PNG tells no position")
+    refused(file, ct[0], "a PNG has no position")
     upside_down = Image.Exif()
     upside_down[0x0112] = 3
     Image.new("RGB", PLANE.shape).save(photo[0], exif=upside_down)
@@ -229,7 +229,7 @@ def test_what_is_no_mask_is_named(ct, tmp_path, photo):
         (contours, "RTSTRUCT.*plastimatch convert"),
         (ct[0][0], "not a SEG"),
         (photo[0], "is a JPEG"),
-        (tmp_path / "mask.nrrd", "no NIfTI, PNG or DICOM SEG"),
+        (tmp_path / "mask.nrrd", "not a NIfTI, PNG or DICOM SEG"),
         (tmp_path / "missing.png", "No such file"),
         (cut(nifti(tmp_path / "mask.nii", LABELS, ct[1])), "damaged"),
         (cut(save(seg(series()), tmp_path / "seg"), -10), "damaged"),

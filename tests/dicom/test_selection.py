@@ -29,7 +29,7 @@ CHEST = Selection(**json.loads(METADATA.read_text())["conformal"]["selection"])
         ({"BodyPartExamined": "", "StudyDescription": "Chest and hand"}, "body part is missing"),
         ({"SOPClassUID": uid.DigitalXRayImageStorageForProcessing}, "presentation intent is not FOR PRESENTATION"),
         ({"SOPClassUID": uid.XRayRadiationDoseSRStorage, "Rows": None}, "not an image"),
-        ({"Manufacturer": MANUFACTURER, "ManufacturerModelName": MODEL_NAME}, "our own output"),
+        ({"Manufacturer": MANUFACTURER, "ManufacturerModelName": MODEL_NAME}, "written by monai-conformal"),
     ],
 )
 def test_the_chest_rules(tags, reason):

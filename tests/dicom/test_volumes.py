@@ -4,10 +4,10 @@ import SimpleITK
 from pydicom import uid
 
 from monai_conformal.dicom.slices import RefusedVolumeError
-from monai_conformal.dicom.volumes import load_volume
+from monai_conformal.dicom.volumes import read_volume
 from monai_conformal.transforms import LoadDicomVolumed
 from tests.images import save
-from tests.volumes import ct_series, enhanced, item, multiframe, phantom, saved
+from tests.volumes import ct_series, enhanced, item, itk_volume, multiframe, phantom, saved
 
 CORONAL = [1, 0, 0, 0, 0, -1]
 
@@ -20,14 +20,14 @@ def spect(path, detector, **tags):
 @pytest.mark.parametrize("spacing", [4, -4])
 def test_spect_is_placed_by_its_detector_and_the_sign_of_its_spacing(tmp_path, spacing):
     detector = {"ImageOrientationPatient": CORONAL, "ImagePositionPatient": [10, 20, 30]}
-    volume = load_volume([spect(tmp_path / "spect", detector, SpacingBetweenSlices=spacing, DetectorVector=[1] * 6)])
+    volume = itk_volume([spect(tmp_path / "spect", detector, SpacingBetweenSlices=spacing, DetectorVector=[1] * 6)])
     assert volume.TransformIndexToPhysicalPoint((1, 2, 5)) == (10 + 3, 20 + 5 * spacing, 30 - 2 * 2)
     np.testing.assert_array_equal(SimpleITK.GetArrayViewFromImage(volume), phantom() + 1024)
 
 
 def test_an_empty_detector_item_gives_way_to_the_top_of_the_header(tmp_path):
     file = spect(tmp_path / "spect", {"ImageOrientationPatient": None}, ImageOrientationPatient=CORONAL)
-    assert load_volume([file]).TransformIndexToPhysicalPoint((0, 1, 0)) == (0, 0, -2)
+    assert itk_volume([file]).TransformIndexToPhysicalPoint((0, 1, 0)) == (0, 0, -2)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_an_empty_detector_item_gives_way_to_the_top_of_the_header(tmp_path):
 )
 def test_frames_that_are_not_slices_make_no_volume(tmp_path, vector, reason):
     with pytest.raises(RefusedVolumeError, match=reason):
-        load_volume([spect(tmp_path / "spect", {}, **{vector: [1, 1, 1, 2, 2, 2]})])
+        itk_volume([spect(tmp_path / "spect", {}, **{vector: [1, 1, 1, 2, 2, 2]})])
 
 
 @pytest.mark.parametrize("syntax", [None, uid.JPEG2000Lossless, uid.JPEGLSLossless])
@@ -54,7 +54,7 @@ def test_high_bit_and_overlay_bits_leave_hounsfield_units_as_they_are(tmp_path, 
         dataset.BitsStored, dataset.HighBit = 12, high_bit
     files = saved(datasets, tmp_path)
     for source in (files[:1], files[1:]):
-        np.testing.assert_array_equal(SimpleITK.GetArrayFromImage(load_volume(source)), values)
+        np.testing.assert_array_equal(read_volume(source).voxels, values)
 
 
 def test_the_networks_input_has_a_tilted_series_as_simpleitk_places_it(tmp_path):
@@ -63,6 +63,6 @@ def test_the_networks_input_has_a_tilted_series_as_simpleitk_places_it(tmp_path)
     image = LoadDicomVolumed("image")({"image": files})["image"]
     assert image.is_contiguous()
     np.testing.assert_array_equal(image[0], values.T)
-    place = load_volume(files).TransformIndexToPhysicalPoint((3, 2, 4))
+    place = itk_volume(files).TransformIndexToPhysicalPoint((3, 2, 4))
     np.testing.assert_allclose(image.affine.numpy() @ [3, 2, 4, 1] * [-1, -1, 1, 1], [*place, 1])
     np.testing.assert_allclose(image.affine[:3, :3], [[-0.8, 0, 0], [0, -0.5, -0.7], [0, 0, 2]])

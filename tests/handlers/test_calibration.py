@@ -86,7 +86,7 @@ def test_a_network_that_ends_in_softmax_must_be_declared(path):
 
 
 def test_a_policy_with_the_classes_in_another_order_is_refused(path):
-    with pytest.raises(InputError, match="in its order"):
+    with pytest.raises(InputError, match="in the network's order"):
         CalibrationSaver(POLICY | {"classes": CLASSES[::-1]}, path, CLASSES)
 
 

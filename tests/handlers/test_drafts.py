@@ -111,7 +111,7 @@ def test_blank_and_skipped_images_and_unknown_groups_are_withheld(tmp_path):
     ("change", "options", "drafter", "complaint"),
     [
         ({}, {"inferer": scored}, "two", "the drafter one"),
-        ({}, {"inferer": scored}, None, "give `drafter`"),
+        ({}, {"inferer": scored}, None, "the same `drafter`"),
         ({}, {"inferer": plain}, "one", "ready score"),
         ({}, {}, "one", "does not hold text"),
         ({"id": "same"}, {"inferer": scored}, "one", "Several cases have the id same"),

@@ -16,7 +16,7 @@ from PIL import Image
 from monai_conformal import InputError, calibrate, predict
 from monai_conformal.calibration.api import calibrate_table
 from monai_conformal.calibration.calibration import Calibration
-from monai_conformal.dicom.volumes import load_volume, ras_affine
+from monai_conformal.dicom.volumes import read_volume
 from monai_conformal.handlers import CalibrationSaver, GroupCoverage, GroupDisparity, GroupMaskRate, ReportSaver
 from monai_conformal.metrics import GroupMaskRateMetric
 from monai_conformal.models.bundle import shipped_folder
@@ -111,12 +111,12 @@ def test_mistakes_are_refused(tmp_path, fitted):
     for attempt, message in (
         (lambda: decide(case | {"image": flipped}), "after Flip.*TrackedCompose"),
         (lambda: decide(case | {"image": case["image"].softmax(0)}), "before Invertd, Activationsd"),
-        (lambda: decide(case | {"label": "mask.nii"}), "must both tell their files"),
-        (lambda: GroupMaskRateMetric()(decide(case | {"label": None})), "needs each case's true mask"),
+        (lambda: decide(case | {"label": "mask.nii"}), "the mask and the image must be known"),
+        (lambda: GroupMaskRateMetric()(decide(case | {"label": None})), "needs each case's ground-truth mask"),
         (lambda: GroupMaskRateMetric(structure="liver")(decide(case)), "one of body"),
         (lambda: ConformalDecision(fitted, classes=["spot", "body"]), "calibration's order"),
         (lambda: CalibrationSaver(MASK_POLICY, tmp_path / "c.json", model=lambda: "f"), "overlays"),
-        (lambda: StudyDrafter("top_class", None, fitted, ()), "not drafted for a segmentation"),
+        (lambda: StudyDrafter("top_class", None, fitted, ()), "can't be drafted for a segmentation"),
     ):
         with pytest.raises(InputError, match=message):
             attempt()
@@ -133,7 +133,7 @@ def site(tmp_path_factory):
         tags = {"StudyInstanceUID": f"1.{n}", "PatientID": f"p{n}", "PatientSex": "FM"[n % 2]}
         series = ct_series(VOLUME + noise, f"1.{n}.1", **tags)
         files, mask = saved(series, folder / f"dicom/{n}"), folder / f"{n}.nii"
-        nibabel.save(nibabel.Nifti1Image(TRUTH, ras_affine(load_volume(files))), mask)
+        nibabel.save(nibabel.Nifti1Image(TRUTH, read_volume(files).affine), mask)
         rows.append(f"1.{n},{mask.name}")
         cases.append({"image": list(map(str, files)), "label": str(mask)})
     (folder / "labels.csv").write_text("\n".join(rows))
@@ -218,7 +218,7 @@ def test_scores_that_cant_be_placed_are_refused(tmp_path, site):
     for attempt, message in (
         (lambda: run(cases[:1], postprocessing=decide, **plain), "after Orientation"),
         (lambda: run(cases[:1], postprocessing=transforms.Compose([own.transforms[1], decide]), **tracked), "inverted"),
-        (lambda: CacheDataset(cases[:1], partly, progress=False), "runs as a whole"),
+        (lambda: CacheDataset(cases[:1], partly, progress=False), "must run as a whole"),
     ):
         with pytest.raises((RuntimeError, InputError)) as raised:
             attempt()

@@ -57,7 +57,7 @@ def test_bad_files_are_refused(drafter, tmp_path):
 def test_a_bundle_that_cannot_draft_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"no trained drafter\. Run the train config"):
         BundleDrafter(untrained_bundle(tmp_path / "untrained"))
-    with pytest.raises(InputError, match="names classes or a task, so it is no drafter"):
+    with pytest.raises(InputError, match=r"names classes or a task.*not a drafter"):
         BundleDrafter(make_bundle(tmp_path / "classifier"))
 
 

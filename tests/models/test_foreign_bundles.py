@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 from monai_conformal.calibration.api import calibrate
-from monai_conformal.dicom.volumes import load_volume
 from monai_conformal.errors import InputError
 from monai_conformal.models import fingerprint
 from monai_conformal.models.model import Model
@@ -18,7 +17,7 @@ from monai_conformal.tasks import as_policy
 from tests.foreign_bundles import CLASSES, LOADER, QUIRKS, RESIZE, SCALE, dicom_of, make_foreign, own_logits, picture
 from tests.images import cut, radiograph, save
 from tests.needs import DEVICES
-from tests.volumes import ct_series, saved
+from tests.volumes import ct_series, itk_volume, saved
 
 pytestmark = pytest.mark.usefixtures("own_imports")
 
@@ -111,7 +110,7 @@ def test_a_series_loads_as_its_nifti_file_would(tmp_path):
     ]
     model = opened(make_foreign(tmp_path / "bundle", **{"preprocessing::transforms": steps}), input="volume")
     files = saved(ct_series(), tmp_path)
-    SimpleITK.WriteImage(load_volume(files), tmp_path / "series.nii.gz")
+    SimpleITK.WriteImage(itk_volume(files), tmp_path / "series.nii.gz")
     same(model.prepare(files[::-1]), model.prepare([tmp_path / "series.nii.gz"]))
 
 

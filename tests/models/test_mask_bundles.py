@@ -6,9 +6,10 @@ from monai.bundle import ConfigParser
 from PIL import Image
 
 from monai_conformal.calibration.api import calibrate
-from monai_conformal.dicom.volumes import load_volume, ras_affine
+from monai_conformal.dicom.volumes import read_volume
 from monai_conformal.errors import InputError
-from monai_conformal.models.fingerprint import BundleFingerprint, read_inference_config
+from monai_conformal.models.config import read_inference_config
+from monai_conformal.models.fingerprint import BundleFingerprint
 from monai_conformal.models.scoring import score_cases
 from monai_conformal.pipeline.study import open_model, report_study
 from monai_conformal.tasks.voxels import LOWEST, reduced
@@ -83,7 +84,7 @@ def spleen(tmp_path_factory):
 def test_a_series_gets_the_mask_that_the_bundle_saves_for_its_nifti_file(tmp_path, spleen, kind):
     root, model = spleen
     files = saved(ct_series(VOLUME, **SERIES[kind]), tmp_path)
-    affine = ras_affine(load_volume(files))
+    affine = read_volume(files).affine
     maps = model.score_maps(files[::-1])
     is_reversed = kind in ("flipped", "sagittal")  # slices ascend along the normal
     values, truth = (each[..., ::-1] if is_reversed else each for each in (VOLUME.T, TRUTH))
@@ -136,7 +137,7 @@ def test_overlapping_regions_of_several_sequences_are_read_from_a_relabelled_map
     assert np.array_equal(own_masks(model.score_maps(files)), [labels > 0, labels == 4])
     plain = mask_model(root)
     assert plain.fingerprint != model.fingerprint
-    with pytest.raises(InputError, match="give each structure the `values`"):
+    with pytest.raises(InputError, match="label values under `values`"):
         plain.score_maps(files)
 
 

@@ -5,7 +5,7 @@ from PIL import Image
 from monai_conformal.errors import InputError
 from monai_conformal.handlers import BundleFingerprint
 from monai_conformal.models.bundle import shipped_folder
-from monai_conformal.models.fingerprint import read_inference_config
+from monai_conformal.models.config import read_inference_config
 from monai_conformal.models.model import Model
 from monai_conformal.pipeline.infer.run import infer_folder
 from tests.foreign_bundles import RESIZE, SCALE, dicom_of, make_foreign, picture, run_stock

@@ -218,7 +218,7 @@ inferer = SlidingWindowInferer(32)
             {},
             "random",
         ),
-        (HEAD + "network = small(3)\nnetwork[1].eps = float(torch.rand(1))", {}, "differ from the source's"),
+        (HEAD + "network = small(3)\nnetwork[1].eps = float(torch.rand(1))", {}, "differ from the original"),
         (
             HEAD + "def network():\n    open('FOLDER/train.csv').close()\n    return small(3)",
             {},

@@ -94,7 +94,7 @@ def test_only_a_table_of_attributes_gives_files_their_groups_promise(tmp_path, b
     nifti(tmp_path / "in/one.nii")
     nifti(tmp_path / "in/one.nii.gz")
     calibration, table = fitted(bundle, 3, groups=["sex"]), tmp_path / "told.csv"
-    with pytest.warns(UserWarning, match="groups by sex, which these files do not tell"):
+    with pytest.warns(UserWarning, match="groups by sex, which these files do not state"):
         report_folder(tmp_path / "in", bundle, tmp_path / "out", calibration)
     record = json.loads((tmp_path / "out/one.nii_masks.json").read_text())
     assert record["text"]["promises"] == ["Group: sex unknown. No error rate is promised for this case."]

@@ -57,7 +57,7 @@ def test_infer_writes_outputs_and_numbers(tmp_path, bundle, folder):
 
 def test_drafters_and_dropout_refuse_it(tmp_path, bundle, folder):
     for drafter in ("top_class", "chest_report"):
-        with pytest.raises(InputError, match="not drafted for a regression"):
+        with pytest.raises(InputError, match="can't be drafted for a regression"):
             draft_folder(folder, bundle, drafter, tmp_path / "drafts.csv")
     with pytest.raises(InputError, match="For a regression, leave out --dropout"):
         infer_folder(folder, bundle, tmp_path / "scores.csv", None, bundle / "policy.yaml", dropout=Dropout(5))

@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from monai_conformal.calibration.api import calibrate, predict
-from monai_conformal.reports.report import ModelInfo, ReportedImage
+from monai_conformal.reports.report import ModelInfo, Report, ReportedDraft, ReportedImage, ReportRevision, Verification
+from monai_conformal.reports.revisions import images_of, stored_result
 from monai_conformal.reports.study import build_report
+from monai_conformal.reports.text import ReportText, stored_notes
 from tests.images import radiograph, save
 from tests.needs import program
 
@@ -113,3 +115,19 @@ def said(record):
     rounded = json.loads(json.dumps(record), parse_float=lambda text: round(float(text), 3))
     del rounded["wording"]["provenance"]
     return {key: value for key, value in rounded.items() if key not in ("instances", "created")}
+
+
+def stored_report(calibration, record, source_of):
+    """The report whose `record()` this is, which shows that the JSON loses nothing. `source_of` finds its images."""
+    model, own, draft, verification = ModelInfo(**record["model"]), ReportRevision.stored(record), None, None
+    if shown := record["draft"]:
+        notes, drafter = stored_notes(record["draft_notes"]), shown["drafter"]
+        notes, promise = (notes[:-1], notes[-1]) if shown["promise"] else (notes, "")
+        draft = ReportedDraft(drafter["name"], drafter["fingerprint"], shown["gate"], shown["text"], promise, notes)
+    if signed := record["verification"]:
+        verification = Verification(signed["name"], signed["organization"], signed["text"], signed["edited"])
+    images = tuple(images_of(record, record["cases"], source_of))
+    wording = ReportText.stored(record["wording"], record["confidence"], model.notice or "")
+    replaces = ReportRevision.stored(record["replaces"]) if record["replaces"] else None
+    said = (record["study_uid"], model, calibration, images, stored_result(record), wording)
+    return Report(*said, own.created, own.instances, replaces, draft, verification)

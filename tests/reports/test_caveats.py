@@ -11,8 +11,19 @@ from monai_conformal.reports.formats import picture, write_report
 from monai_conformal.reports.formats.fonts import paragraph
 from monai_conformal.reports.formats.sr_reader import read_sr
 from monai_conformal.reports.report import Source
-from monai_conformal.reports.revisions import reissued, stored_report, withdrawal
-from tests.reports.examples import CLASSES, HEALTHY, MODEL, POLICY, SICK, assert_valid, calibrated, image, report
+from monai_conformal.reports.revisions import reissued, withdrawal
+from tests.reports.examples import (
+    CLASSES,
+    HEALTHY,
+    MODEL,
+    POLICY,
+    SICK,
+    assert_valid,
+    calibrated,
+    image,
+    report,
+    stored_report,
+)
 
 
 def with_values(**values):

@@ -12,11 +12,12 @@ from monai_conformal.calibration.decision import suspended
 from monai_conformal.reports.formats import write_report
 from monai_conformal.reports.formats.picture import draw_report
 from monai_conformal.reports.formats.scale import draw_scale
-from monai_conformal.reports.formats.sr import sr_form, structured_report
+from monai_conformal.reports.formats.sr import structured_report
+from monai_conformal.reports.formats.sr_forms import sr_form
 from monai_conformal.reports.formats.sr_reader import read_sr
 from monai_conformal.reports.report import Source
-from monai_conformal.reports.revisions import reissued, stored_report, stored_result, withdrawal
-from tests.reports.examples import MODEL, assert_valid, image, measuring, report, run
+from monai_conformal.reports.revisions import reissued, stored_result, withdrawal
+from tests.reports.examples import MODEL, assert_valid, image, measuring, report, run, stored_report
 
 
 def measured(*estimates, fitted=None, **tags):

@@ -5,16 +5,25 @@ from pathlib import Path
 import pytest
 from pydicom import Dataset, dcmread, uid
 
-from monai_conformal.errors import InputError
 from monai_conformal.notes import Note
 from monai_conformal.reports.formats import picture as layout
 from monai_conformal.reports.formats import write_report
-from monai_conformal.reports.formats.sr import sr_form
+from monai_conformal.reports.formats.sr_forms import sr_form
 from monai_conformal.reports.formats.sr_reader import read_sr
 from monai_conformal.reports.report import ReportedDraft, ReportedImage, Verification
-from monai_conformal.reports.revisions import reissued, stored_images, stored_report, withdrawal
+from monai_conformal.reports.revisions import reissued, stored_images, withdrawal
 from monai_conformal.reports.values import source_instance
-from tests.reports.examples import HEALTHY, MODEL, SICK, UNSCORED, assert_valid, calibration, image, report
+from tests.reports.examples import (
+    HEALTHY,
+    MODEL,
+    SICK,
+    UNSCORED,
+    assert_valid,
+    calibration,
+    image,
+    report,
+    stored_report,
+)
 
 SIGNED = Verification("Doe^Jane", "St Elmo", "Lungs clear.\nNo effusion.", edited=True)
 
@@ -67,13 +76,6 @@ def test_a_note_on_some_images_keeps_its_code():
     assert [case["basis"] for case in record["cases"]] == ["group", "none"]
     first = record["wording"]["notes"][0]
     assert (first["code"], first["fields"]) == ("unscored", {"applies_to": "image 2"})
-
-
-def test_only_a_report_of_version_2_with_its_own_calibration_is_rebuilt():
-    built = report()
-    for record in (as_json(built, 1), as_json(built) | {"calibration": "another"}):
-        with pytest.raises(InputError, match="version 2, with its own calibration"):
-            rebuilt(record, built)
 
 
 def test_the_cases_of_version_2_are_not_read_from_the_sr(tmp_path):

@@ -108,7 +108,7 @@ def test_logits_that_sum_to_one_by_chance_do_not_stop_a_run():
 
 def test_another_model_is_refused_every_time():
     calibration = calibrated(simulated(300), model="ours")
-    with pytest.raises(InputError, match="Say which model"):
+    with pytest.raises(InputError, match="the same `model`"):
         ConformalDecisiond(calibration=calibration)
     loaded = ["not yet"]
     decide, late = (ConformalDecision(calibration, model=lambda: loaded[0]) for _ in range(2))

@@ -52,7 +52,7 @@ def test_the_header_wins_and_the_data_fills_its_gaps(tmp_path):
 
 
 def test_an_image_that_does_not_tell_its_file_is_an_error():
-    with pytest.raises(InputError, match="before the transform that loads it"):
+    with pytest.raises(InputError, match="before the transform that loads the image"):
         ReadDemographicsd()({"image": torch.zeros(1, 4, 4)})
 
 

@@ -119,7 +119,7 @@ def test_masks_are_kept_shown_labelled_and_suspended(rig, tmp_path):
     for file, words in (
         (true_mask(tmp_path / "other.nii", labels[:, :20]), "other.nii: does not fit the images of study 1"),
         (true_mask(tmp_path / "seven.nii.gz", 7 * labels), "seven.nii.gz holds 7"),
-        (tmp_path / "notes.txt", "notes.txt: is no NIfTI, PNG or DICOM SEG"),
+        (tmp_path / "notes.txt", "notes.txt: is not a NIfTI, PNG or DICOM SEG"),
     ):
         refusal = upload(client, 1, file)
         assert (refusal.status_code, words in refusal.text) == (422, True)
@@ -185,7 +185,7 @@ def test_a_table_names_masks_and_answers(tmp_path, users, capsys):
             (("id,mask", "ACC1,1.nii.gz", "ACC2,lost.nii.gz"), r"lost\.nii\.gz"),
             (("id,mask", "ACC3,1.nii.gz"), "row 2: the id 'ACC3' names 2 cases"),
             (("id,mask", "ACC1,1.nii.gz", "1.2.1.1,2.nii.gz"), "name one case, but differ"),
-            (("id,label,label_spot", "ACC1,1.nii.gz,1"), "a segmentation's label is a mask"),
+            (("id,label,label_spot", "ACC1,1.nii.gz,1"), "a segmentation's ground truth is a mask"),
         ):
             with pytest.raises(InputError, match=words):
                 given(*lines)

@@ -51,12 +51,16 @@ def load_weights(network: torch.nn.Module, file: Path) -> None:
         )
     # Lightning saves a loss's weights and a metric's state with the network's.
     if extra := [name for name in state if name not in wanted and not name.startswith(("loss", "criterion"))]:
-        raise InputError(f"{file} has weights that the network lacks: {listed(extra, 3)}. Give this network's own.")
+        raise InputError(
+            f"{file} has weights that the network lacks: {listed(extra, 3)}. Give the checkpoint of this network."
+        )
     try:
         network.load_state_dict({wanted[name]: one for name, one in state.items() if name in wanted}, strict=False)
     except RuntimeError as error:
         cause = str(error).splitlines()[1:2] or [str(error)]
-        raise InputError(f"{file} does not fit the network: {cause[0].strip()} Give this network's own.") from error
+        raise InputError(
+            f"{file} does not fit the network: {cause[0].strip()} Give the checkpoint of this network."
+        ) from error
 
 
 def _ends_in(name: str, own: str) -> bool:
@@ -95,6 +99,6 @@ def _read(file: Path) -> object:
     except Exception as error:  # a damaged file raises almost anything
         holds_code = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
         fault = (
-            "holds Python objects, and loading those could run code" if holds_code else "is damaged or no checkpoint"
+            "holds Python objects, and loading those could run code" if holds_code else "is damaged or not a checkpoint"
         )
         raise InputError(f"{file} {fault}. Save the weights with torch.save(network.state_dict(), FILE).") from error

@@ -87,6 +87,6 @@ def _downloaded(name: str) -> Path:
         return Path(snapshot_download(name, allow_patterns=[*_FILES, weights]))
     except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
         raise InputError(
-            f"{name} is no file or folder, and could not be downloaded from the Hugging Face hub. Check the name, or "
-            "download the model elsewhere and give its folder."
+            f"{name} is not a file or folder, and could not be downloaded from the Hugging Face hub. Check the name, "
+            "or download the model elsewhere and give its folder."
         ) from error

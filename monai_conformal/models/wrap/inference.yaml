@@ -18,7 +18,7 @@ handlers:
     load_dict: {model: "@network"}$saver
 
 files: $$sorted(glob.glob(glob.escape(@dataset_dir) + '/**', recursive=True))
-datalist: "$$[{'image': file, 'file': file} for file in @files if file.lower().endswith($endings)]"
+datalist: "$$[{'image': file, 'file': file} for file in @files if file.lower().endswith($extensions)]"
 dataset: {_target_: Dataset, data: "@datalist", transform: "@preprocessing"}
 dataloader: {_target_: DataLoader, dataset: "@dataset", batch_size: 1}
 evaluator:

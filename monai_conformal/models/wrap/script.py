@@ -61,13 +61,13 @@ def running_script(file: Path, weights: Path | None) -> Iterator[Source]:
     kept = script.needed([through(one, _FROM_PRETRAINED) for one in statements], names)
     if lacking := sorted(names.difference(*map(bound, kept))):
         raise InputError(
-            f"{file} gets `{lacking[0]}` only from a statement that trains or saves. Build it in one of its own."
+            f"{file} gets `{lacking[0]}` only from a statement that trains or saves. Build it in a separate statement."
         )
     for one in filter(script.trains, script.statements):
         if number := script.rebuilds(one, "network"):
             raise InputError(
-                f"{file}, line {number}, changes `network` amid code that trains, which is not run. Move that "
-                "line to the top level, so that the bundle has the network that was trained."
+                f"{file}, line {number}, changes `network` inside the training code, which `wrap` does not run. Move "
+                "that line to the top level, so that the bundle has the network that was trained."
             )
     with _as_module(file) as module, watched() as seen:
         own = vars(module)
@@ -88,7 +88,11 @@ def running_script(file: Path, weights: Path | None) -> Iterator[Source]:
         actions = [one for one in script.statements if not isinstance(one, ast.FunctionDef | ast.ClassDef)]
         lines = {one.lineno for one in kept}
         if left := [one.lineno for one in actions if one.lineno not in lines and "network" in script.reads(one)]:
-            notes.append(f"These lines of {file.name} use the network, and were not run: {listed(left, 20)}.")
+            notes.append(
+                "The bundle needs no code for training, evaluating or saving, so it leaves out these lines of "
+                f"{file.name}: {listed(left, 20)}. That is as it should be, unless one of them changes the network's "
+                "layers."
+            )
         modules = _own_modules(file)
         packages = {Path(path).parts[0].removesuffix(".py") for path in modules}
         body = script.needed([without_loading(one) for one in frozen], names)
@@ -176,8 +180,8 @@ def _own_modules(file: Path) -> dict[str, Path]:
     for name in (name for name in new if name.partition(".")[0] in new):
         origin = getattr(sys.modules[name], "__dict__", {}).get("__file__")
         if isinstance(origin, str) and origin.endswith(".py") and not is_library(origin) and Path(origin).is_file():
-            ending = "/__init__.py" if Path(origin).name == "__init__.py" else ".py"
-            found[name.replace(".", "/") + ending] = Path(origin).absolute()
+            extension = "/__init__.py" if Path(origin).name == "__init__.py" else ".py"
+            found[name.replace(".", "/") + extension] = Path(origin).absolute()
     return found
 
 
@@ -222,7 +226,10 @@ def _run(script: Script, kept: Sequence[ast.stmt], own: dict[str, Any], seen: Se
                 if value := _written_out(own[name]):
                     frozen += ast.parse(f"{name} = {value}").body
     if COMMAND_LINE in seen.reads:
-        notes.append("The script's arguments have their defaults. If you trained with others, make those the defaults.")
+        notes.append(
+            "The script's command-line arguments were left at their defaults. If you trained with other values, make "
+            "those the defaults and wrap again."
+        )
     return [
         *future,
         *ast.parse("import argparse, numpy, torch").body,
@@ -271,7 +278,10 @@ def _check_trained(file: Path, script: Script, kept: Sequence[ast.stmt], network
     training = [one.lineno for one in script.statements if script.trains(one)]
     loading = [one.lineno for one in kept if loads_weights(one) and not isinstance(one, ast.FunctionDef | ast.ClassDef)]
     if training and max(loading, default=0) < training[-1]:
-        raise InputError(f"{file} trains at line {training[-1]}, which is not run. Give what it saved with --weights.")
+        raise InputError(
+            f"{file} trains at line {training[-1]}, and `wrap` does not run training. Give the checkpoint that the "
+            "training saved with --weights."
+        )
     loaded = set(map(id, seen.loaded))
     if random := [name for name, one in network.named_parameters() if id(one) not in loaded]:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Constructed cases, which show what a source takes and gives, and whether its bundle gives the same."""
+"""Synthetic test cases, which show what a source takes and gives, and whether its bundle gives the same."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -69,7 +69,7 @@ def try_source(source: Source, folder: Path) -> Trial:
         except InputError:
             raise
         except Stopped:
-            raise InputError(f"{source.name} would train or save as it scores an image. Take that out.") from None
+            raise InputError(f"{source.name} would train or save while it scores an image. Remove that code.") from None
         except Exception as error:  # the user's code
             failures.append(innermost(error))
             continue
@@ -79,26 +79,37 @@ def try_source(source: Source, folder: Path) -> Trial:
         except RandomModelError as error:
             raise _random(source, error) from None
         if not output.isfinite().all():
-            raise InputError(f"{source.name} gives no finite scores for a constructed image. Check its weights.")
-        ending, notes = _ending(source, image, output), list(_doubts(source, folder, form, shape))
+            raise InputError(
+                f"{source.name} gives scores that are not finite for a synthetic test image. Check its weights."
+            )
+        activation, notes = _final_activation(source, image, output), list(_cautions(source, folder, form, shape))
         picks_logits = isinstance(_whole_output(source, image), Mapping)
-        return Trial(form, file, dicom, image.shape[1:], output[0], ending, not loading, picks_logits, notes)
+        return Trial(form, file, dicom, image.shape[1:], output[0], activation, not loading, picks_logits, notes)
     cause = str(failures[0]).strip().partition("\n")[0].rstrip(".")
     raise InputError(
-        f"{source.name} runs on no constructed PNG, DICOM or NIfTI file: {type(failures[0]).__name__}: {cause}. Its "
-        "`preprocessing` must turn {'image': path} into the network's input, and need no other key."
+        f"{source.name} failed on every synthetic PNG, DICOM and NIfTI test file: {type(failures[0]).__name__}: "
+        f"{cause}. Its `preprocessing` must turn {{'image': path}} into the network's input, and need no other key."
     )
 
 
-def _doubts(source: Source, folder: Path, form: Form, shape: tuple[int, ...]) -> Iterator[str]:
+def _cautions(source: Source, folder: Path, form: Form, shape: tuple[int, ...]) -> Iterator[str]:
     if form in ("grey", "rgb") and _DICOM.search(source.text):
-        yield "The source speaks of DICOM too. If it was trained on DICOM files, set model.loader to own in the policy."
+        yield (
+            "The script also mentions DICOM. If the network was trained on DICOM files, set model.loader to own in "
+            "the policy."
+        )
     try:
         _output(source, _input(source, _case(folder / "odd", form, tuple(side + 13 for side in shape))[0]))
     except Exception:  # the user's code
-        yield "It fails on an image of another size. Unless yours all fit, resize them or define `inferer`."
+        yield (
+            "The network fails on an image of another size. If your images vary in size, resize them in "
+            "`preprocessing`, or define `inferer`."
+        )
     if "sliding_window_inference" in source.text and not source.inferer:
-        yield "The source slides a window, but the bundle runs on whole images. To slide it too, define `inferer`."
+        yield (
+            "The script uses sliding-window inference, but the bundle runs on whole images. To use a sliding window, "
+            "define `inferer` in the script and wrap again."
+        )
 
 
 def _random(source: Source, error: RandomModelError) -> InputError:
@@ -141,13 +152,15 @@ def _output(source: Source, image: torch.Tensor) -> torch.Tensor:
     if isinstance(output, Mapping) and not source.inferer:
         output = output.get("logits", output)
     if not isinstance(output, torch.Tensor):
-        raise InputError(f"The network of {source.name} gives a {type(output).__name__}. Let it give one tensor.")
+        raise InputError(f"The network of {source.name} returns a {type(output).__name__}. Make it return one tensor.")
     if output.ndim > 1 and len(output) != 1:
         raise ValueError(f"the network gives {len(output)} rows for one image")
     return output.reshape(1, -1) if output.ndim < 4 or output[0, 0].numel() == 1 else output
 
 
-def _ending(source: Source, image: torch.Tensor, output: torch.Tensor) -> Literal["softmax", "sigmoid"] | None:
+def _final_activation(
+    source: Source, image: torch.Tensor, output: torch.Tensor
+) -> Literal["softmax", "sigmoid"] | None:
     def are_chances(values: torch.Tensor) -> bool:
         return not ((values < 0) | (values > 1)).any()
 
@@ -184,15 +197,15 @@ def largest_difference(model: Model, trial: Trial) -> float:
     for files in ([trial.file], trial.dicom):
         [scored] = score_cases(model, [files])
         if isinstance(scored, InputError):
-            raise InputError(str(scored).replace(str(files[0]), "A constructed case"))
+            raise InputError(str(scored).replace(str(files[0]), "A synthetic test image"))
         if (image := model.prepare(files)) is None:
-            raise InputError("The preprocessing leaves nothing of a constructed case. Check its range of values.")
+            raise InputError("The preprocessing turns a synthetic test image blank. Check its intensity range.")
         output = model.run(image[None]).raw
         is_whole = output.numel() == trial.output.numel()
         differences.append(float((output.flatten() - trial.output.flatten()).abs().max()) if is_whole else np.inf)
     if not all(one <= _TOLERANCE * max(1, float(trial.output.abs().max())) for one in differences):
         raise InputError(
-            f"Its outputs differ from the source's by {max(differences):.2g}. Keep all that the network has learnt, "
-            "or draws at random when it is built, in its parameters and buffers."
+            f"Its outputs differ from the original model's by {max(differences):.2g}. The network must keep "
+            "everything that it has learnt, or that it initialises at random, in its parameters and buffers."
         )
     return max(differences)

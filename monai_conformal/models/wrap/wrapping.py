@@ -46,19 +46,21 @@ def wrap(
             difference = _try_bundle(root, trial, outputs, Path(cases))
         except InputError as error:
             cause = str(error).replace(str(root), str(out))
-            raise InputError(f"The bundle of {name} failed its trial, so nothing was written. {cause}") from error
+            raise InputError(
+                f"The bundle made from {name} failed its test run, so nothing was written. {cause}"
+            ) from error
         target.parent.mkdir(parents=True, exist_ok=True)
         root.rename(target)  # which fails on a folder that has been filled since
     notes = [*source.notes, *trial.notes]
     if not (classes or source.classes or outputs.names == ("pred",)):
-        notes.append("The outputs are only numbered. --classes names them.")
+        notes.append("The outputs have numbers for names. To name them, wrap again with --classes.")
     if not (task or source.task):
-        notes.append("The task was taken from the source. If it is another, wrap again with --task.")
+        notes.append("The task was inferred from the model. If it is wrong, wrap again with --task.")
     return "\n".join(
         [
             f"Wrote {out}: {outputs.task}, with the outputs {listed(map(repr, outputs.names))}.",
             f"It takes {_TAKES[trial.form]}.",
-            f"On a constructed case, its outputs differ from the source's by at most {difference:.2g}.",
+            f"On a synthetic test image, its outputs differ from the original model's by at most {difference:.2g}.",
             *notes,
             f"Next: monai-conformal init {shlex.quote(str(out))}",
         ]
@@ -84,7 +86,8 @@ def _opened(name: str, weights: Path | None) -> AbstractContextManager[Source]:
         return running_script(file.absolute(), weights)
     if file.is_file():
         raise InputError(
-            f"{name} is no Python file. Give the .py file that defines the network; weights go in --weights."
+            f"{name} is not a Python file. Give the .py file that defines the network, and give its weights with "
+            "--weights."
         )
     from monai_conformal.models.wrap.hub import hub_classifier  # transformers takes seconds to import
 
@@ -104,8 +107,8 @@ def _try_bundle(root: Path, trial: Trial, outputs: Outputs, cases: Path) -> floa
         raise as_input_error(error, "It failed", "Import your modules at the top of their files") from error
     if needs := [one for one in dict.fromkeys(seen.reads) if _is_elsewhere(one, root, cases)]:
         raise InputError(
-            f"It would still read {listed(needs, 3)}. Write what the network and the preprocessing take from there "
-            "into the code."
+            f"It would still read {listed(needs, 3)}, but a bundle must be self-contained. Write the values that the "
+            "network and the preprocessing take from there into the script."
         )
     return difference
 

@@ -16,7 +16,7 @@ from monai_conformal.models.wrap.trial import Trial
 _HERE = Path(__file__).parent
 _SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
 _FILES = {"grey": "png", "rgb": "png", "dicom": "dicom", "volume": "nifti"}
-_ENDINGS = {"png": "('.png', '.jpg', '.jpeg')", "dicom": "('.dcm',)", "nifti": "('.nii', '.nii.gz')"}
+_EXTENSIONS = {"png": "('.png', '.jpg', '.jpeg')", "dicom": "('.dcm',)", "nifti": "('.nii', '.nii.gz')"}
 _SAVER = """
   - _target_: ClassificationSaver
     output_dir: "@output_dir"
@@ -46,7 +46,7 @@ def write_bundle(root: Path, name: str, source: Source, trial: Trial, outputs: O
     )
     own_inferer = "$scripts.parts.with_logits" if trial.picks_logits else "{_target_: SimpleInferer}"
     config = Template((_HERE / "inference.yaml").read_text("utf-8")).substitute(
-        endings=_ENDINGS[_FILES[trial.form]],
+        extensions=_EXTENSIONS[_FILES[trial.form]],
         preprocessing=preprocessing,
         inferer="$scripts.source.inferer" if source.inferer else own_inferer,
         postprocessing=f"[{', '.join(_postprocessing(trial, outputs))}]",

@@ -91,7 +91,7 @@ class Courier:
 
     def _fitted(self, delivery: Delivery, sr: Dataset) -> Dataset:
         """The SR that names what this peer holds, and after a refusal has the class that the node file now asks for."""
-        from monai_conformal.reports.formats.sr import predecessors, sr_form  # it needs torch, and a listener must not
+        from monai_conformal.reports.formats.sr_forms import predecessors, sr_form  # a listener must not import torch
 
         sop_class = SR_CLASSES[self._destination.sr_class] if delivery.never_taken else sr.SOPClassUID
         named = predecessors(sr)

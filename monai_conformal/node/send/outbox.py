@@ -137,7 +137,7 @@ def outgoing(
 
     They go in the order of `files`, which has a SEG before the SR that cites it.
     """
-    from monai_conformal.reports.formats.sr import sr_form  # it needs torch, and a listener must not
+    from monai_conformal.reports.formats.sr_forms import sr_form  # a listener must not import torch
 
     sends = [(name, key) for name, one in destinations.items() for key in files if format_name(key) in one.kinds]
     forms = {

@@ -37,9 +37,9 @@ def headerless_cases(
     tally: FileTally,
     beside_dicom: bool,
 ) -> list[Case]:
-    """Those of the files that are not DICOM which a row may mean.
+    """A case for each PNG, JPEG or NIfTI file that a row of the table may name.
 
-    Beside DICOM files, an id without an ending means one of those, and never its preview.
+    Beside DICOM files, an id without an extension means one of those, and never its preview.
     """
     files = [file for file in tally.not_dicom if suits(file, wanted)]
     if files and not table and not beside_dicom:
@@ -50,7 +50,7 @@ def headerless_cases(
     ids = set(map(as_name, table.ids)) if table else set()
     cases = []
     for file in files:
-        names = file_names(file, folder, with_ending_only=beside_dicom)
+        names = file_names(file, folder, needs_extension=beside_dicom)
         if not beside_dicom or not ids.isdisjoint(names):
             unknown = read_attributes(Dataset(), attributes) | {"id": str(file)}
             cases.append(Case((file,), unknown, "", "", names=names))
@@ -59,23 +59,24 @@ def headerless_cases(
     return cases
 
 
-def warn_of_missing_endings(
+def warn_of_missing_extensions(
     folder: Path, files: Sequence[Path], table: LabelTable, wanted: Input, tally: FileTally
 ) -> None:
     """For a folder that holds DICOM too: ids that could only mean a file that they do not name in full."""
     others = set(tally.not_dicom)
     ids = set(map(as_name, table.ids))
     for file in files:
-        ids.difference_update(file_names(file, folder, with_ending_only=file in others))
+        ids.difference_update(file_names(file, folder, needs_extension=file in others))
     if meant := [file for file in tally.not_dicom if suits(file, wanted) and ids & set(file_names(file, folder))]:
         warnings.warn(
-            f"{table.table.path}: the folder also holds DICOM, so to score {listed(meant)}, give ids with the ending.",
+            f"{table.table.path}: the folder also holds DICOM, so to score {listed(meant)}, include the file "
+            "extension in the ids.",
             stacklevel=2,
         )
 
 
 def suits(file: Path, wanted: Input) -> bool:
-    """By the ending, so that a damaged file is named as such. macOS leaves sidecars with the same endings."""
+    """By the extension, so that a damaged file is named as such. macOS leaves sidecars with the same extensions."""
     if file.name.startswith("._") or wanted.kind == "views":
         return False
     return is_nifti(file) or (wanted.kind == "image" and file.suffix.lower() in (".png", ".jpg", ".jpeg"))

@@ -1,4 +1,4 @@
-"""The scores of an unfinished run, from which `--resume` goes on. It holds no name or identifier."""
+"""The journal of an unfinished run, from which `--resume` continues. It holds scores, and no name or identifier."""
 
 import hashlib
 import json
@@ -48,7 +48,7 @@ def open_journal(out: Path, settings: Mapping[str, object], resume: bool) -> Ite
     path = out.with_name(f"{out.name}.unfinished")
     earlier = path.with_name(f"{path.name}.earlier")
     first_line = {"version of its format": _FORMAT, **settings}
-    with _alone(out):
+    with _locked(out):
         scored = _read(path, first_line) if resume else {}
         if not resume and path.exists():
             _set_aside(path, earlier)
@@ -80,7 +80,7 @@ def _set_aside(path: Path, earlier: Path) -> None:
 
 
 @contextmanager
-def _alone(out: Path) -> Iterator[None]:
+def _locked(out: Path) -> Iterator[None]:
     path = out.with_name(f".{out.name}.lock")
     lock = FileLock(path, blocking=False)
     try:

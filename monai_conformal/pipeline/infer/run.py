@@ -18,7 +18,7 @@ from monai_conformal.models.bundle import REGRESSION, SEGMENTATION, find_bundle,
 from monai_conformal.models.model import Model
 from monai_conformal.pipeline.first_studies import mark_first_studies
 from monai_conformal.pipeline.infer import torchrun
-from monai_conformal.pipeline.infer.headerless import headerless_cases, selected, warn_of_missing_endings
+from monai_conformal.pipeline.infer.headerless import headerless_cases, selected, warn_of_missing_extensions
 from monai_conformal.pipeline.infer.journal import START_OVER, Journal, ScoredRow, names_digest, open_journal
 from monai_conformal.pipeline.infer.pseudonyms import Pseudonyms, Sharing
 from monai_conformal.pipeline.infer.score_table import (
@@ -103,7 +103,10 @@ def _implied_policy(bundle: str | Path) -> Policy | None:
 def _score(scorer: Scorer, tasks: Sequence[_Task]) -> Iterator[ScoredRow | InputError]:
     settings = tasks[0][0] if tasks else {}
     if differing := [name for name, value in settings.items() if scorer.settings[name] != value]:
-        raise InputError(f"It has another {listed(differing)} than the first. Give all the same bundle and options.")
+        raise InputError(
+            f"It has another {listed(differing)} than the first process. Give all processes the same bundle and "
+            "options."
+        )
     return scorer([files for _, files, _ in tasks], [mask for *_, mask in tasks])
 
 
@@ -174,7 +177,7 @@ class _Run:
         found, _ = gather_cases(self.files, model.selection, wanted, self.from_headers, tally, read)
         has_dicom = tally.found_dicom(len(found))
         if table and has_dicom and tally.not_dicom:
-            warn_of_missing_endings(self.folder, self.files, table, wanted, tally)
+            warn_of_missing_extensions(self.folder, self.files, table, wanted, tally)
         found += headerless_cases(self.folder, table, wanted, self.from_headers, tally, has_dicom)
         tally.check_found_dicom(self.folder, len(found))
         cases = table.attach(found, self.folder) if table else found
@@ -200,7 +203,9 @@ class _Run:
         earlier = self.progress(journal.scored.items(), "Checking files scored earlier", len(journal.scored))
         files = [cases[name].files[0] for name, one in earlier if content_digest(cases[name].files) != one.content]
         if files:
-            raise InputError(f"Changed since they were scored: {listed(files)}. Restore them, {START_OVER}.")
+            raise InputError(
+                f"These files have changed since they were scored: {listed(files)}. Restore them, {START_OVER}."
+            )
         for name, one in list(journal.scored.items()):
             if (mask := self._mask(cases[name])) and content_digest([mask]) != one.mask:
                 del journal.scored[name]

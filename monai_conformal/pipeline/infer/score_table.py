@@ -79,7 +79,7 @@ def _distinct(names: Iterable[str]) -> list[str]:
 
 
 def check_table_out(out: Path) -> None:
-    """Better now than after hours of scoring."""
+    """Refuse a table that can't be written, before any time is spent on scoring."""
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give the name of a file to write, such as scores.csv.")
     if out.is_file() and sop_class(peek_header(out)):

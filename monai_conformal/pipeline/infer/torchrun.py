@@ -16,7 +16,7 @@ from monai_conformal.metrics.distributed import is_distributed
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-_PATIENCE = timedelta(days=7)  # the others wait while the first reads a whole archive's headers
+_TIMEOUT = timedelta(days=7)  # the others wait while the first reads a whole archive's headers
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def joined() -> Iterator[None]:
     if is_distributed() or not (dist.is_available() and dist.is_torchelastic_launched()):
         yield
         return
-    dist.init_process_group("gloo", timeout=_PATIENCE)
+    dist.init_process_group("gloo", timeout=_TIMEOUT)
     try:
         yield
     finally:

@@ -73,7 +73,7 @@ def case_number(key: str) -> int:
     return int(key.partition("-")[2] or 1)
 
 
-def file_ending(key: str) -> str:
+def file_suffix(key: str) -> str:
     """What follows `<study>_<model>` in the name of an object's file: "+2.seg.dcm" for "seg-2"."""
     number = case_number(key)
     return f"{f'+{number}' if number > 1 else ''}{FORMATS[format_name(key)].ending}"
@@ -82,7 +82,7 @@ def file_ending(key: str) -> str:
 def report_paths(study_uid: str, model: str, folder: Path | str, keys: Iterable[str] = ()) -> dict[str, Path]:
     """By key, the files of a model's report on a study: those that every report has, and those of `keys`."""
     always = (name for name, one in FORMATS.items() if not one.per_case)
-    return {key: Path(folder, file_stem(study_uid, model) + file_ending(key)) for key in ("json", *keys, *always)}
+    return {key: Path(folder, file_stem(study_uid, model) + file_suffix(key)) for key in ("json", *keys, *always)}
 
 
 def file_stem(study_uid: str, model: str) -> str:
@@ -121,7 +121,7 @@ def case_files(json_file: Path) -> set[Path]:
         keys = [case_key("seg", number) for number, case in enumerate(cases, 1) if case.get("seg")]
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return set()
-    return {json_file.with_name(json_file.stem + file_ending(key)) for key in keys}
+    return {json_file.with_name(json_file.stem + file_suffix(key)) for key in keys}
 
 
 def safe_name(name: str) -> str:

@@ -35,7 +35,7 @@ class Section(NamedTuple):
     picture: Image.Image
 
 
-def telling_slices(segments: Sequence[Segment], count: int, most: int) -> list[int]:
+def key_slices(segments: Sequence[Segment], count: int, most: int) -> list[int]:
     """The slice that shows most, then in their order those for the other structures, for the doubt and for the ends.
 
     A structure counts as shown by a slice that has half of its largest section.
@@ -68,7 +68,7 @@ def telling_slices(segments: Sequence[Segment], count: int, most: int) -> list[i
 def sections(case: ReportedImage, sides: Sequence[int]) -> Iterator[Section]:
     """At most one for each of `sides`, which is its longer side. All have the same field and the same window."""
     geometry, orientation = case.geometry, case.geometry.orientation
-    places = telling_slices(case.segments, len(geometry.slices), len(sides))
+    places = key_slices(case.segments, len(geometry.slices), len(sides))
     masks = [
         [(one, one.plane(place, geometry.rows, geometry.columns)) for one in case.segments if place in one.planes]
         for place in places

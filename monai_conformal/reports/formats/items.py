@@ -36,8 +36,11 @@ def encoded_item(**values: Value) -> Item:
 
 
 def set_sequence(dataset: Dataset, keyword: str, items: Iterable[Item]) -> None:
-    """pydicom writes it as it is, and parses it only if it is read."""
-    content = _joined(items)
+    set_encoded(dataset, keyword, _joined(items))
+
+
+def set_encoded(dataset: Dataset, keyword: str, content: bytes) -> None:
+    """Set a sequence from its encoded items. pydicom writes it as it is, and parses it only if it is read."""
     dataset[keyword] = RawDataElement(Tag(keyword), "SQ", len(content), content, 0, False, True)
     dataset.set_original_encoding(False, True, convert_encodings(CHARACTER_SET))
 

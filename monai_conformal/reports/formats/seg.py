@@ -12,11 +12,9 @@ import highdicom
 import numpy as np
 from PIL import ImageColor
 from pydicom import Dataset, uid
-from pydicom.charset import convert_encodings
-from pydicom.dataelem import RawDataElement
 from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_dataset
-from pydicom.tag import ItemTag, Tag
+from pydicom.tag import ItemTag
 from pydicom.valuerep import format_number_as_ds
 
 from monai_conformal import __version__
@@ -26,6 +24,7 @@ from monai_conformal.notes import Note
 from monai_conformal.reports import values as valid
 from monai_conformal.reports.formats import case_key, codes, format_name
 from monai_conformal.reports.formats.instance import concept, new_instance, private_schemes, tracking_uid
+from monai_conformal.reports.formats.items import set_encoded
 from monai_conformal.reports.geometry import Geometry
 from monai_conformal.reports.header import request_attributes
 from monai_conformal.reports.report import Report
@@ -82,7 +81,7 @@ def segmentation(report: Report, number: int) -> Dataset:
         purpose = coded(codes.REPLACED_REPORT)
         dataset.ReferencedInstanceSequence = [fill(one, PurposeOfReferenceCodeSequence=purpose) for one in replaced]
     dataset.add_new("PixelData", "OB", _pixel_data(segments, frames, geometry.rows * geometry.columns))
-    _set_encoded(dataset, "PerFrameFunctionalGroupsSequence", b"".join(_per_frame_groups(geometry, frames)))
+    set_encoded(dataset, "PerFrameFunctionalGroupsSequence", b"".join(_per_frame_groups(geometry, frames)))
     return dataset
 
 
@@ -222,9 +221,3 @@ def _encoded(**values: list[Dataset]) -> bytes:
     buffer.is_little_endian, buffer.is_implicit_VR = True, False
     write_dataset(buffer, item(**values))
     return buffer.getvalue()
-
-
-def _set_encoded(dataset: Dataset, keyword: str, items: bytes) -> None:
-    """pydicom writes a raw element as it is, if the dataset counts as read in the encoding that it is written in."""
-    dataset[keyword] = RawDataElement(Tag(keyword), "SQ", len(items), items, 0, False, True)
-    dataset.set_original_encoding(False, True, convert_encodings(dataset.SpecificCharacterSet))

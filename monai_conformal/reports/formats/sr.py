@@ -1,25 +1,21 @@
-"""A report as a DICOM structured report: TID 1500 in a Comprehensive 3D SR, or in an older SR class.
+"""A report as a DICOM structured report: TID 1500 in a Comprehensive 3D SR.
 
 The items are our own: highdicom's constructors copy unchecked values from the source image.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
-from pathlib import Path
 
 from pydicom import Dataset, config, uid
 from pydicom.sr.coding import Code
 from pydicom.valuerep import format_number_as_ds
 
-from monai_conformal.dicom.header import read_file
 from monai_conformal.dicom.selection import NOUNS
-from monai_conformal.files import replacing
 from monai_conformal.reports import values as valid
 from monai_conformal.reports.formats import codes
 from monai_conformal.reports.formats.instance import concept, new_instance, private_schemes, tracking_uid
 from monai_conformal.reports.formats.items import Item, Value, encoded_item, set_sequence
-from monai_conformal.reports.formats.sr_reader import listed_instances
 from monai_conformal.reports.header import referenced_requests
 from monai_conformal.reports.report import Report, ReportedDraft, ReportedImage, Verification
 from monai_conformal.reports.values import (
@@ -28,7 +24,6 @@ from monai_conformal.reports.values import (
     coded,
     fill,
     item,
-    reference,
     reference_values,
     source_instance,
 )
@@ -246,39 +241,3 @@ def _image(source: Instance, name: Code | None = None) -> Item:
     """An IMAGE item, or a COMPOSITE one: DCMTK refuses an IMAGE item whose class it doesn't know as an image."""
     is_image = "Image Storage" in uid.UID(source.sop_class_uid).name
     return _item("IMAGE" if is_image else "COMPOSITE", name, ReferencedSOPSequence=[_reference(source)])
-
-
-def predecessors(sr: Dataset) -> list[Instance]:
-    return listed_instances(sr, "PredecessorDocumentsSequence")
-
-
-def sr_form(original: Path, sop_class: str, replaces: Sequence[Instance] = ()) -> Path:
-    """The SR in another class, written once beside the original.
-
-    Unless `replaces` names other SRs, it replaces the copy of its predecessor in that class.
-    """
-    sr = read_file(original)
-    usual = [_in_class(one, sop_class) for one in predecessors(sr)]
-    replaces = list(replaces) or usual
-    own = _in_class(Instance(sr.SOPClassUID, sr.SeriesInstanceUID, sr.SOPInstanceUID), sop_class).sop_instance_uid
-    if replaces != usual:
-        own = valid.derived_uid(own, *(one.sop_instance_uid for one in replaces))
-    if own == sr.SOPInstanceUID:
-        return original
-    path = original.with_name(f"{own}.form.dcm")
-    if not path.exists():
-        sr.SOPClassUID = sr.file_meta.MediaStorageSOPClassUID = uid.UID(sop_class)
-        sr.SOPInstanceUID = sr.file_meta.MediaStorageSOPInstanceUID = uid.UID(own)
-        if replaces:
-            sr.PredecessorDocumentsSequence[0].ReferencedSeriesSequence = [
-                item(SeriesInstanceUID=one.series_uid, ReferencedSOPSequence=[reference(one)]) for one in replaces
-            ]
-        with replacing(path) as scratch:
-            sr.save_as(scratch, enforce_file_format=True)
-    return path
-
-
-def _in_class(sr: Instance, sop_class: str) -> Instance:
-    if sr.sop_class_uid == sop_class:
-        return sr
-    return Instance(sop_class, sr.series_uid, valid.derived_uid(sr.sop_instance_uid, sop_class))

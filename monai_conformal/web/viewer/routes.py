@@ -13,7 +13,7 @@ from monai_conformal.dicom.header import text_of
 from monai_conformal.dicom.slices import Slice
 from monai_conformal.errors import InputError
 from monai_conformal.node.store.dashboard import NumberedReport, StudySummary
-from monai_conformal.reports.formats.contours import CT_WINDOWS, slice_caption, telling_slices, upright
+from monai_conformal.reports.formats.contours import CT_WINDOWS, key_slices, slice_caption, upright
 from monai_conformal.reports.geometry import orientation_of
 from monai_conformal.reports.segments import Segment, colour_of
 from monai_conformal.web.site import Number, Site, Visitor
@@ -143,7 +143,7 @@ def layers(opened: OpenedStudy, series: Number) -> Response:
     try:
         masks = list(_masks(opened.study, own))
         filled = [segment for _, segment in masks if segment.planes]
-        start = telling_slices(filled, len(own.slices), 1)[0] if filled else None
+        start = key_slices(filled, len(own.slices), 1)[0] if filled else None
     except InputError:
         raise HTTPException(422, "The masks can't be read.") from None
     has_several_models = len({reading.report.id for reading, _ in masks}) > 1

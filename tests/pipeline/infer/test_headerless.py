@@ -72,7 +72,7 @@ def test_an_id_that_lacks_the_ending_beside_dicom_gets_a_hint(tmp_path, bundle, 
     picture(tmp_path / "in/a.png")
     picture(tmp_path / "in/b.png")
     assert list(infer(bundle, "id\na\nb\n")[0]) == ["1.2"]
-    assert f"to score {tmp_path}/in/b.png, give ids with the ending" in str(recwarn.pop(UserWarning).message)
+    assert f"to score {tmp_path}/in/b.png, include the file extension" in str(recwarn.pop(UserWarning).message)
 
 
 def test_the_preview_of_a_skipped_image_is_not_scored(tmp_path, bundle, infer):

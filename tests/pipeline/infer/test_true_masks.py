@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pydicom import uid
 
-from monai_conformal.dicom.volumes import load_volume, ras_affine
+from monai_conformal.dicom.volumes import read_volume
 from monai_conformal.errors import InputError
 from monai_conformal.pipeline.infer.pseudonyms import Sharing
 from monai_conformal.pipeline.infer.run import infer_folder
@@ -65,7 +65,7 @@ def test_a_row_has_the_evidence_and_the_label(tmp_path, infer):
 def test_a_series_takes_a_seg_from_among_its_slices_or_a_nifti(tmp_path, infer):
     first, second = (ct_series(series=f"1.2.{n}", FrameOfReferenceUID="1.2", SliceThickness=2.5) for n in (1, 2))
     saved([*first, seg(first, BODY, ["Body"])], tmp_path / "in/a")[-1].rename(tmp_path / "in/a/seg")
-    nifti(tmp_path / "b.nii", BODY, ras_affine(load_volume(saved(second, tmp_path / "in/b"))))
+    nifti(tmp_path / "b.nii", BODY, read_volume(saved(second, tmp_path / "in/b")).affine)
     rows, _ = infer("id,mask\n1.2.1,in/a/seg\n1.2.2,b.nii\n")
     assert [float(row["dice_body"]) for row in rows] == [1, 1]
     with pytest.raises(InputError, match=r"row 2: the id '1.2.3' names both"):
@@ -90,7 +90,7 @@ def test_all_faulty_masks_are_named_before_anything_is_scored(tmp_path, infer):
         infer("id,mask\nAnn,rs\nBob,in/masks/Bob.nii\n", progress=lambda items, stage, _: stages.append(stage) or items)
     assert "Scoring" not in stages
     assert not list(tmp_path.glob("out.csv*"))
-    with pytest.raises(InputError, match="a segmentation's label is a mask"):
+    with pytest.raises(InputError, match="a segmentation's ground truth is a mask"):
         infer("id,label\nAnn,rs\n")
     with pytest.raises(InputError, match="For a segmentation, leave out --dropout"):
         infer(dropout=Dropout(5))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import ImageColor
 
-from monai_conformal.reports.formats.contours import sections, telling_slices
+from monai_conformal.reports.formats.contours import key_slices, sections
 from monai_conformal.reports.formats.picture import draw_report
 from monai_conformal.reports.segments import Segment, colour_of
 from tests.images import radiograph
@@ -69,10 +69,10 @@ def segment(structure, areas, is_possible=False):
 def test_the_slices_show_each_structure_and_where_the_possible_mask_adds_most():
     large, small = {index: 20 - abs(index - 10) for index in range(3, 18)}, {40: 1}
     possible = large | {30: 9}
-    chosen = telling_slices([segment(0, large), segment(1, small), segment(0, possible, True)], 50, 7)
+    chosen = key_slices([segment(0, large), segment(1, small), segment(0, possible, True)], 50, 7)
     assert sorted(chosen) == [10, 30, 40]
-    assert telling_slices([segment(0, {})], 50, 7) == [25]
-    assert len(telling_slices([segment(place, {place: 1}) for place in range(13)], 50, 7)) == 7
+    assert key_slices([segment(0, {})], 50, 7) == [25]
+    assert len(key_slices([segment(place, {place: 1}) for place in range(13)], 50, 7)) == 7
 
 
 def test_the_picture_names_each_structure_by_its_colour_and_survives_lost_files(tmp_path):

@@ -68,7 +68,7 @@ def test_unusual_sources_give_valid_reports_that_are_never_scored_again(tmp_path
     paths = write_report(report(source), tmp_path)
     assert_valid(paths)
     reasons = [Selection().reason_to_skip(read_header(path)) for path in (source.file, paths["sr"], paths["picture"])]
-    assert reasons == [None, "not an image", "our own output"]
+    assert reasons == [None, "not an image", "written by monai-conformal"]
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,13 @@ from scipy.spatial.transform import Rotation
 
 from monai_conformal import InputError, read_sr
 from monai_conformal.calibration.decision import suspended
-from monai_conformal.reports.formats import case_key, case_number, codes, file_ending, format_name, write_report
-from monai_conformal.reports.formats.sr import sr_form
+from monai_conformal.reports.formats import case_key, case_number, codes, file_suffix, format_name, write_report
+from monai_conformal.reports.formats.sr_forms import sr_form
 from monai_conformal.reports.formats.sr_reader import cited_instances
 from monai_conformal.reports.report import Source
-from monai_conformal.reports.revisions import reissued, stored_images, stored_report, withdrawal
+from monai_conformal.reports.revisions import reissued, stored_images, withdrawal
 from tests.images import radiograph
-from tests.reports.examples import assert_valid, run
+from tests.reports.examples import assert_valid, run, stored_report
 from tests.reports.masks import MODEL, OWN, POSSIBLE, case, report, segmenting, speckles
 from tests.volumes import ct_series, enhanced, multiframe, phantom
 
@@ -234,7 +234,7 @@ def test_masks_that_do_not_fit_their_images_are_refused_and_nothing_is_written(t
 
 def test_a_key_tells_its_format_its_case_and_its_file():
     keys = [case_key("seg", 1), case_key("seg", 12), "sr"]
-    assert [(format_name(key), case_number(key), file_ending(key)) for key in keys] == [
+    assert [(format_name(key), case_number(key), file_suffix(key)) for key in keys] == [
         ("seg", 1, ".seg.dcm"),
         ("seg", 12, "+12.seg.dcm"),
         ("sr", 1, ".sr.dcm"),

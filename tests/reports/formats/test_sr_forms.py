@@ -2,7 +2,7 @@ import pytest
 from pydicom import dcmread
 
 from monai_conformal.reports.formats import SR_CLASSES, write_report
-from monai_conformal.reports.formats.sr import predecessors, sr_form
+from monai_conformal.reports.formats.sr_forms import predecessors, sr_form
 from monai_conformal.reports.values import source_instance
 from tests.reports.examples import report, run
 
