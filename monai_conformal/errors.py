@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 class InputError(ValueError):
-    """Raised for bad input. The message names the file and the row or key, and says what to do."""
+    """The error that is raised for bad input, such as an invalid policy, table or file.
+
+    It is a `ValueError`. The message names the file and the row or key, and says what to do.
+    """
 
 
 def refuse_newer(source: object, version: object, newest: int) -> None:
@@ -20,6 +23,11 @@ def kind_and_place(error: BaseException) -> str:
     """An unforeseen error without its text, which may quote a patient's data."""
     places = [f" in {Path(at.filename).name}, line {at.lineno}" for at in traceback.extract_tb(error.__traceback__)]
     return type(error).__name__ + "".join(places[-1:])
+
+
+def by_position(row: int) -> str:
+    """How a message names a case that has no row in a table."""
+    return f"case {row}"
 
 
 def listed(items: Iterable[object], most: int = 5) -> str:

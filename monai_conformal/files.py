@@ -22,7 +22,10 @@ def check_size(path: Path, most_megabytes: int) -> None:
     if not path.is_file():
         raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
     if path.stat().st_size > most_megabytes * 10**6:
-        raise InputError(f"{path} is larger than the limit of {most_megabytes} MB for such a file.")
+        raise InputError(
+            f"{path} is larger than the limit of {most_megabytes} MB for this kind of file. Check that it is the right "
+            f"file."
+        )
 
 
 def read_text(path: Path, most_megabytes: int) -> str:

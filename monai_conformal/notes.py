@@ -1,4 +1,4 @@
-"""Notes and promises as codes with fields, and the one table that words them."""
+"""Notes and promises as codes with fields, and the one table of their texts."""
 
 from collections.abc import Mapping
 from decimal import Decimal
@@ -9,7 +9,7 @@ Field = str | int | float
 _UNDECIDED = "Nothing is narrowed down and no finding is decided."
 _SMALL_GROUP = "The group ({group}) has too few calibration {unit}: {cases}, and {needed} are needed."
 _OUTSIDE = "This case is outside the calibration's scope: "
-_DRIFT = "Drift alarm: this group's recent cases differ from those that it was calibrated on."
+_DRIFT = "Drift alarm: this group's recent cases differ from its calibration cases."
 _MISSES = "ruled out in at most {miss_rate} of {unit} with it"
 _FALSE_ALARMS = "ruled in for at most {false_alarm_rate} of {unit} without it"
 _OF_RULE_INS = "in at least {rate} of its rule-ins on average, if as common as at calibration."
@@ -38,7 +38,7 @@ _REASONS = {
     "outside_extent": _OUTSIDE + "it spans {mm} mm {axis}, not {extents}.",
     "small_group": _SMALL_GROUP,
 }
-_WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} | {
+_TEXTS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} | {
     # What a reader must know about a decision.
     "pooled": f"{_SMALL_GROUP} The pooled thresholds were used. No group guarantee holds.",
     "unknown_group": (
@@ -49,18 +49,20 @@ _WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} |
     "are needed).",
     "never_predictive": "{finding} is never ruled {way}: the calibration did not show that {value} of such decisions "
     "would be right.",
-    "prevalence_suspended": "Drift alarm: {finding} seems more or less common than at calibration. What rests on its "
-    "predictive values is undetermined until it is recalibrated.",
+    "prevalence_suspended": "Drift alarm: {finding} seems more or less common than at calibration. Decisions that "
+    "rely on its predictive values are undetermined until the model is recalibrated.",
     "no_possible_mask": "No possible mask is given for {structures}: fewer than {needed} calibration cases of this "
     "group had it.",
-    "never_accepted": "No mask of {structures} is accepted without correction: the calibration gives no grounds for "
-    "that in this group.",
-    "no_spacing": "No size is given: the calibration measures in {unit}, and this case tells no such spacing.",
+    "never_accepted": "No mask of {structures} is accepted without correction: the calibration did not show that "
+    "enough accepted masks of this group would be good.",
+    "no_spacing": "No size is given: the calibration measures in {unit}, and this case lacks the pixel or voxel "
+    "spacing for that.",
     "class_unseen": "The rule-out of {finding} does not cover {classes}: no calibration case of this group had it.",
     "model_unnamed": "The calibration names no model. The promises hold only if it was made from this model's scores.",
-    "outlier_untested": "No outlier score was given, so nothing shows that this case is like those calibrated on.",
+    "outlier_untested": "No outlier score was given, so it was not checked whether this case is like the calibration "
+    "cases.",
     "in_alarm": f"{_DRIFT} The promised rates may not hold.",
-    "suspended": f"{_DRIFT} Nothing is ruled out or narrowed down until it is recalibrated.",
+    "suspended": f"{_DRIFT} Nothing is ruled out or narrowed down until the model is recalibrated.",
     # What a reader must know about a study.
     "not_assessed": "Not assessed: {count} other {images} of this study ({rule}).",
     "no_classifier": "No classifier assessed this study, so nothing is ruled in or out.",
@@ -88,8 +90,9 @@ _WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} |
     "not_copied": "The image's {value} is not valid DICOM and was not copied, so this report may be filed apart from "
     "it.",
     "no_sizes": "any size remains possible",
-    "own_segment": "{structure}: the model's own mask.",
-    "possible_segment": "{structure}: the possible mask. It holds the own mask and what may also belong to it.",
+    "own_segment": "{structure}: the model's mask.",
+    "possible_segment": "{structure}: the possible mask. It contains the model's mask and what may also belong to the "
+    "structure.",
     "nothing_marked": "The model marked nothing. That is not a proof of absence.",
     "masks_not_shown": "The masks are not drawn here. They are in the SEG of the earlier report, and still hold.",
     "not_shown": "The {noun} can't be shown.",
@@ -108,7 +111,8 @@ _WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} |
     "verified": "Report text verified by {name}, {organization}. Only that text is verified: the model's findings are "
     "a computer's, and were not verified.",
     "edited": "The reviewer edited a machine-written draft. No promise of the draft gate covers edited text.",
-    "approved": "The reviewer approved a machine-written draft unchanged. It rests on that review, not on the gate.",
+    "approved": "The reviewer approved a machine-written draft unchanged. It was released by that review, not by the "
+    "gate.",
     "written": "The reviewer wrote this text. There was no machine-written draft.",
     "draft_released": "Draft report: machine-written and unverified. It covers only what is assessed here, and no "
     "other image of the study.",
@@ -120,14 +124,15 @@ _WORDS = {code: f"{reason} {_UNDECIDED}" for code, reason in _REASONS.items()} |
     "not_for_drafter": "The drafter does not read this kind of image.",
     "top_class_contradicts": "The model's most likely class contradicts a ruled-in or ruled-out finding.",
     "rejected": "A reviewer rejected it.",
-    "drafts_suspended": "Drafts are suspended for this group by a drift alarm, until it is recalibrated.",
+    "drafts_suspended": "Drafts are suspended for this group by a drift alarm, until the model is recalibrated.",
     "drafter_failed": "The drafter failed on this study.",
     "gate_failed": "The gate failed on this draft.",
     "draft_empty": "The draft is empty.",
     "draft_illegible": "The draft can't be read as a whole chest report in English.",
     "draft_contradicts": "The draft contradicts the finding {findings}.",
     "draft_unscored": "The draft has no score: a number that it needs is missing or infinite.",
-    "draft_outlier": "The draft is unlike those that the gate was calibrated on, in its number {feature!r}.",
+    "draft_outlier": "The draft is unlike those that the gate was calibrated on: its value of {feature!r} is out of "
+    "range.",
     "draft_unreliable": "The draft is not reliable enough to keep wrong drafts within {fdr} of those released.",
     "gate_lacks_group": "The gate has no calibration drafts for this group ({group}).",
     "gate_closed": "The gate releases nothing: {cause}.",
@@ -190,16 +195,16 @@ class NoteRecord(TypedDict):
 
 
 class Note(str):
-    """A sentence for readers, which keeps the code and the fields that it was worded from.
+    """A sentence for readers, which keeps the code and the fields that it was made from.
 
-    Test `code` to learn what a note says. Its wording may change in any release.
+    Test `code` to learn what a note says. Its text may change in any release.
     """
 
     code: str
     fields: dict[str, Field]
 
     def __new__(cls, code: str, /, **fields: Field) -> Self:
-        return cls.stored({"code": code, "fields": fields, "text": _WORDS[code].format_map(fields)})
+        return cls.stored({"code": code, "fields": fields, "text": _TEXTS[code].format_map(fields)})
 
     @classmethod
     def stored(cls, record: NoteRecord) -> Self:

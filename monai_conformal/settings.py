@@ -41,13 +41,15 @@ def _rate(value: object) -> float:
     except (InvalidOperation, ArithmeticError):
         rate = 0
     if not 0 < rate < 1:
-        raise ValueError(f"{value!r} is not a share above 0 and below 1. Write it like 0.05 or 5%")
+        raise ValueError(f"{value!r} is not a proportion above 0 and below 1. Write it like 0.05 or 5%")
     return rate
 
 
 def _several(value: object) -> object:
     if isinstance(value, str) and re.search(r",\D", value):  # 0018,5101 is one value
-        raise ValueError('put several in brackets, like [a, b]. Write one that holds a comma like ["a, b"]')
+        raise ValueError(
+            'put several values in brackets, like [a, b]. Quote a value that contains a comma, like ["a, b"]'
+        )
     return [value] if isinstance(value, str | int | float | Mapping) else value
 
 
@@ -63,7 +65,7 @@ Rate = Annotated[float, BeforeValidator(_rate)]
 
 def _advice_for_key(key: str, known: list[str]) -> str:
     if re.fullmatch(r"\d+_?%?", key):
-        return "Between { and } a comma ends a value: write numbers like 0.05 or 4000."
+        return "Between { and } a comma ends a value, so write numbers without a comma, like 0.05 or 4000."
     if ":" in key:
         return "Put a space after the colon."
     if close := get_close_matches(key, known, n=1):
@@ -108,12 +110,16 @@ class _TextLoader(yaml.SafeLoader):
         try:
             return super().scan_flow_scalar(style)
         except (ValueError, OverflowError):
-            raise yaml.MarkedYAMLError(problem="what follows \\U is no character", problem_mark=start) from None
+            raise yaml.MarkedYAMLError(
+                problem="what follows \\U is not a valid character code", problem_mark=start
+            ) from None
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
-            raise yaml.MarkedYAMLError(problem="a tag, which starts with !, has no use", problem_mark=event.start_mark)
+            raise yaml.MarkedYAMLError(
+                problem="YAML tags, which start with !, are not supported", problem_mark=event.start_mark
+            )
         return super().compose_node(parent, index)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -142,7 +148,7 @@ def load_yaml(path: Path | str) -> object:
         )
         raise InputError(f"{path}{line}: {problem}. {advice}") from None
     except yaml.YAMLError:
-        raise InputError(f"{path} holds control characters. Save it as plain text.") from None
+        raise InputError(f"{path} contains control characters. Save it as plain text.") from None
     return {} if data is None else data
 
 
@@ -195,4 +201,6 @@ def _check_limits(text: str, path: object) -> None:
         if len(opened) > MAX_DEPTH:
             raise InputError(f"{path} is nested past the limit of {MAX_DEPTH} levels. Check its brackets and indents.")
         if values > MAX_VALUES:
-            raise InputError(f"{path} is past the limit of {MAX_VALUES:,} values, with aliases filled in. Shorten it.")
+            raise InputError(
+                f"{path} is past the limit of {MAX_VALUES:,} values once its YAML aliases are expanded. Shorten it."
+            )

@@ -33,6 +33,14 @@ class StoredFile(Stored):
 
     @classmethod
     def load(cls, path: Path | str) -> Self:
+        """Read the JSON file that `save` or a command wrote. Files of earlier releases can be read too.
+
+        Args:
+            path: the file to read.
+
+        Raises:
+            InputError: if the file is missing, damaged, of another kind, or written by a newer release.
+        """
         (kind,), versions = (get_args(cls.model_fields[key].annotation) for key in ("format", "format_version"))
         text = read_text(Path(path), MAX_MEGABYTES)
         try:
@@ -41,7 +49,7 @@ class StoredFile(Stored):
             data = None
         if not isinstance(data, dict) or data.get("format") != kind:
             command = "calibrate" if kind == "calibration" else f"{kind} calibrate"
-            raise InputError(f"{path} is not a whole {kind}. Give a file that `{command}` wrote.")
+            raise InputError(f"{path} is not a {kind} file, or is incomplete. Give a file that `{command}` wrote.")
         refuse_newer(path, data.get("format_version"), max(versions))
         try:
             return validated(data, cls, path)
@@ -49,6 +57,14 @@ class StoredFile(Stored):
             raise InputError(f"{error} The file is damaged or was edited: calibrate again.") from None
 
     def save(self, path: Path | str) -> None:
+        """Write a JSON file that holds no patient identifier. An existing file is replaced.
+
+        Args:
+            path: the file to write. Missing folders are created.
+
+        Raises:
+            InputError: if `path` is a folder, or the file would be larger than 100 MB.
+        """
         text = self.model_dump_json(indent=2) + "\n"
         if len(text.encode()) > MAX_MEGABYTES * 10**6:  # it could not be read again
             raise InputError(f"{path} would be past the limit of {MAX_MEGABYTES} MB. Use fewer groups or findings.")
@@ -56,7 +72,7 @@ class StoredFile(Stored):
 
     @cached_property
     def id(self) -> str:
-        """A short hash by which reports name it."""
+        """A short hash of the content, by which reports identify this calibration or gate."""
         # Without defaults, so that a key added by a later release leaves it as it is.
         content = json.dumps(self.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:12]

@@ -38,30 +38,49 @@ _STATUS = {
 
 
 class Evaluation:
-    """What `evaluate` found. Printed, it gives each group's verdict.
+    """The result of `evaluate`. Print it to see each group's verdict.
 
     Attributes:
-        metrics: all of its numbers, as metrics.json holds them.
-        calibration: the one that was tested or, for a policy, the one that the whole table gives.
-        methods_text: a paragraph for a paper's methods, with its references.
+        metrics: all numbers of the audit, as `metrics.json` holds them. Its `views` has the policy's groups and then
+            one view for each attribute of `by`. A view has `patients` and `images`, each with `groups` and `everyone`.
+            A rate has `mean`, its standard `error`, `count`, `of` and a 95% `interval`. A rate that is guaranteed also
+            has `target`, `status` and `cases_needed`. A figure without cases is None.
+        calibration: the calibration that was tested or, for a policy, the one that the whole table gives.
+        methods_text: a paragraph for the methods section of a paper, with its references.
     """
 
     def __init__(self, metrics: Record, calibration: Calibration) -> None:
         self.metrics, self.calibration, self.methods_text = metrics, calibration, str(metrics["methods_text"])
 
     def to_frame(self) -> DataFrame:
-        """A row for each group and figure, as in rates.csv: its `value`, `count`, `of`, `low`, `high` and `target`."""
+        """Return the rows of `rates.csv` as a DataFrame, one for each group and measure.
+
+        Returns:
+            A DataFrame. `group`, `subject` (a finding, structure or class) and `measure` name the figure. `calibrated`
+            says whether the policy has that group, and `unit` whether patients or images are counted. `value` is
+            `count` divided by `of`, with the 95% interval from `low` to `high`. A guarantee has `target` and `status`.
+        """
         frame = DataFrame(list(rate_rows(self.metrics)), columns=RATE_COLUMNS)
         return frame.astype(dict.fromkeys(("value", "count", "low", "high", "target"), float) | {"of": "Int64"})
 
     @cached_property
     def figures(self) -> dict[str, Figure]:
-        """Its matplotlib figures by name. `save` writes them as they are then."""
+        """The matplotlib figures, by name. If you change a figure, `save` writes the changed one."""
         with house_style():
             return dict(audit_figures(self.metrics))
 
     def save(self, folder: Path | str) -> None:
-        """Write index.html, metrics.json, rates.csv, methods.txt, figures/ and tables/."""
+        """Write the audit: `index.html`, `metrics.json`, `rates.csv`, `methods.txt`, `figures/` and `tables/`.
+
+        The page needs no other file. Figures are written as PDF, and tables as CSV and as LaTeX for the package
+        booktabs. No file holds a patient's id, but a small group can identify its members.
+
+        Args:
+            folder: the folder to write to. An earlier audit in it is replaced.
+
+        Raises:
+            InputError: if `folder` is a file, or a file that is not from an audit would be overwritten.
+        """
         check_folder(out := Path(folder))
         metrics, comparison = self.metrics, self.metrics["comparison"]
         of_cohort, of_sizes = [*cohort_tables(metrics)], [*size_tables(metrics)]
@@ -102,21 +121,26 @@ def evaluate(
     splits: int = 100,
     seed: int = 0,
 ) -> Evaluation:
-    """Audit what is promised and what is decided in each group.
+    """Audit a policy or a calibration: measure each group's error rates, and how many cases are decided.
+
+    A policy is tested by cross-validation over patients, so each patient is decided once, by a calibration on the
+    other folds. A calibration is tested on the whole table. Only the latter can show that a guarantee has stopped
+    holding, for example at another site.
 
     Args:
-        policy: a policy file, or a mapping with its keys, which is tested by cross-validation over patients. Or a
-            `Calibration` or its file, which is tested on the whole table: that must be of other patients.
-        table: a labelled score table, as a DataFrame or a path.
-        by: further attributes to audit by, such as "site" or "age=40,65".
-        splits: the number of folds, and of the random halves on which methods are compared.
-        seed: another gives other folds.
+        policy: the path of a policy file or a mapping with the same keys; or a `Calibration` or the path of its file.
+        table: a labelled score table, as a DataFrame or a path. To test a calibration, it must be of other patients
+            than those that calibrated. Only the calibration's very own table is noticed and refused.
+        by: further attributes to audit by, such as "site". Edges of bins follow an equals sign, as in "age=40,65".
+        splits: the number of folds, and of the random halves on which methods are compared, from 2 to 10,000. With
+            fewer patients than that, each patient is a fold.
+        seed: the seed of the random folds and halves.
 
     Returns:
-        The evaluation. Print it for the verdicts, or see its `to_frame()`, `figures` and `save(folder)`.
+        The `Evaluation`. Print it for the verdicts, or use its `to_frame()`, `figures` and `save(folder)`.
 
     Raises:
-        InputError: if the policy or the table is not valid, or the table is the calibration's own.
+        InputError: if the policy or the table is not valid, or the table is the one that made the calibration.
 
     Example:
         >>> import numpy as np, pandas as pd

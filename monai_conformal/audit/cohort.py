@@ -28,7 +28,7 @@ def cohort_records(cohort: Cohort, task: AnyTask, attributes: Columns, counted: 
     sexes = np.array([*map(Grouping(attribute="sex").value_of, columns.get("sex", [""] * len(counted)))])
     task = _with_findings(task)
     evidence = cohort.cases.evidence
-    answers = task.answers(cohort.truth).masked_fill(task.unscored(evidence)[:, None], -1)
+    answers = task.answers(cohort.truth).masked_fill(task.unscored(evidence)[:, None], NO_ANSWER)
     scores, calls = task.finding_scores(evidence), task.own_calls(evidence)
 
     def record(name: str, rows: Tensor) -> Record:

@@ -61,7 +61,10 @@ def size_against_uncertainty(cohort: Cohort, calibration: Calibration, columns: 
     return records
 
 
-_OWN_CASES = "These are the cases that the calibration was made from, so they prove nothing. Audit it on others."
+_OWN_CASES = (
+    "These are the cases that the calibration was made from, so they prove nothing. Audit it on other patients, or "
+    "audit its policy by cross-validation."
+)
 
 
 def measure(

@@ -42,7 +42,10 @@ def example_figure(table: Table, calibration: Calibration, bundle: str) -> Figur
     if not isinstance(policy := calibration.policy, SegmentationPolicy):
         raise InputError("--bundle is for the example contours of a segmentation. Leave it out.")
     if not (table.has("file") and table.has("mask")):
-        raise InputError(f"{table.path} names no images and masks, as after --hash-ids. Leave out --bundle.")
+        raise InputError(
+            f"{table.path} lacks the columns `file` and `mask`, for example because it was written with --hash-ids. "
+            f"Leave out --bundle."
+        )
     model = Model(bundle, None, policy, calibration.classes)
     with warnings.catch_warnings(action="ignore"):  # the audit has given them
         task, cases, truth = labelled_cases(table, policy, calibration.classes)
@@ -60,7 +63,9 @@ def example_figure(table: Table, calibration: Calibration, bundle: str) -> Figur
             files = _files_of(Path(table.column("file")[row]), table.column("id")[row], model)
             [output] = score_cases(model, [files])
             if isinstance(output, InputError):
-                raise InputError(f"{table.path}, {table.where(row)}: {output} Run `evaluate` where `infer` ran.")
+                raise InputError(
+                    f"{table.path}, {table.where(row)}: {output} Run `evaluate` in the folder where `infer` ran."
+                )
             calibration.check_model(model.preparation.fingerprint_on(files, model.fingerprint))
             true = read_mask(table.column("mask")[row], files, policy, model.classes)
             if output.maps is not None:

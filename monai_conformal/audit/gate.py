@@ -43,7 +43,10 @@ def gate_metrics(
     cases = Referenced.of(policy, drafts)
     names, patient = np.unique(cases.patients, return_inverse=True)
     if len(names) < _FEWEST_PATIENTS:
-        raise InputError(f"There are {len(names)} patients, and splitting needs {_FEWEST_PATIENTS}. Add drafts.")
+        raise InputError(
+            f"There are {len(names)} patients, and the evaluation needs at least {_FEWEST_PATIENTS}. Add drafts of "
+            f"more patients."
+        )
     targets = sorted({policy.fdr, *(step / 20 for step in range(1, 11))})
     own = _Setting(policy.model_copy(update={"fitting_share": cases.fitting_share(policy)}), len(names) // 2)
     variants = list(_variants(own, cases))
@@ -149,17 +152,17 @@ _BASELINES = {"release_everything": "release everything", "constant_no_finding":
 _HEADINGS = {
     "group": "group",
     "predictor": "predictor",
-    "referenced": "number of referenced patients",
-    "fitting_share": "share of them set aside for fitting",
+    "referenced": "number of patients with a reference report",
+    "fitting_share": "share of patients set aside for fitting",
 }
 _MOST_CURVES = 8
 
 
 class GateEvaluation:
-    """What `evaluate_gate` found. Printed, it gives the FDR and the power at each target.
+    """The result of `evaluate_gate`. Print it to see the false discovery rate (FDR) and the power at each target.
 
     Attributes:
-        metrics: all of its numbers, as metrics.json holds them.
+        metrics: all numbers of the audit, as `metrics.json` holds them.
     """
 
     def __init__(
@@ -169,17 +172,31 @@ class GateEvaluation:
         self._advice = _advice(policy, metrics["gate"], metrics["on_average"], metrics["referenced_patients"])
 
     def to_frame(self) -> DataFrame:
-        """A row for each target: the means over the splits of `fdr`, `power` and `released`, with standard errors."""
+        """Return a DataFrame with a row for each `target` FDR.
+
+        Returns:
+            A DataFrame with the means over the splits of `fdr` (the share of released drafts that are bad), `power`
+            (the share of good drafts that are released) and `released`, each with its standard error in
+            `<name>_error`. `splits_over_target` and `splits_without_release` are shares of the splits. A split that
+            releases nothing counts as an FDR of 0.
+        """
         return DataFrame(self.metrics["gate"])
 
     @cached_property
     def figures(self) -> dict[str, Figure]:
-        """Its matplotlib figures by name."""
+        """The matplotlib figures of FDR and power, by the name of the setting that each one varies."""
         with house_style():
             return {kind: _figure(curves, self.metrics["baselines"]) for kind, curves in self.metrics["by"].items()}
 
     def save(self, folder: Path | str) -> None:
-        """Write index.html, metrics.json and figures/."""
+        """Write the audit: `index.html`, `metrics.json` and the figures as PDF in `figures/`.
+
+        Args:
+            folder: the folder to write to. An earlier audit in it is replaced.
+
+        Raises:
+            InputError: if `folder` is a file, or a file that is not from an audit would be overwritten.
+        """
         check_folder(out := Path(folder))
         words = {"headings": _HEADINGS, "baselines": _BASELINES, "advice": self._advice}
         with house_style():
@@ -196,19 +213,23 @@ def evaluate_gate(
     splits: int = 100,
     seed: int = 0,
 ) -> GateEvaluation:
-    """Measure the share of bad drafts among those released, and of good ones released, over random halves.
+    """Audit a gate policy: measure its false discovery rate (FDR) and its power over random splits.
+
+    In each split, half of the patients fit and calibrate a gate, which is then applied to the other half. The FDR is
+    the share of released drafts that are bad, and the power is the share of good drafts that are released.
 
     Args:
-        policy: a gate's policy file, or a mapping with its keys.
-        drafts: each with its `reference` or `aligned`; or a draft table, as a DataFrame or a path.
-        splits: how many times the patients are split in half.
-        seed: another gives other splits.
+        policy: the path of a gate policy file, or a mapping with the same keys.
+        drafts: a sequence of `Draft`, or a draft table as a DataFrame or a path. Each draft needs its `reference`
+            or `aligned`.
+        splits: how many times the patients are split in half, from 2 to 10,000.
+        seed: the seed of the random splits.
 
     Returns:
-        The evaluation. Print it, or see its `to_frame()`, `figures` and `save(folder)`.
+        The `GateEvaluation`. Print it, or use its `to_frame()`, `figures` and `save(folder)`.
 
     Raises:
-        InputError: if the policy or the table is not valid, or there are under 20 patients.
+        InputError: if the policy or the table is not valid, or there are fewer than 20 patients.
 
     Example:
         >>> known = [Draft(str(n), "No effusion.", score=n / 200, aligned=n >= 40) for n in range(200)]
@@ -239,7 +260,8 @@ def _advice(policy: GatePolicy, curve: _Curve, on_average: _Curve | None, refere
                 f"With {kind}`fdr: {point['target']:g}`, {point['power']:.0%} of the good drafts are released."
             )
     lines.append(
-        f"Each split had {referenced:,} referenced patients; `gate calibrate` estimates how many would open it."
+        f"Each split had {referenced:,} patients with a reference report. `gate calibrate` estimates how many would "
+        f"open the gate."
     )
     return [*lines, NO_RETRIES]
 

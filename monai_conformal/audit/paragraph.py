@@ -72,7 +72,7 @@ def _calibrating(calibration: Calibration, metrics: Record, cite: _Citations) ->
         apart = [name for name, one in zip(names, policy.groups, strict=True) if one.attribute != policy.first_study]
         is_each = policy.combine_groups == "each" and len(apart) > 1
         each = "combination" if len(names) > 1 and not is_each else "value"
-        within = ", for first and for repeat studies apart" * (is_each and apart != names)
+        within = ", within first and within repeat studies" * (is_each and apart != names)
         by = _joined(apart if is_each else names)
         yield f"Thresholds were set separately for each {each} of {by}{within} {cite('lu')}."
         if is_each:
@@ -85,19 +85,22 @@ def _calibrating(calibration: Calibration, metrics: Record, cite: _Citations) ->
         yield "All images were used, so the rates are per image and approximate."
     elif calibration.covers_repeats:
         yield (
-            "First studies were calibrated on one image per patient, and repeat studies on all of theirs."
+            "First studies were calibrated on one image per patient, and repeat studies on all their images."
             if policy.first_study
             else "Each threshold was the more cautious of two: from one image per patient, and from all images."
         )
     if policy.needs_tuning:
-        yield f"Parameters were tuned on {percent(policy.tuning_share)} of the patients, who set no threshold."
+        yield (
+            f"Parameters were tuned on {percent(policy.tuning_share)} of the patients, who were not used to set "
+            f"thresholds."
+        )
     if policy.outlier_rate:
         yield f"Cases were left undecided if an outlier test flagged them, at a rate of {percent(policy.outlier_rate)}."
 
 
 def _promises(calibration: Calibration, metrics: Record, cite: _Citations) -> Iterator[str]:
     policy, task, keys = calibration.policy, calibration.task, metrics["policy"]
-    covered, wordings = percent(policy.alpha, complement=True), [one.wording for one in task.promises(None)]
+    covered, note_codes = percent(policy.alpha, complement=True), [one.note_code for one in task.promises(None)]
     if task.structures and task.has_label:
         yield (
             f"For each structure, conformal risk control {cite('risk')} gave a mask that misses on average at most "
@@ -109,13 +112,13 @@ def _promises(calibration: Calibration, metrics: Record, cite: _Citations) -> It
                 f"Masks were accepted without correction so that on average at most {percent(accept['fdr'])} of those "
                 f"accepted have a Dice below {accept['dice']:g}."
             )
-    elif "interval_coverage" in wordings:
+    elif "interval_coverage" in note_codes:
         kind = "quantile" if "lower" in task.classes else "residual"
         basis = {"pred": "absolute residuals", "sigma": "residuals divided by the predicted σ"}.get(
             task.classes[-1], "predicted quantiles"
         )
         yield f"Prediction intervals with {covered} coverage were made from {basis} {cite(kind)}."
-    elif any("coverage" in wording for wording in wordings):
+    elif any("coverage" in note_code for note_code in note_codes):
         kind = (
             "ordinal"
             if keys["task"] == "ordinal"
@@ -140,7 +143,7 @@ def _promises(calibration: Calibration, metrics: Record, cite: _Citations) -> It
 
 
 def label_sentences(metrics: Record) -> Iterator[str]:
-    """Whose the labels are, and how many are unknown."""
+    """Who assigned the labels, and how many are unknown."""
     labels, rows = metrics["labels"], metrics["rows"]
     if count := labels["by_program"]:
         which = "The reference labels" + f" of {count:,} of the {rows:,} images" * (count < rows)
@@ -188,7 +191,7 @@ def _testing(calibration: Calibration, metrics: Record, cite: _Citations) -> Ite
 def _intervals(metrics: Record, cite: _Citations) -> Iterator[str]:
     yield f"Proportions have exact 95% intervals {cite('exact')}."
     if metrics["rows"] > metrics["patients"] or not metrics["knows_patients"]:
-        yield "Those of rates per image take a patient's images as independent, and so may be too narrow."
+        yield "The intervals of rates per image treat a patient's images as independent, and so may be too narrow."
     if metrics["structures"]:
         yield "Means of shares have intervals from a beta distribution that is matched to their spread."
     if metrics["cohort"][-1]["model"]:

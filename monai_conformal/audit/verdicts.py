@@ -55,7 +55,7 @@ class _Promise:
     calibrated_on: int | None
     is_made: bool = True
     of_class: str | None = None
-    wording: str = ""
+    note_code: str = ""
     structure: str | None = None
 
     def quoted(self, value: float, whole: float = 1) -> float:
@@ -148,7 +148,7 @@ def _promises(calibration: Calibration, record: Record, calibrated: bool) -> Ite
             promise.rate,
             promise.cases if calibrated else None,
             promise.is_made or not calibrated,
-            wording=promise.wording,
+            note_code=promise.note_code,
             structure=structure,
         )
         for of_class, of_it in record.get("class_coverage", {}).items() if not finding else ():
@@ -189,13 +189,16 @@ def _sentences(calibration: Calibration, record: Record, promises: list[_Promise
         else:
             yield from (sentence(calibration, record, one) for one in own if one.record["status"] == "kept")
     if past := [_subject(calibration, each) for each in kept if each.error_rate > each.rate + 0.005]:
-        yield f"Past the target by no more than the luck of the folds: {listed(past, 8)}."
+        yield f"Above the target by no more than the random variation between folds: {listed(past, 8)}."
     if thin := [
         _subject(calibration, each)
         for each in kept
         if not fixed and each.calibrated_on == cases_needed(each.rate, calibration.policy.confidence)
     ]:
-        yield f"With just enough cases, so the deployed calibration decides more than a fold's: {listed(thin, 8)}."
+        yield (
+            f"These have just enough cases, so the calibration on the whole table will decide more than the folds did: "
+            f"{listed(thin, 8)}."
+        )
     yield from _unmade_of_structures(calibration, of_structures, people)
     unmade = [(each, each.finding) for each in promises if each.finding and each.record["status"] == "not_promised"]
     for loss, (way, side) in SIDES.items():
@@ -205,7 +208,7 @@ def _sentences(calibration: Calibration, record: Record, promises: list[_Promise
             if each.loss == loss
         ]
         if lacking := [f"{title} ({more} more)" for title, more in titles if more]:
-            yield f"Never ruled {way} until more {people} {side} calibrate: {listed(lacking, 8)}."
+            yield f"Never ruled {way} until the calibration has more {people} {side}: {listed(lacking, 8)}."
         elif titles and loss in (NPV, PPV):
             yield f"Never ruled {way}, since the predictive value could not be shown: {listed(dict(titles), 8)}."
     if unchecked := [_subject(calibration, each) for each in promises if each.record["status"] == "unchecked"]:
@@ -248,7 +251,7 @@ def _of_structure(calibration: Calibration, record: Record, promise: _Promise) -
 def _unmade_of_structures(calibration: Calibration, promises: list[_Promise], people: str) -> Iterator[str]:
     unmade = [one for one in promises if one.record["status"] == "not_promised"]
     for loss, words in (
-        (MISSED_VOXELS, f"No possible mask until more {people} with it calibrate"),
+        (MISSED_VOXELS, f"No possible mask until the calibration has more {people} with the structure"),
         (WRONGLY_ACCEPTED, "No mask is accepted, since too few could be shown to be good"),
     ):
         if titles := [calibration.task.class_title(one.structure or "") for one in unmade if one.loss == loss]:
@@ -292,8 +295,8 @@ def _explanation(promise: _Promise, level: float) -> str:
         return "That is more than chance explains."
     if promise.loss in ON_AVERAGE and chance_of(Losses(promise.errors, promise.record["of"]), promise.rate) <= level:
         return (
-            "That is more than the luck of these cases explains. It is promised only on average over calibrations, "
-            "and for patients like those who calibrated."
+            "That is more than sampling variation explains. The rate is promised only on average over calibrations, "
+            "and for patients like those in the calibration set."
         )
     return "That could be chance."
 
@@ -301,7 +304,7 @@ def _explanation(promise: _Promise, level: float) -> str:
 def _subject(calibration: Calibration, promise: _Promise) -> str:
     if promise.of_class:
         return f"{calibration.task.class_title(promise.of_class)} missing from the differential where it is true"
-    task, words = calibration.task, _SUBJECTS.get(promise.wording, _SUBJECTS[promise.loss])
+    task, words = calibration.task, _SUBJECTS.get(promise.note_code, _SUBJECTS[promise.loss])
     if promise.structure:
         return words.format(task.class_title(promise.structure))
     return words.format(promise.finding and task.finding_title(promise.finding))

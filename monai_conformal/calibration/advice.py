@@ -37,9 +37,9 @@ class Advice:
             gained = [loss for loss in lacking if all(after[each] >= self._needed[each] for each in (loss, _GROUP))]
             if gained:
                 lacking = [loss for loss in lacking if loss not in gained]
-                yield f"To {_worded(gained)}: {change}."
+                yield f"To {_described(gained)}: {change}."
         if lacking and self._policy.groups:
-            yield f"Only more cases or a higher rate would {_worded(lacking)}."
+            yield f"Only more cases or a higher rate would {_described(lacking)}."
 
     def _changes(self, own: Thresholds) -> Iterator[tuple[str, Counts]]:
         """Each change, the smallest first, with the cases that the group would then have."""
@@ -60,11 +60,14 @@ class Advice:
             least = self._totals[group_key(each[0])].copy()
             for cell in each[1:]:
                 least &= self._totals[group_key(cell)]
-            yield "set `combine_groups: each`, which promises per value and not per combination", least
+            yield (
+                "set `combine_groups: each`, which promises the rates for each value and not for each combination",
+                least,
+            )
         if own.repeats:
             source = "" if self._calibration.knows_first_studies else " and to the table"
             yield (
-                f"add `first_study` to the groups{source}, which gives that for repeat studies only",
+                f"add `first_study` to the groups{source}, which helps for repeat studies only",
                 _counts(own, True),
             )
         values = [name for name, value in group.items() if value != ANY]
@@ -97,7 +100,7 @@ class Advice:
         return {name: dict(sums) for name, sums in totals.items()}
 
 
-def _worded(losses: Sequence[Loss]) -> str:
+def _described(losses: Sequence[Loss]) -> str:
     findings = {name: [loss.finding or "" for loss in losses if loss.name == name] for name in _WORDS}
     return " and ".join(_WORDS[name].format(listed(each, 14)) for name, each in findings.items() if each)
 

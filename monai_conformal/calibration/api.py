@@ -46,31 +46,38 @@ def calibrate(
     outlier_scores: Any = None,
     spacing: Any = None,
 ) -> Calibration:
-    """Set the thresholds that keep a policy's promises, from labelled cases that the model was not trained on.
+    """Set the thresholds that meet a policy's guarantees in each group.
+
+    The cases must be labelled, and the model must not have been trained on them. Give either `table` or the arrays.
+    An array may be a list, a NumPy array or a tensor, and a tensor is processed on its own device.
 
     Args:
-        policy: a policy file, or a mapping with its keys.
-        table: a labelled score table, as a DataFrame or a path, in place of all further arguments.
-        logits: a (cases, classes) array or tensor. A single column is a binary task. A DataFrame's columns are matched
-            to the classes by name. In a regression these are the outputs, such as `pred` and `sigma`. In a
-            segmentation it is any iterable of (classes, *spatial) arrays, with the background first.
-        probabilities: the same after softmax or sigmoid, in place of `logits`.
-        labels: per case a class name, the position of its column, or a row of 0 and 1 for all columns.
-            If `classes` are numbers, a number is a name. For labels of single findings, give a mapping or a DataFrame
-            with the columns `label_<finding>` (1, 0, "yes", "no", or None if unknown), and optionally `label`.
-            In a segmentation it is an iterable of label maps.
-        classes: the columns' names. By default the policy's `classes`, or else "0", "1" and so on.
-        attributes: what the policy groups by, and `age` and `first_study` if they are known: columns by name, a
-            DataFrame, or a mapping per case.
-        ids: a name per case. `boundary: random` needs them.
-        patient_ids: without them the rates are promised per image.
-        model: a fingerprint of the model, for `predict` to check.
-        outlier_scores: per case, how unlike the training images it is. The policy's `outlier_rate` needs them.
-        spacing: in a segmentation, a voxel's lengths in mm, for all cases or for each. Without it, sizes are in pixels,
-            unless the scores are MetaTensors that tell it.
+        policy: the path of a policy file, or a mapping with the same keys.
+        table: a labelled score table, as a DataFrame or a path. It replaces all further arguments. A DataFrame needs
+            no column `id`, and error messages count its rows from 0.
+        logits: the model's outputs, with the shape (cases, classes). A single column is a binary task. The columns of
+            a DataFrame are matched to the classes by name, with or without the prefix `logit_`. In a regression, give
+            the outputs here, such as `pred` and `sigma`. In a segmentation, give any iterable of arrays with the shape
+            `(channels, *spatial)`, with a softmax's background first. A generator works, since no case is kept.
+        probabilities: the outputs after softmax or sigmoid, in place of `logits`.
+        labels: the ground truth of each case: a class name, the position of its column, or a row of 0 and 1 for all
+            columns. If `classes` are numbers, a number is read as a name. For yes/no labels of single findings, give
+            a mapping or a DataFrame with the columns `label_<finding>` (1, 0, "yes", "no", or None if unknown), and
+            optionally `label`. In a regression, give numbers. In a segmentation, give an iterable of label maps on
+            the same grid as the scores.
+        classes: the names of the score columns. The default is the policy's `classes`, or else "0", "1" and so on.
+        attributes: the attributes that the policy groups by, and `age` and `first_study` if they are known. Give a
+            mapping of columns, a DataFrame, or one mapping per case.
+        ids: a distinct name for each case. A policy with `boundary: random` needs them.
+        patient_ids: the patient of each case. Without them, the rates are per image and only approximate.
+        model: a fingerprint or name of the model. It is stored, and `predict` refuses scores that name another.
+        outlier_scores: a number for each case that rises the less it resembles the training images. A policy with an
+            `outlier_rate` needs them.
+        spacing: in a segmentation, the voxel spacing in mm, once for all cases or once for each. The default is the
+            spacing of MetaTensors that were read from a file. Without a spacing, sizes are in pixels.
 
     Returns:
-        The calibration. Give it to `predict`, or `save` it.
+        The `Calibration`. Print it to see each group's guarantees, pass it to `predict`, or `save` it.
 
     Raises:
         InputError: if the policy is not valid, a score is missing, or the arguments do not fit each other.
@@ -111,22 +118,28 @@ def predict(
     outlier_scores: Any = None,
     spacing: Any = None,
 ) -> Decisions:
-    """Decide new cases: their prediction sets, and which findings are ruled in or out.
+    """Decide new cases: give each its prediction set, interval or masks, and rule findings in or out.
+
+    Give either `table` or the arrays, in the same forms as for `calibrate`.
 
     Args:
-        calibration: a calibration, or its file.
-        table: a score table, as a DataFrame or a path, in place of all further arguments.
-        logits: a (cases, classes) array, tensor or DataFrame, or a segmentation's iterable of arrays.
-        probabilities: the same after softmax or sigmoid, in place of `logits`.
-        classes: the columns' names. By default they are in the calibration's order.
-        attributes: what the policy groups by, and the age if it is known.
-        ids: a name per case. By default the cases are numbered.
-        model: the fingerprint of the model that gave the scores.
-        outlier_scores: per case, how unlike the training images it is.
-        spacing: in a segmentation, a voxel's lengths in mm, for all cases or for each.
+        calibration: a `Calibration`, or the path of its file.
+        table: a score table, as a DataFrame or a path. It replaces all further arguments. A DataFrame needs a column
+            `id` only if the policy has `boundary: random`.
+        logits: the model's outputs, as an array, tensor or DataFrame with the shape (cases, classes). In a
+            segmentation, give any iterable of arrays with the shape `(channels, *spatial)`.
+        probabilities: the outputs after softmax or sigmoid, in place of `logits`.
+        classes: the names of the score columns. By default the columns are in the calibration's order.
+        attributes: the attributes that the policy groups by, and `age` if it is known. Give a mapping of columns, a
+            DataFrame, or one mapping per case.
+        ids: a name for each case. By default the cases are numbered from 0.
+        model: the fingerprint of the model that gave the scores. It is checked against the calibration's.
+        outlier_scores: a number for each case that rises the less it resembles the training images.
+        spacing: in a segmentation, the voxel spacing in mm, once for all cases or once for each.
 
     Returns:
-        A `Decision` for each case. One that can't be decided is "non_diagnostic", and its notes say why.
+        `Decisions`, a sequence with a `Decision` for each case. A case that can't be decided has the confidence
+        "non_diagnostic", and its notes say why.
 
     Raises:
         InputError: if the scores are for other classes or from another model, or an attribute is missing.
@@ -194,7 +207,11 @@ def predict_table(source: TableSource, calibration: Calibration) -> Decisions:
         lacks_ids = getattr(calibration.policy, "boundary", None) == "random" and is_only_numbered(source)
         decisions = decide(calibration, replace(cases, ids=None) if lacks_ids else cases)
     if calibration.model and not cases.model:
-        warnings.warn(f"{table.path} has no model column, so nothing shows that the calibration fits it.", stacklevel=2)
+        warnings.warn(
+            f"{table.path} has no model column, so it was not checked that its scores come from the calibration's "
+            f"model.",
+            stacklevel=2,
+        )
     return replace(decisions, _frame_index=index_of(source))
 
 

@@ -21,15 +21,28 @@ from monai_conformal.tasks.records import Thresholds, Tuning
 
 
 class Calibration(StoredFile):
-    """Thresholds per group, with the policy, classes, model and scope that they belong to.
+    """The thresholds of each group, with the policy, classes, model and scope that they belong to.
 
-    `calibrate` makes one, `save` writes it as JSON, and `load` reads it. It holds no patient identifier.
+    `calibrate` makes a calibration, `save` writes it as JSON, and `load` reads it. It holds no patient identifier.
+    Print it to see how many of the policy's guarantees each group has enough cases for.
 
     Attributes:
-        id: a short hash of its content, by which reports name it.
-        policy: the policy that it was made with.
-        classes: the names of the classes.
+        id: a short hash of the content, by which reports identify the calibration.
+        policy: the policy that it was made with. Each key of the policy file is an attribute.
+        classes: the names of the classes, or of the structures in a segmentation.
         model: the fingerprint of the model that it was made for, or None.
+
+    Example:
+        >>> import numpy as np
+        >>> from tempfile import TemporaryDirectory
+        >>> from monai_conformal import calibrate
+        >>> labels = np.arange(100) % 2
+        >>> logits = np.random.default_rng(0).normal(size=(100, 2)) + 3 * np.eye(2)[labels]
+        >>> calibration = calibrate({"alpha": 0.1}, logits=logits, labels=labels, classes=["mel", "nv"])
+        >>> with TemporaryDirectory() as folder:
+        ...     calibration.save(f"{folder}/calibration.json")
+        ...     Calibration.load(f"{folder}/calibration.json").classes
+        ('mel', 'nv')
     """
 
     format: Literal["calibration"]
@@ -44,7 +57,7 @@ class Calibration(StoredFile):
     outlier_above: float | None = None
     scope: Scope = Scope()
     knows_patients: bool = True  # false if the cases came without their patients' ids
-    knows_first_studies: bool = False  # whether it told them from further rows
+    knows_first_studies: bool = False  # whether it distinguished first studies from repeats
     covers_repeats: bool = False  # whether the thresholds hold for all rows too, some of which were further images
     has_label: bool = True  # false if the cases had only answers for single findings
     unlabelled: tuple[str, ...] = ()  # the findings that no case had an answer for
@@ -98,7 +111,7 @@ class Calibration(StoredFile):
 
     @property
     def findings(self) -> Mapping[str, Finding]:
-        """What it rules in or out, by name: those of the policy's findings that had labels."""
+        """The findings that can be ruled in or out, by name. A finding of the policy without labels is left out."""
         return self.task.findings
 
     @cached_property
@@ -125,7 +138,7 @@ class Calibration(StoredFile):
         return cells
 
     def watched(self, group: Group) -> list[Group]:
-        """The groups whose drift alarms speak for a case. A patient is watched once, so repeats follow the first."""
+        """The groups whose drift alarms apply to a case. A patient is watched once, so repeats follow the first."""
         name = self.policy.first_study
         return self.policy.cells(group | {name: "yes"} if name else group)
 
@@ -136,7 +149,9 @@ class Calibration(StoredFile):
     def check_model(self, fingerprint: str | None) -> None:
         """Refuse another model's scores."""
         if fingerprint and not self.model:
-            warnings.warn("The calibration names no model, so nothing shows that it fits this one.", stacklevel=2)
+            warnings.warn(
+                "The calibration names no model, so it was not checked that it was made for this one.", stacklevel=2
+            )
         elif fingerprint and self.model and not same_model(self.model, fingerprint):
             is_code = without_code(self.model) == without_code(fingerprint)
             raise InputError(

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_conformal.errors import InputError
+from monai_conformal.errors import InputError, by_position
 from monai_conformal.stats.hashing import stable_uniform
 from monai_conformal.tables.groups import Columns, all_differ, distinct, first_studies
 from monai_conformal.tasks.base import rows_named
@@ -28,7 +28,7 @@ class ScoredCases:
     """`evidence` has a row per case, as its task reads it. `where` names a case in a message."""
 
     evidence: Tensor
-    where: Where = "case {}".format
+    where: Where = by_position
     attributes: Columns = field(default_factory=dict)
     ids: Sequence[str] | None = None
     patient_ids: Sequence[str] | None = None
@@ -79,8 +79,8 @@ def split_rows(cases: ScoredCases, policy: Policy, usable: Tensor) -> Calibratio
     if knows_patients and policy.one_per_patient:
         rows, single = rows & has_id, single & has_id
     if policy.one_per_patient and 0 < lacking < len(cases):
-        fate = "They are left out" if knows_patients else "So all rows calibrate, and the rates are promised per image"
-        warnings.warn(f"{rows_named(~has_id, cases.where)}: no patient_id tells whose they are. {fate}.", stacklevel=2)
+        fate = "They are left out" if knows_patients else "All rows are used, so the rates are promised per image"
+        warnings.warn(f"{rows_named(~has_id, cases.where)}: the patient_id is missing. {fate}.", stacklevel=2)
     if policy.needs_tuning:
         aside = _set_aside(_named(ids, given), policy.tuning_share)
     tuning = (single if knows_patients and policy.one_per_patient else rows) & aside
@@ -130,8 +130,8 @@ def _real_ids(patient_ids: Sequence[str]) -> Sequence[str]:
     if not shared:
         return patient_ids
     warnings.warn(
-        f"{max(shared.values()):,} cases share one patient_id, as after an anonymiser, so it counts as no id. Give "
-        "each patient their own.",
+        f"{max(shared.values()):,} cases share one patient_id, as can happen after anonymisation, so it counts as no "
+        f"id. Give each patient their own id.",
         stacklevel=2,
     )
     return ["" if patient in shared else patient for patient in patient_ids]
@@ -142,8 +142,9 @@ def _set_aside(patients: Sequence[str], share: float) -> Tensor:
     count = ceil(share * len(everyone))
     if not FEWEST_TUNING_PATIENTS <= count < len(everyone):
         raise InputError(
-            f"`auto` tunes on {count} of the {len(everyone)} patients. It needs at least {FEWEST_TUNING_PATIENTS}, "
-            "and others to calibrate on. Add patients, change tuning_share, or give numbers in place of `auto`."
+            f"`auto` tunes on {count} of the {len(everyone)} patients. It needs at least {FEWEST_TUNING_PATIENTS} to "
+            f"tune on, and other patients to calibrate on. Add patients, change tuning_share, or give numbers in place "
+            f"of `auto`."
         )
     aside = {everyone[position] for position in stable_uniform(everyone, "tuning").argsort()[:count].tolist()}
     return torch.tensor([patient in aside for patient in patients])

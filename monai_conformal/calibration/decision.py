@@ -48,23 +48,31 @@ class DecisionRecord(TypedDict):
 
 @dataclass(frozen=True)
 class Decision(Result):
-    """What was decided for one case.
+    """The result for one case, as `predict` and the MONAI transforms return it.
 
     Attributes:
-        id: the case's id, or its position if none was given.
-        group: the value of each attribute that the policy groups by.
-        set: the classes that remain possible, the most likely first.
-        findings: "ruled_in", "ruled_out" or "undetermined" for each finding.
-        confidence: "highly_confident", "cautionary", "uncertain" or "non_diagnostic".
-        notes: sentences on what a reader must know. Each is a string that also has a `code` and `fields`.
+        id: the case's id, or its position if no id was given.
+        group: the case's value of each attribute that the policy groups by.
+        set: the prediction set: the classes that remain possible, with the most likely first.
+        findings: "ruled_in", "ruled_out" or "undetermined" for each finding, by name.
+        confidence: "highly_confident" for a set of one class and no undetermined finding, "cautionary" for at most
+            two classes, and "uncertain" for more. Without a prediction set, the undetermined findings are counted.
+            It is "non_diagnostic" if the case was not scored, is outside the scope, or its group is not calibrated.
+        notes: sentences that a reader must know, such as why nothing was decided. Each is a string that also has a
+            `code` and `fields`. Test the code, since the text may change between releases.
         probabilities: the model's probability of each class, or None if the case was not scored.
-        basis: whose thresholds were used: "group", "cautious", "pooled" or "none". A promise holds only with "group".
-        estimate: in a regression, the model's own value, or None if the case was not scored.
-        interval: in a regression, the lowest and highest value that remain possible, or None without grounds.
-        structures: in a segmentation, by name: its `size`, the `interval` and `unit` of that, and whether the mask is
-            `accepted` without correction.
-        masks: by structure, the model's own mask as a boolean array, or None if the case was not scored.
-        possible: likewise the possible mask, or None without grounds. Both are empty for a case from a table.
+        basis: which thresholds were used: "group" (those of the case's group), "cautious" (the most cautious of the
+            groups that it could belong to), "pooled" (those of all groups together) or "none". The guarantees apply
+            only with "group", and with any other basis the confidence is at best "cautionary".
+        estimate: in a regression, the model's estimate, or None if the case was not scored.
+        interval: in a regression, the prediction interval as (low, high). It is None if no interval can be given, for
+            example because the group has too few calibration cases.
+        structures: in a segmentation, a dictionary for each structure, by name. It has the `size` of the model's mask,
+            the size's `interval` and `unit`, and whether the mask is `accepted` without correction.
+        masks: in a segmentation, the model's mask of each structure as a boolean array, by name. A mask is None if the
+            case was not scored. The mapping is empty for a case from a score table, which keeps no voxels.
+        possible: the possible mask of each structure, in the same form as `masks`. A mask is None if none can be
+            given, for example because too few calibration cases had the structure.
     """
 
     id: str
@@ -77,7 +85,7 @@ class Decision(Result):
     basis: Basis
 
     def record(self) -> DecisionRecord:
-        """The decision as `predict` writes it in a JSON line."""
+        """Return the decision as a dictionary, as the command `predict` writes it in a JSON line."""
         record: DecisionRecord = {
             "id": self.id,
             "group": dict(self.group),
@@ -93,7 +101,7 @@ class Decision(Result):
         return record
 
     def unscored_because(self, reason: Note) -> Self:
-        """For a case that was kept from the model, which is then not to blame."""
+        """For a case that was kept from the model, with the real reason in place of "no valid scores"."""
         return replace(self, notes=(reason,))
 
 
@@ -111,7 +119,11 @@ class _Alike(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Decisions(Sequence[Decision]):
-    """A sequence with a `Decision` for each case, and the same answers as masks on the scores' device."""
+    """The result of `predict`: a sequence with a `Decision` for each case, in the order of the input.
+
+    Index it or iterate over it for single cases. For many cases, `to_frame()` is faster, and so are `sets`,
+    `ruled_in` and `ruled_out`, which are boolean tensors on the device of the scores.
+    """
 
     results: Results
     _calibration: Calibration
@@ -125,29 +137,33 @@ class Decisions(Sequence[Decision]):
 
     @property
     def sets(self) -> Tensor:
-        """(cases, classes): whether a class is in the case's set."""
+        """Whether each class is in each case's prediction set, as a boolean tensor of shape (cases, classes)."""
         return self.results.sets
 
     @property
     def ruled_in(self) -> Tensor:
-        """(cases, findings), in the calibration's order: whether a finding is ruled in."""
+        """Whether each finding is ruled in, as a boolean (cases, findings) tensor in the calibration's order."""
         return self.results.ruled_in
 
     @property
     def ruled_out(self) -> Tensor:
-        """(cases, findings), in the calibration's order: whether a finding is ruled out."""
+        """Whether each finding is ruled out, as a boolean (cases, findings) tensor in the calibration's order."""
         return self.results.ruled_out
 
     @property
     def intervals(self) -> Tensor | None:
-        """In a regression, (cases, 2): each interval's bounds, which are infinite without grounds."""
+        """In a regression, the intervals as a (cases, 2) tensor. The bounds are infinite where there is no interval."""
         return self.results.intervals
 
     def to_frame(self) -> "DataFrame":
-        """A row for each case, with the index of the DataFrame that was given, and a column for each finding.
+        """Return the decisions as a DataFrame with a row for each case.
 
-        The other columns are `id`, the group's attributes, `set` or the measurements, `confidence`, `basis` and
-        `notes`. One whose name a finding has taken gets an underscore at its end.
+        Returns:
+            A DataFrame with the index of the DataFrame that was given to `predict`, if any. Its columns are `id`, the
+            group's attributes, `set`, one for each finding, `confidence`, `basis` and `notes`. In place of `set`, a
+            regression has `estimate`, `low` and `high`, and a segmentation has `size_<name>`, `low_<name>`,
+            `high_<name>` and `accepted_<name>` for each structure. If a finding has the name of another column, that
+            other column gets a trailing underscore.
         """
         task, columns = self._calibration.task, defaultdict(list)
         parts, kinds, count = list(self._alike()), [], 0
@@ -182,7 +198,7 @@ class Decisions(Sequence[Decision]):
         return f"{name}_" if name in self._calibration.task.policy_findings else name
 
     def _alike(self) -> Iterator[_Alike]:
-        """Most cases share their answer with many others, and it is worded once for all of them."""
+        """Most cases share their answer with many others, and it is built once for all of them."""
         task, batch = self._calibration.task, self.results
         reasons = np.zeros(len(self), np.int64)
         codes = {reason: code for code, reason in enumerate(set(self._reasons.values()), 1)}
@@ -276,13 +292,13 @@ def _line_form(decision: Decision) -> tuple[str, str]:
 
 
 def _narrowed(result: Result) -> dict[str, object]:
-    """The set, or each measurement with its bounds, as cells. NaN stands where there are no grounds."""
+    """The set, or each measurement with its bounds, as cells. NaN where no value is given."""
 
     def measured(
-        name: str, value: float | None, interval: Sequence[float] | None, ending: str = ""
+        name: str, value: float | None, interval: Sequence[float] | None, suffix: str = ""
     ) -> dict[str, object]:
         low, high = interval or (nan, nan)
-        return {name + ending: nan if value is None else value, f"low{ending}": low, f"high{ending}": high}
+        return {name + suffix: nan if value is None else value, f"low{suffix}": low, f"high{suffix}": high}
 
     if result.measurement:
         return measured("estimate", *result.measurement)
@@ -335,7 +351,7 @@ def combine(calibration: Calibration, decisions: Sequence[Decision]) -> Result:
 
 
 def suspended(calibration: Calibration, decision: Decision) -> Decision:
-    """The decision while a drift alarm stands: without a rule-out or a promise."""
+    """The decision while a drift alarm is raised: without a rule-out or a promise."""
     result = calibration.task.without_rule_outs(decision)
     kept = vars(replace(result, confidence=_capped(result.confidence, is_promised=False)))
     return replace(decision, **kept, notes=(Note("suspended"),), basis="none")

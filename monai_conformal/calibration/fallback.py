@@ -39,7 +39,7 @@ _KNOWN: dict[int, dict[tuple[tuple[str, str], ...], AppliedThresholds]] = {}
 
 
 def thresholds_for(calibration: Calibration, group: Group) -> AppliedThresholds:
-    """The most cautious thresholds of the cells that a group belongs to. The least grounded of them gives the basis."""
+    """The most cautious thresholds of the cells that a group belongs to. The weakest of their bases is the basis."""
     known, key = _KNOWN.get(id(calibration)), tuple(group.items())
     if known is None:
         known = _KNOWN[id(calibration)] = {}

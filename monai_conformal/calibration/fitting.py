@@ -101,12 +101,14 @@ def _cells(
     """The groups that get thresholds, each with its rows."""
     if (name := policy.first_study) and all(group[name] == UNKNOWN for group in groups):
         raise InputError(
-            "The groups go by first_study, but no case says whether it is one. Add that attribute, with yes or no, as "
+            "The policy groups by first_study, but no case says whether it is a patient's first study. Add that "
+            "attribute, with yes or no, as "
             "`infer` does."
         )
     if policy.one_per_patient and not name and split.calibrating.any() and not split.per_patient.any():
         raise InputError(
-            "No case is of a first study, so nothing can be promised for one. Add such cases, put first_study among "
+            "No case is from a patient's first study, so no error rate can be guaranteed for first studies. Add such "
+            "cases, put first_study among "
             "the groups, or set one_per_patient to false."
         )
     check_group_count([*groups] if policy.combine_groups == "crossed" else [])
@@ -163,14 +165,16 @@ def _as_labelled(
 ) -> AnyTask:
     """Where a group's labels are too few for a set, that set would hold every class and block every rule-out."""
     if not split.calibrating.any():
-        raise InputError("No case has a label, or an answer for a finding. Fill them in.")
+        raise InputError("No case has a label. Fill in the column `label`, or a column label_<finding>.")
     needed = cases_needed(task.policy.alpha, task.policy.confidence)
     samples = [_samples(task.policy, split, *cell)[0] for cell in cells]
     has_label = bool(is_labelled.any()) and all(
         len(rows) < needed or is_labelled[rows].sum() >= needed for rows in samples
     )
     if is_labelled.any() and not has_label:
-        warnings.warn(f"A group has fewer than {needed:,} cases with a `label`, so no set is promised.", stacklevel=2)
+        warnings.warn(
+            f"A group has fewer than {needed:,} cases with a `label`, so no prediction set is promised.", stacklevel=2
+        )
     counts = answered[split.calibrating].sum(dim=0).tolist()
     unlabelled = tuple(name for name, count in zip(task.findings, counts, strict=True) if not count)
     return replace(task, has_label=has_label, unlabelled=unlabelled)
@@ -189,8 +193,8 @@ def _warn_of_blocked_findings(calibration: Calibration) -> None:
     for (finding, parts), names in blocked.items():
         warnings.warn(
             f"{finding} is never ruled out for {'; '.join(names[:3])}{' and others' * (len(names) > 3)}: it includes "
-            f"{listed(parts)}, which can't be ruled out there. Add cases of it, or change the policy: remove "
-            "that finding, raise its miss_rate, or leave out per_class.",
+            f"{listed(parts)}, which can't be ruled out there. Add cases with {listed(parts)}, or change the policy: "
+            f"remove the narrower finding, raise its miss_rate, or leave out per_class.",
             stacklevel=2,
         )
 
@@ -208,7 +212,8 @@ def _check_numbers(policy: Policy, index: Tensor, groups: Sequence[Group]) -> No
         in_small_groups = sum(counts[value] for value in numbers if counts[value] < needed)
         if is_measured or (len(numbers) > _MOST_CODES and 2 * in_small_groups > len(index)):
             raise InputError(
-                f"The groups go by {grouping.attribute} without bins, so each of its {len(numbers):,} values would be "
+                f"The policy groups by {grouping.attribute} without bins, so each of its {len(numbers):,} values would "
+                f"be "
                 f"a group of its own. Give it bins in the policy, like {{attribute: {grouping.attribute}, bins: "
                 f"{[40, 65] if is_age else [round(float(np.median([*numbers.values()])), 2)]}}}."
             )
@@ -242,7 +247,8 @@ def _outlier_threshold(policy: Policy, cases: ScoredCases, rows: Tensor) -> floa
     if j := tail_rank(len(rows), policy.outlier_rate):
         return -float((-cases.outlier_scores[rows]).kthvalue(j).values)
     warnings.warn(
-        f"The outlier test is off: its rate needs {cases_needed(policy.outlier_rate):,} cases, and there are "
+        f"The outlier test is off: the policy's outlier_rate needs {cases_needed(policy.outlier_rate):,} cases, and "
+        f"there are "
         f"{len(rows):,}.",
         stacklevel=2,
     )

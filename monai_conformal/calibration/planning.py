@@ -28,20 +28,21 @@ def cases_needed(
     prevalence: float | Mapping[str, float] | None = None,
     group_share: float = 1.0,
 ) -> "DataFrame":
-    """The fewest patients with which each of a policy's promises can be made.
+    """Compute how many labelled patients each of a policy's guarantees needs at the least.
 
-    With so few, a threshold is one patient's score and little is decided. For a predictive value, and for the
-    acceptance of masks, the number is that of a model without errors.
+    These are minimums. With so few patients, a threshold is one patient's score and few cases are decided. For a
+    predictive value, and for the acceptance of masks, the number assumes a model that makes no errors.
 
     Args:
-        policy: a policy file, or a mapping with its keys.
-        prevalence: the share of patients who have a finding: one number for all, or one by name. A class may be
-            named too, for `per_class`, and a structure that not everyone has.
-        group_share: the smallest group's share of all patients. At 1, the numbers are for each group.
+        policy: the path of a policy file, or a mapping with the same keys.
+        prevalence: the share of patients who have a finding, as one number for all findings or as a mapping by name.
+            The mapping may also name classes, which `per_class` needs, and structures that not every patient has.
+        group_share: the smallest group's share of all patients. With the default of 1, the numbers are per group.
 
     Returns:
-        A row for each promise: how many `cases` of which `kind` a group needs, the `patients` among whom there are
-        that many on average, and the `patients_surely` among whom there are in 95% of samples.
+        A DataFrame with a row for each guarantee, which the columns `subject` and `promise` name. `cases` is how many
+        cases of a `kind` ("any", "with it" or "without it") a group needs. `patients` is the number of patients that
+        includes so many on average, and `patients_surely` the number that includes so many in 95% of samples.
 
     Raises:
         InputError: if a finding's prevalence is missing, or a share is not above 0 and at most 1.
@@ -97,7 +98,10 @@ def _needs(policy: Policy, shares: Mapping[str, float]) -> Iterator[_Need]:
     elif getattr(policy, "per_class", False):
         classes = [name for name in shares if name in policy.class_names or name not in findings]
         if not classes:
-            raise InputError("With per_class, the rarest class sets the number. Give its prevalence, by its name.")
+            raise InputError(
+                "With per_class, the rarest class sets the number of patients. Give the prevalence of that class by "
+                "name, like {'mel': 0.02}."
+            )
         yield from ((name, "per_class", needed, "with it", shares[name]) for name in classes)
     for name, finding in findings.items():
         yield from _of_finding(name, finding, shares[name], policy.confidence)

@@ -59,12 +59,12 @@ def promises(calibration: Calibration, decision: Decision, nouns: tuple[str, str
     notes = _of_structures(calibration, [one for one in made if one.loss.structure], unit)
     for (finding, alone), each in groupby(
         (one for one in made if not one.loss.structure),
-        lambda one: (one.loss.finding, one.wording in (NPV, PPV) and one.wording),
+        lambda one: (one.loss.finding, one.note_code in (NPV, PPV) and one.note_code),
     ):
         title, said = task.finding_title(finding) if finding else "", list(each)
         fields = {one.loss.name: _quoted(one) for one in said} | ({"finding": title} if title else {})
         if not alone or (len(cells) == 1 and title not in shifted):
-            notes.append(Note("_and_".join(one.wording for one in said), unit=unit, **fields))
+            notes.append(Note("_and_".join(one.note_code for one in said), unit=unit, **fields))
     if len(cells) == 1:
         notes.append(Note("calibrated_on", cases=cells[0].cases, unit=unit))
     else:
@@ -77,10 +77,10 @@ def promises(calibration: Calibration, decision: Decision, nouns: tuple[str, str
 def _of_structures(calibration: Calibration, made: Sequence[Promise], unit: str) -> list[Note]:
     """One sentence for each kind of promise, which names the structures that have it."""
     task, notes = calibration.task, []
-    for wording, rate in {one.wording: _quoted(one) for one in made}.items():
-        titles = [task.class_title(one.loss.structure or "") for one in made if one.wording == wording]
+    for note_code, rate in {one.note_code: _quoted(one) for one in made}.items():
+        titles = [task.class_title(one.loss.structure or "") for one in made if one.note_code == note_code]
         named = "Each structure" if len(titles) == len(task.structures) > 1 else "; ".join(titles)
-        notes.append(Note(wording, structures=named, rate=rate, unit=unit, **task.promise_fields()))
+        notes.append(Note(note_code, structures=named, rate=rate, unit=unit, **task.promise_fields()))
     return notes
 
 
@@ -106,13 +106,15 @@ def summary(calibration: Calibration) -> str:
     lines = [f"Calibration {calibration.id}: {calibration.pooled.cases:,} {unit} from {calibration.rows:,} rows."]
     if calibration.tuning_cases:
         shown = list(tuning._asdict().items())[: 1 if tuning[1:] == Tuning()[1:] else None]
-        lines.append(f"Tuned on {calibration.tuning_cases:,} others: {', '.join(f'{k} {v:g}' for k, v in shown)}.")
+        lines.append(f"Tuned on {calibration.tuning_cases:,} other cases: {', '.join(f'{k} {v:g}' for k, v in shown)}.")
     if scope := calibration.scope.summary():
         lines.append(f"Scope, outside which nothing is decided: {scope}.")
     if not calibration.has_label:
         lines.append("No set or interval is promised, since the cases have labels for single findings only.")
     if calibration.unlabelled:
-        lines.append(f"Without labels, and so never decided or shown: {listed(calibration.unlabelled, 20)}.")
+        lines.append(
+            f"These findings have no labels, so they are never decided or shown: {listed(calibration.unlabelled, 20)}."
+        )
     advice = Advice(calibration)
     for own in calibration.groups:
         counted = calibration.unit_of(own.group)[: -1 if own.cases == 1 else None]
@@ -121,8 +123,10 @@ def summary(calibration: Calibration) -> str:
         lines += [f"  {line}" for line in (*_group_lines(calibration, own), *advice.for_group(own))]
     lines += ["", _reach(calibration, {})]
     if any(ANY in own.group.values() for own in calibration.groups):
-        lines.append("They hold for each value above, and not for combinations of values.")
-    return "\n".join([*lines, "They need new cases to be exchangeable with their group's here."])
+        lines.append("The rates hold for each value above, and not for combinations of values.")
+    return "\n".join(
+        [*lines, "The promises hold only if new cases are exchangeable with the calibration cases of their group."]
+    )
 
 
 def _group_lines(calibration: Calibration, own: Thresholds) -> list[str]:
@@ -134,18 +138,20 @@ def _group_lines(calibration: Calibration, own: Thresholds) -> list[str]:
         if not enough:
             return "NOT promised: the group is too small"
         return (
-            f"promised ({cases:,}{kind or ' cases'})" if is_made else "NOT promised: it waits for the predictive value"
+            f"promised ({cases:,}{kind or ' cases'})"
+            if is_made
+            else "NOT promised: the predictive value was not reached"
         )
 
     rows = [("group is calibrated", state(policy.alpha, own.cases))] if all(one.loss.finding for one in asked) else []
     for one in asked:
         fields = one.loss._asdict() | calibration.task.promise_fields() | {"rate": _quoted(one)}
-        label = _LABELS.get(one.wording, _LABELS[one.loss.name]).format_map(fields)
+        label = _LABELS.get(one.note_code, _LABELS[one.loss.name]).format_map(fields)
         blocked = f", but never given: it includes {listed(one.blocked_by)}" if enough and one.blocked_by else ""
         side = f" {SIDES[one.loss.name][1]}" if one.loss.finding else " with it" * (one.loss.name == MISSED_VOXELS)
         said = state(one.rate, one.cases, side, one.is_made)
         if enough and one.loss.name in ON_AVERAGE:  # no count of cases is sure to give it
-            said = "promised, on average" if one.is_made else "NOT promised: no threshold shows it"
+            said = "promised, on average" if one.is_made else "NOT promised: no threshold reaches it"
         if enough and one.loss.name == SIZE_COVERAGE and not one.is_made:
             said = "NOT promised: no case has it"
         rows.append((label, said + blocked))

@@ -69,7 +69,7 @@ class Scope(Stored):
         )
 
     def completed_by(self, other: "Scope") -> Self:
-        """This scope, with the other's word on what it does not know."""
+        """This scope, with the other's values where it has none."""
         return self.model_copy(update={field: value or getattr(other, field) for field, value in self})
 
     def outside(self, attributes: Columns, count: int) -> dict[int, Note]:

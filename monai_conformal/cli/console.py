@@ -25,7 +25,7 @@ def progress(items: Iterable[_Item], description: str, total: int | None = None)
 def check_out(out: Path | None, *inputs: Path) -> None:
     """Refuse, before any work is done, an `--out` that would replace an input."""
     if out and out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
-        raise InputError(f"--out would replace the input {out}. Give another name.")
+        raise InputError(f"--out would replace the input {out}. Give another file name.")
 
 
 def write_lines(records: Iterable[Mapping[str, object]], out: Path | None) -> None:

@@ -7,21 +7,38 @@ from typer import Argument, Option, Typer
 
 from monai_conformal.cli.console import check_out, progress, say, write_lines
 
-app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Release generated drafts with a bound on bad ones.")
+app = Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Make, audit and apply a gate that bounds the share of bad drafts among those released.",
+)
 
-_Table = Annotated[Path, Argument(metavar="TABLE", help="A draft table: CSV, TSV or xlsx.", show_default=False)]
-_Policy = Annotated[Path, Option(help="The gate's policy: the mode, the target, and what a good draft is.")]
-_Lines = Annotated[Path | None, Option(help="Where to write the JSON lines, if not to standard output.")]
+_Table = Annotated[
+    Path, Argument(metavar="TABLE", help="A draft table (CSV, TSV or xlsx), such as draft writes.", show_default=False)
+]
+_Policy = Annotated[
+    Path,
+    Option(help="The gate policy file (YAML), which sets the mode, the target FDR, and what counts as a good draft."),
+]
+_Lines = Annotated[Path | None, Option(help="The JSON lines file to write. The default is standard output.")]
 
 
 @app.command()
 def label(
-    table: Annotated[Path, Argument(metavar="TABLE", help="A table with an id column.", show_default=False)],
-    column: Annotated[str, Option(help="The column with the reports.")],
+    table: Annotated[
+        Path, Argument(metavar="TABLE", help="A table (CSV, TSV or xlsx) with a column id.", show_default=False)
+    ],
+    column: Annotated[str, Option(help="The name of the column that holds the report texts.")],
     out: _Lines = None,
-    policy: Annotated[Path | None, Option(help="Use this gate policy's labeler in place of the rules.")] = None,
+    policy: Annotated[
+        Path | None, Option(help="A gate policy file. Its labeler is used in place of the built-in rules.")
+    ] = None,
 ) -> None:
-    """Give each chest report CheXbert's 14 labels."""
+    """Label a column of chest X-ray reports with CheXbert's 14 labels.
+
+    The command writes one JSON line per row, with the positive and the uncertain labels. A text that can't be read as
+    an English chest report gets no labels.
+    """
     from monai_conformal.gate.labels import label_table
 
     check_out(out, *filter(None, (table, policy)))
@@ -29,8 +46,14 @@ def label(
 
 
 @app.command()
-def calibrate(table: _Table, policy: _Policy, out: Annotated[Path, Option(help="The gate file to write.")]) -> None:
-    """Fit and calibrate a gate on drafts with references."""
+def calibrate(
+    table: _Table, policy: _Policy, out: Annotated[Path, Option(help="The gate file (JSON) to write.")]
+) -> None:
+    """Fit and calibrate a gate on drafts with reference reports.
+
+    The table needs a column reference, or a column aligned with your own verdicts (0 or 1). Use patients that the
+    drafter was not trained on. For each group, the command prints what the gate releases, or what would open it.
+    """
     from monai_conformal.gate.gate import calibrate_gate
     from monai_conformal.gate.release import summary
 
@@ -42,9 +65,13 @@ def calibrate(table: _Table, policy: _Policy, out: Annotated[Path, Option(help="
 
 @app.command()
 def apply(
-    table: _Table, gate: Annotated[Path, Option(help="The file that gate calibrate wrote.")], out: _Lines = None
+    table: _Table, gate: Annotated[Path, Option(help="The gate file that gate calibrate wrote.")], out: _Lines = None
 ) -> None:
-    """Release or withhold each draft."""
+    """Release or withhold each draft of a table.
+
+    The command writes one JSON line per row, with notes that say why a draft is withheld. In batch mode the table is
+    the batch. The drafts must be made in the same way as those that calibrated the gate.
+    """
     from monai_conformal.gate.gate import Gate
     from monai_conformal.gate.release import OUTDATED, apply_gate, is_closed
 
@@ -56,18 +83,25 @@ def apply(
     if fitted.is_outdated:
         say(OUTDATED)
     elif any(is_closed(release) for release in releases):
-        say("\n".join(["The gate is closed for some or all of them.", *fitted.advice()]))
+        say("\n".join(["The gate is closed for some or all of these drafts.", *fitted.advice()]))
 
 
 @app.command()
 def evaluate(
     table: _Table,
     policy: _Policy,
-    out: Annotated[Path, Option(help="The folder for metrics.json, index.html and the figures.")],
-    splits: Annotated[int, Option(min=2, max=10_000, help="How many random splits by patient.")] = 100,
-    seed: Annotated[int, Option(min=0, help="Another seed gives other splits.")] = 0,
+    out: Annotated[
+        Path,
+        Option(help="The folder to write: index.html, metrics.json and figures/. An earlier audit in it is replaced."),
+    ],
+    splits: Annotated[int, Option(min=2, max=10_000, help="How many times the patients are split in half.")] = 100,
+    seed: Annotated[int, Option(min=0, help="The seed of the random splits.")] = 0,
 ) -> None:
-    """Measure the share of bad drafts released, and of good ones, over repeated splits."""
+    """Audit a gate policy on drafts with reference reports.
+
+    In each random split, half of the patients calibrate a gate, which is applied to the other half. The command
+    measures the share of released drafts that are bad (FDR) and the share of good drafts that are released (power).
+    """
     from monai_conformal.audit.gate import GateEvaluation
     from monai_conformal.audit.page import check_folder
     from monai_conformal.gate.drafts import read_drafts

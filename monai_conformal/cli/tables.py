@@ -8,15 +8,21 @@ from typer import Argument, Option
 from monai_conformal.cli.console import check_out, progress, say, write_output
 from monai_conformal.errors import InputError
 
-_Table = Annotated[Path, Argument(metavar="TABLE", help="A score table: CSV, TSV or xlsx.", show_default=False)]
+_Table = Annotated[
+    Path, Argument(metavar="TABLE", help="A score table (CSV, TSV or xlsx), such as infer writes.", show_default=False)
+]
 
 
 def calibrate(
     table: _Table,
-    policy: Annotated[Path, Option(help="The policy: what to promise, and for which groups.")],
-    out: Annotated[Path, Option(help="The calibration file to write.")],
+    policy: Annotated[Path, Option(help="The policy file (YAML), which sets the error rates and the groups.")],
+    out: Annotated[Path, Option(help="The calibration file (JSON) to write.")],
 ) -> None:
-    """Set thresholds from labelled scores, and print what can be promised for each group."""
+    """Set each group's thresholds from a labelled score table.
+
+    Use patients that the model was not trained on. For each group, the command prints which guarantees hold, how many
+    more cases the others need, and the smallest change of policy that would give them.
+    """
     from monai_conformal.calibration.api import calibrate_table
     from monai_conformal.calibration.promises import summary
     from monai_conformal.tasks import as_policy
@@ -29,10 +35,14 @@ def calibrate(
 
 def predict(
     table: _Table,
-    calibration: Annotated[Path, Option(help="The file that calibrate wrote.")],
-    out: Annotated[Path | None, Option(help="Where to write the JSON lines, if not to standard output.")] = None,
+    calibration: Annotated[Path, Option(help="The calibration file that calibrate wrote.")],
+    out: Annotated[Path | None, Option(help="The JSON lines file to write. The default is standard output.")] = None,
 ) -> None:
-    """Give each row its prediction set and findings."""
+    """Decide each row of a score table with a calibration.
+
+    The command writes one JSON line per row, in the table's order, with the prediction set, interval or structure
+    sizes, the findings that are ruled in or out, and notes. A score table has no voxels, so use report to get masks.
+    """
     from monai_conformal.calibration.api import predict_table
     from monai_conformal.calibration.calibration import Calibration
     from monai_conformal.calibration.decision import json_lines
@@ -43,21 +53,53 @@ def predict(
 
 def evaluate(
     table: _Table,
-    out: Annotated[Path, Option(help="The folder for index.html, metrics.json, the figures and the tables.")],
-    policy: Annotated[Path | None, Option(help="The policy to audit, by cross-validation over patients.")] = None,
-    calibration: Annotated[Path | None, Option(help="Or a calibration to audit, on cases it has not seen.")] = None,
+    out: Annotated[
+        Path,
+        Option(
+            help="The folder to write: index.html, metrics.json, rates.csv, methods.txt, figures/ (PDF) and tables/ "
+            "(CSV and LaTeX). An earlier audit in it is replaced."
+        ),
+    ],
+    policy: Annotated[Path | None, Option(help="The policy file to audit, by cross-validation over patients.")] = None,
+    calibration: Annotated[
+        Path | None,
+        Option(
+            help="The calibration file to audit, in place of a policy. The table must be of other patients than those "
+            "that calibrated."
+        ),
+    ] = None,
     by: Annotated[
-        list[str] | None, Option(help="Also audit by this attribute, such as site or age=40,65. Can be repeated.")
+        list[str] | None,
+        Option(
+            help="Also audit by this attribute, such as site. Edges of bins follow an equals sign, as in age=40,65. "
+            "Can be repeated."
+        ),
     ] = None,
     splits: Annotated[
-        int, Option(min=2, max=10_000, help="How many folds, and random halves to compare methods on.")
+        int,
+        Option(
+            min=2,
+            max=10_000,
+            help="The number of folds, and of the random halves on which methods are compared. With fewer patients "
+            "than that, each patient is a fold.",
+        ),
     ] = 100,
-    seed: Annotated[int, Option(min=0, max=2**32, help="Another seed gives other splits.")] = 0,
+    seed: Annotated[int, Option(min=0, max=2**32, help="The seed of the random folds and halves.")] = 0,
     bundle: Annotated[
-        str | None, Option(help="A segmentation's bundle, to show example contours. The audit then holds images.")
+        str | None,
+        Option(
+            help="The bundle of a segmentation model, to score up to six cases again and show their contours. The "
+            "files are found by the columns file and mask, so run this in the folder where infer ran. The audit then "
+            "contains patients' images."
+        ),
     ] = None,
 ) -> None:
-    """Audit what is promised and what is decided in each group, with tables and figures for a paper."""
+    """Audit a policy or a calibration on a labelled score table.
+
+    The command measures each group's error rates and how many cases are decided. It prints a verdict for each group,
+    and writes a web page with tables and figures for a paper. Give --policy to see what a calibration on this table
+    will achieve, or --calibration to see whether an existing one still holds on new patients.
+    """
     from monai_conformal.audit.api import evaluation_of
     from monai_conformal.audit.page import check_folder
     from monai_conformal.calibration.calibration import Calibration

@@ -17,8 +17,8 @@ from monai_conformal.stats.selection import (
 )
 
 NO_RETRIES = (
-    "Trying rates or adding references until a gate opens voids its bound. Settle on one change, and calibrate once, "
-    "best on new references."
+    "Trying rates or adding reference reports until a gate opens voids its bound. Decide on one change and calibrate "
+    "once, ideally on new reference reports."
 )
 
 _LOOSEST_PERCENT = 50
@@ -43,16 +43,17 @@ def remedies(policy: GatePolicy, bad: Sequence[float], good: Sequence[float], re
             break
     if growth := _growth(policy, scores, is_bad):
         yield (
-            f"About {ceil(growth * references):,} references in place of {round(references):,} may open it as it is, "
+            f"About {ceil(growth * references):,} references in place of {round(references):,} may open the gate with "
+            f"this policy, "
             "if the new drafts are like these. That is a rough estimate."
         )
     elif len(scores) < policy.drafts_needed:
         lacking = policy.drafts_needed - len(scores)
-        yield f"It takes at least {lacking:,} more eligible calibration drafts, and good ones."
+        yield f"The gate needs at least {lacking:,} more eligible calibration drafts, and they must be good ones."
     else:
         yield (
-            f"More references are unlikely to open it at {percent(policy.fdr)}: too many of even its best-scored "
-            "drafts are wrong. That takes a better drafter, or features that tell more."
+            f"More references are unlikely to open the gate at {percent(policy.fdr)}: too many of even its best-scored "
+            "drafts are wrong. You need a better drafter, or features that separate good drafts from wrong ones better."
         )
 
 

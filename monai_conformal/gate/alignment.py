@@ -44,7 +44,10 @@ def judge(policy: GatePolicy, labeler: Labeler | None, drafts: Sequence[Draft]) 
             for is_read, wrong in zip(legible, differences, strict=True)
         )
     elif pairs:
-        raise InputError("With labeler none, nothing judges the drafts. Set alignment in the policy, or give aligned.")
+        raise InputError(
+            "With `labeler: none`, nothing judges the drafts. Set `alignment` in the policy, or give each draft "
+            "`aligned` (0 or 1)."
+        )
     return [next(verdicts) if draft.aligned is None else bool(draft.aligned) for draft in drafts]
 
 
@@ -60,8 +63,8 @@ def _check_read(legible: Sequence[bool]) -> None:
     if unread > max(_MOST_UNREAD, len(legible) / 2):
         raise InputError(
             f"The labeler finds no label in {unread:,} of {len(legible):,} references, so it can't tell good drafts "
-            "from bad ones. It reads English chest reports. For other texts, set alignment in the policy, or give "
-            "aligned."
+            "from bad ones. It reads English chest reports. For other texts, set `alignment` in the policy, or give "
+            "each draft `aligned` (0 or 1)."
         )
 
 
@@ -71,12 +74,13 @@ def _check_references(policy: GatePolicy, drafts: Sequence[Draft]) -> None:
     ]
     if missing:
         raise InputError(
-            f"There is no reference for {listed(map(repr, missing))}. Give each draft its reference, or 0 or 1 under "
-            "aligned, or leave it out."
+            f"There is no reference for {listed(map(repr, missing))}. Give each draft its reference report, or "
+            f"`aligned` (0 or 1), or leave the draft out."
         )
     if long := [draft.id for draft in drafts if len(draft.reference or "") > MAX_CHARACTERS]:
         raise InputError(
-            f"The reference of {listed(map(repr, long))} is past the limit of {MAX_CHARACTERS:,} characters."
+            f"The reference of {listed(map(repr, long))} is past the limit of {MAX_CHARACTERS:,} characters. Look for "
+            f"a stray quote, or leave the draft out."
         )
 
 

@@ -20,23 +20,27 @@ MAX_SAMPLES = 50
 
 @dataclass(frozen=True, slots=True)
 class Draft:
-    """One case's generated report, with all that the gate may know about it. Only `id` and `text` are required.
+    """One case's generated report, with everything that the gate may use to judge it.
+
+    It corresponds to one row of a draft table. Only `id` and `text` are required. The drafts that a gate is applied
+    to must have the same optional parts as the drafts that calibrated it.
 
     Attributes:
         id: the case's id.
-        text: the draft, or "" if none was written.
-        samples: other drafts for the same case.
+        text: the draft, of at most 20,000 characters, or "" if none was written.
+        samples: up to 50 other drafts for the same case. Their agreement with `text` helps to predict its quality.
         likelihood: the mean log probability of the draft's tokens.
-        features: further numbers that may tell a good draft from a bad one.
-        score: a ready prediction of alignment, higher is better. Then nothing is fitted.
-        drafter: the fingerprint of what wrote it.
-        patient_id: tells which drafts are one patient's.
-        attributes: what the gate's policy groups by.
-        findings: the classifier's decision on the same case, such as `{"pneumothorax": "ruled_out"}`.
-        confidence: that decision's confidence word.
-        calibration: the id of the calibration that made that decision.
-        reference: the true report. Only calibration reads it.
-        aligned: whether the draft is good, in place of comparing it with a reference.
+        features: further numbers, by name, that may separate good drafts from bad ones.
+        score: your own prediction of the draft's quality, where higher is better. With it, no predictor is fitted.
+        drafter: a name or fingerprint of the model that wrote the draft.
+        patient_id: the patient's id, which keeps one patient's drafts together when the drafts are split.
+        attributes: the attributes that the gate's policy groups by.
+        findings: the classifier's decision on the same case, such as `{"pneumothorax": "ruled_out"}`. A draft that
+            contradicts it is withheld.
+        confidence: the `confidence` of that decision. The draft of a "non_diagnostic" case is withheld.
+        calibration: the id of the calibration that made that decision. It is required together with `findings`.
+        reference: the reference report. Only calibration and evaluation read it.
+        aligned: your own verdict on whether the draft is good, in place of a comparison with `reference`.
 
     Example:
         >>> draft = Draft("a", "No effusion.", samples=("Clear lungs.",), attributes={"sex": "F"})
@@ -152,7 +156,7 @@ class Inputs(Stored):
     samples: int
     likelihood: bool
     features: tuple[str, ...]
-    confidence: bool = False  # whether every draft tells if its study is diagnostic
+    confidence: bool = False  # whether every draft says if its study is diagnostic
 
     @classmethod
     def of(cls, drafts: Sequence[Draft]) -> Self:
@@ -161,15 +165,21 @@ class Inputs(Stored):
         first, *others = (cls(**dict(zip(cls.model_fields, (*kind, False), strict=True))) for kind in kinds)
         for other, draft in zip(others, list(kinds.values())[1:], strict=True):
             ours, theirs = first._difference(other)
-            raise InputError(f"Draft {draft.id!r} has {theirs}, and others have {ours}. Gate them apart.")
+            raise InputError(
+                f"Draft {draft.id!r} has {theirs}, and others have {ours}. Make a separate gate for each kind of draft."
+            )
         if first.findings and not first.calibration:
-            raise InputError("The drafts have findings, but no calibration. Add the id of the one that decided them.")
+            raise InputError(
+                "The drafts have findings, but no calibration. Give the id of the calibration that decided the "
+                "findings as `calibration`."
+            )
         return first.model_copy(update={"confidence": all(as_text(draft.confidence) for draft in drafts)})
 
     def check(self, new: Self) -> None:
         if new.drafter and not self.drafter:
             raise InputError(
-                f"The gate names no drafter, so nothing shows that it fits {new.drafter}. Add the column drafter to "
+                f"The gate names no drafter, so it can't be checked that it was made for {new.drafter}. Add the column "
+                f"drafter to "
                 "its draft table, and run `monai-conformal gate calibrate` again."
             )
         if same_model(self.drafter, new.drafter):
@@ -191,7 +201,7 @@ class Inputs(Stored):
             f"the drafter {self.drafter}" if self.drafter else "no drafter named",
             f"findings of the calibration {self.calibration}" if self.calibration else "no calibration named",
             f"the findings {listed(self.findings, 10_000)}" if self.findings else "no findings",
-            "a ready score" if self.score else "no ready score",
+            "a ready-made score" if self.score else "no ready-made score",
             f"{self.samples} samples",
             "a likelihood" if self.likelihood else "no likelihood",
             f"the features {listed(self.features, 10_000)}" if self.features else "no further features",

@@ -84,7 +84,7 @@ class Examiner:
         default = LabelerChoice(name="none" if policy.alignment and not checks_findings else "rules")
         labeler = open_labeler(policy.labeler or default)
         if checks_findings and not labeler:
-            raise InputError("With labeler none, no draft can be checked against the findings. Choose a labeler.")
+            raise InputError("With `labeler: none`, no draft can be checked against the findings. Choose a labeler.")
         tools = {}
         if labeler and (checks_findings or by_labels or not inputs.score):
             tools[LABELER] = labeler.fingerprint
@@ -93,7 +93,9 @@ class Examiner:
         if not policy.entailment_model:
             return cls(policy, inputs, meanings, labeler, None, tools)
         if not inputs.samples:
-            raise InputError("entailment_model compares a draft with its samples. Give those, and no ready score.")
+            raise InputError(
+                "entailment_model compares a draft with its samples. Give each draft its samples, and no `score`."
+            )
         from monai_conformal.gate.entailment import open_entailment  # transformers is slow to import
 
         entail = open_entailment(policy.entailment_model)

@@ -20,9 +20,9 @@ Meanings = Mapping[str, Sequence[str]]
 def finding_labels(policy: GatePolicy, names: Sequence[str]) -> dict[str, tuple[str, ...]]:
     """The labels by which a draft states each finding. One that is called like a label needs no entry."""
     given = {header_key(name): labels for name, labels in policy.findings.items()}
-    if strangers := given.keys() - set(names):
+    if unmatched := given.keys() - set(names):
         raise InputError(
-            f"The policy's findings names {listed(sorted(strangers))}, but the drafts have "
+            f"The policy's `findings` key names {listed(sorted(unmatched))}, but the drafts have "
             f"{listed(names, 20) or 'no finding_ columns'}. Correct the policy."
         )
     namesakes = {name: (label,) for name in names if (label := label_called(name))}
@@ -30,7 +30,8 @@ def finding_labels(policy: GatePolicy, names: Sequence[str]) -> dict[str, tuple[
     if unknown := [name for name in names if name not in known]:
         raise InputError(
             f"The gate can't tell whether a draft contradicts {listed(unknown)}. List the labels in the policy, "
-            f"like `findings: {{{unknown[0]}: [Pneumothorax, Pleural Effusion]}}`, or [] if drafts never speak of it."
+            f"like `findings: {{{unknown[0]}: [Pneumothorax, Pleural Effusion]}}`, or [] if drafts never mention that "
+            f"finding."
         )
     return {name: known[name] for name in names}
 

@@ -78,14 +78,14 @@ class GroupGate(Stored):
 
 
 class Gate(StoredFile):
-    """A predictor of whether a draft is good, calibrated per group for one drafter.
+    """A predictor of whether a draft is good, with release thresholds per group for one drafter.
 
-    `calibrate_gate` makes one and `apply_gate` uses it. `save` and `load` keep it as a JSON file, which holds no
-    report text and no identifier. `load` raises `InputError` for a file that is damaged or from a newer release.
+    `calibrate_gate` makes a gate and `apply_gate` uses it. `save` writes it as JSON and `load` reads it. The file
+    holds no report text and no patient identifier. Print a gate to see whether it is open for each group.
 
     Attributes:
-        id: a short hash by which reports name the gate.
-        policy: the policy that it was calibrated with.
+        id: a short hash of the content, by which reports identify the gate.
+        policy: the gate policy that it was calibrated with. Each key of the policy file is an attribute.
 
     Example:
         >>> from tempfile import TemporaryDirectory
@@ -142,7 +142,14 @@ class Gate(StoredFile):
     __str__ = __repr__
 
     def advice(self) -> list[str]:
-        """What would open the gate for each group whose drafts it withholds one at a time. Empty if there is none.
+        """Say what would open the gate for each group that has no release threshold.
+
+        The advice may name `confidence: on_average`, the lowest `fdr` up to 50% at which that rule finds a threshold,
+        and a rough estimate of how many reference reports would be enough. Trying one change after another until
+        the gate opens voids its guarantee, so choose one and calibrate once.
+
+        Returns:
+            The sentences that `gate calibrate` prints. The list is empty if the gate is open for every group.
 
         Example:
             >>> known = [Draft(str(n), "No effusion.", score=n, aligned=True) for n in range(20)]
@@ -161,7 +168,9 @@ class Gate(StoredFile):
             any(own.threshold is None and own.good_scores is None for own in self.groups)
             and self.policy.mode == "stream"
         ):
-            lines.append("To learn what would open it, run `monai-conformal gate calibrate` on its draft table again.")
+            lines.append(
+                "To learn what would open the gate, run `monai-conformal gate calibrate` on its draft table again."
+            )
         return [*lines, NO_RETRIES] if lines else []
 
     def examiner(self) -> Examiner:
@@ -301,14 +310,18 @@ class FittedSplit:
 def calibrate_gate(
     policy: GatePolicy | Mapping[str, Any] | Path | str, drafts: "Sequence[Draft] | TableSource"
 ) -> Gate:
-    """Fit and calibrate a gate on drafts whose reference is known, from patients that the drafter was not trained on.
+    """Fit and calibrate a gate, so that at most the share `fdr` of the drafts that it releases is bad.
+
+    The method is Conformal Alignment (Gui, Jin and Ren, 2024). The drafts must come from patients that the drafter
+    was not trained on.
 
     Args:
-        policy: a gate's policy file, or a mapping with its keys.
-        drafts: each with its `reference` or `aligned`; or a draft table, as a DataFrame or a path.
+        policy: the path of a gate policy file, or a mapping with the same keys.
+        drafts: a sequence of `Draft`, or a draft table as a DataFrame or a path. Each draft needs its `reference`
+            or `aligned`.
 
     Returns:
-        The gate. It releases nothing for a group that has too few good drafts, and its `advice()` says what would.
+        The `Gate`. It releases nothing for a group with too few good drafts, and `Gate.advice` says what would help.
 
     Raises:
         InputError: if the policy or the table is not valid, ids repeat, or the drafts were not all made in one way.
@@ -326,7 +339,10 @@ def calibrate_gate(
     examined = cases.examined
     split = FittedSplit.of(policy, cases, cases.rows, stable_uniform(cases.patients, "gate").numpy())
     if split.predictor and len(split.fitting) < _FEWEST_TO_FIT:
-        warnings.warn(f"Only {len(split.fitting)} eligible drafts fit the predictor. Add more.", stacklevel=2)
+        warnings.warn(
+            f"Only {len(split.fitting)} eligible drafts fit the predictor, which is too few. Add more drafts.",
+            stacklevel=2,
+        )
     return Gate(
         format="gate",
         format_version=2,

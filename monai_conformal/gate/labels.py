@@ -25,14 +25,17 @@ def open_labeler(choice: LabelerChoice) -> Labeler | None:
 def label_reports(
     reports: Sequence[str], policy: Mapping[str, Any] | Path | str | None = None
 ) -> list[dict[str, list[str]]]:
-    """Give each chest report its findings, among CheXbert's 14 labels.
+    """Label chest X-ray reports with the 14 labels of CheXbert.
+
+    By default the built-in rule labeler reads the reports, so nothing is downloaded.
 
     Args:
-        reports: the texts, in English.
-        policy: a gate's policy, as a file or a mapping, whose labeler is used in place of the built-in rules.
+        reports: the texts, in English, each of at most 20,000 characters.
+        policy: a gate policy, as a path or a mapping. Its `labeler` is used in place of the built-in rules.
 
     Returns:
-        For each report, its `positive` and its `uncertain` labels. A text that is no chest report has none.
+        A dictionary for each report, with the lists `positive` and `uncertain`. A label in neither list is denied or
+        not mentioned. Both lists are empty for a text that can't be read as a chest report.
 
     Raises:
         InputError: if a report is not a string or is too long, or the policy has `labeler: none`.
@@ -45,7 +48,7 @@ def label_reports(
         raise InputError(f"Give a list of reports, each a string of at most {MAX_CHARACTERS:,} characters.")
     labeler = as_gate_policy(policy).labeler if policy else None
     if not (label := open_labeler(labeler or LabelerChoice(name="rules"))):
-        raise InputError("The policy has labeler none. Choose rules or chexbert.")
+        raise InputError("The policy has `labeler: none`. Choose rules or chexbert.")
     # CheXbert would label any text.
     read = (labels if is_legible(text) else NO_LABELS for text, labels in zip(reports, label(reports), strict=True))
     return [
@@ -61,5 +64,8 @@ def label_table(path: Path, column: str, policy: Path | None) -> list[dict[str, 
         ids = distinct_ids(table)
         for row, text in enumerate(reports):
             if len(text) > MAX_CHARACTERS:
-                raise InputError(f"{table.where(row)}: {column} is past the limit of {MAX_CHARACTERS:,} characters.")
+                raise InputError(
+                    f"{table.where(row)}: {column} is past the limit of {MAX_CHARACTERS:,} characters. Look for a "
+                    f"stray quote, or remove the row."
+                )
     return [{"id": case, **labels} for case, labels in zip(ids, label_reports(reports, policy), strict=True)]

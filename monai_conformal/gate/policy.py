@@ -43,7 +43,9 @@ def _confidence(value: object, validate: ValidatorFunctionWrapHandler) -> object
     try:
         return validate(value)
     except ValueError:
-        raise ValueError(f"give on_average, or a share between 0 and 1 like 0.9 or 90%, not {value!r:.40}") from None
+        raise ValueError(
+            f"give on_average, or a proportion between 0 and 1 like 0.9 or 90%, not {value!r:.40}"
+        ) from None
 
 
 class LabelerChoice(Settings):
@@ -59,7 +61,10 @@ class LabelerChoice(Settings):
     @model_validator(mode="after")
     def _check_checkpoint(self) -> Self:
         if (self.name == "chexbert") != (self.checkpoint is not None):
-            raise ValueError("chexbert and a checkpoint go together, like {name: chexbert, checkpoint: chexbert.pth}")
+            raise ValueError(
+                "chexbert needs a checkpoint, and no other labeler takes one. Write it like "
+                "{name: chexbert, checkpoint: chexbert.pth}"
+            )
         return self
 
 

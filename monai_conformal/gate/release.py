@@ -36,13 +36,14 @@ class ReleaseRecord(TypedDict):
 
 @dataclass(frozen=True)
 class Release:
-    """The gate's answer on one draft.
+    """The gate's decision on one draft.
 
     Attributes:
         id: the draft's id.
-        released: whether readers may see the draft.
+        released: whether the draft may be shown to readers.
         p_value: the conformal p-value in batch mode, and None in stream mode.
-        notes: why it is withheld, without quoting it. Each is a string that also has a `code` and `fields`.
+        notes: the reasons why the draft is withheld, which never quote it. Each is a string that also has a `code`
+            and `fields`.
 
     Example:
         >>> Release("a", True, None, ()).record()
@@ -55,38 +56,45 @@ class Release:
     notes: tuple[str, ...]
 
     def record(self) -> ReleaseRecord:
-        """The answer as `gate apply` writes it in a JSON line."""
+        """Return the decision as a dictionary, as the command `gate apply` writes it in a JSON line."""
         return ReleaseRecord(id=self.id, released=self.released, p_value=self.p_value, notes=list(map(str, self.notes)))
 
 
 class Releases(list[Release]):
-    """A list with a `Release` for each draft."""
+    """The result of `apply_gate`: a list with a `Release` for each draft, in the order of the input."""
 
     def __init__(self, releases: Iterable[Release] = (), frame_index: Any = None) -> None:
         super().__init__(releases)
         self._frame_index = frame_index
 
     def to_frame(self) -> "DataFrame":
-        """The columns `id`, `released`, `p_value` and `notes`, with the index of the DataFrame that was given."""
+        """Return a DataFrame with the columns `id`, `released`, `p_value` and `notes`.
+
+        If the drafts were given as a DataFrame, the result has the same index.
+        """
         columns = {key: [getattr(one, key) for one in self] for key in ("id", "released", "p_value")}
         frame = to_frame(columns | {"notes": [" ".join(one.notes) for one in self]}, self._frame_index)
         return frame.astype({"released": bool, "p_value": float})
 
 
 def apply_gate(gate: Gate | Path | str, drafts: "Sequence[Draft] | TableSource") -> Releases:
-    """Release or withhold each draft. In batch mode the drafts of one call are the batch.
+    """Release or withhold each draft.
 
-    A group with under 100 eligible drafts in a batch is gated by the on-average rule, as a stream would be.
+    In stream mode each draft is judged on its own. In batch mode the drafts of one call are the batch. A group with
+    at least 100 eligible drafts in it is selected by the Benjamini-Hochberg procedure, and a smaller group by a fixed
+    threshold. Dropping drafts after the gate voids its guarantee.
 
     Args:
-        gate: a gate, or its file.
-        drafts: drafts made in the same way as those that calibrated the gate; or their table, as a DataFrame or path.
+        gate: a `Gate`, or the path of its file.
+        drafts: a sequence of `Draft`, or a draft table as a DataFrame or a path. The drafts must be made in the same
+            way as those that calibrated the gate. Their `reference` and `aligned` are never read.
 
     Returns:
-        A `Release` for each draft, in their order. `to_frame()` gives them as a DataFrame.
+        `Releases`, a list with a `Release` for each draft.
 
     Raises:
-        InputError: if a file is not valid, or the drafts have another drafter or other parts than the gate knows.
+        InputError: if a file is not valid, or the drafts differ from the gate's calibration drafts in their drafter,
+            their calibration or their optional parts.
 
     Example:
         >>> from monai_conformal import calibrate_gate
@@ -125,8 +133,8 @@ def _releases(gate: Gate, given: Sequence[Draft], source: object) -> list[Releas
     if lacks_threshold:
         warnings.warn(
             f"The batch has fewer than {SMALLEST_BATCH} eligible drafts of a group, and this gate is of an earlier "
-            "format, without a threshold for small batches. Over many of them, more than the target share of released "
-            "drafts is bad. Run `monai-conformal gate calibrate` on its draft table again.",
+            f"format, without a threshold for small batches. Over many small batches, the share of bad drafts among "
+            f"those released exceeds the target. Run `monai-conformal gate calibrate` on its draft table again.",
             stacklevel=3,
         )
     if batches:
@@ -222,6 +230,8 @@ def summary(gate: Gate) -> str:
 def _passing(policy: GatePolicy, own: GroupGate) -> str:
     bad, good = (own.passes(policy, np.array(scores or ())).sum() for scores in (own.bad_scores, own.good_scores))
     if policy.stream_confidence:
-        return f"from the score {own.threshold:.4g}, which {bad:,} of the wrong ones reach"
-    which = "every eligible draft" if own.threshold == BELOW_ALL_SCORES else f"what scores above {own.threshold:.4g}"
+        return f"drafts that score at least {own.threshold:.4g}, which {bad:,} of the wrong ones do"
+    which = (
+        "every eligible draft" if own.threshold == BELOW_ALL_SCORES else f"drafts that score above {own.threshold:.4g}"
+    )
     return f"{which}: {good:,} of the aligned ones, and {bad:,} of the wrong ones"

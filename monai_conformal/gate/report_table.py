@@ -49,8 +49,8 @@ class Labelled:
             known = (f"{count:,} {name}" for name, count in self.labels.most_common() if name)
             lines.append(f"  label: {listed(known, 12) or 'none known'}, {self.labels[None]:,} unknown")
         lines.append(
-            f"These labels are a program's ({self.labeler}), and no person has checked them. Compare some with their "
-            "reports: the promises will hold against these labels, and say nothing of the unknown cases."
+            f"A program ({self.labeler}) assigned these labels, and no person has checked them. Compare some with "
+            f"their reports: the promises will hold against these labels, and say nothing of the unknown cases."
         )
         return "\n".join(lines)
 
@@ -84,8 +84,10 @@ def label_from_reports(
             attributes = (_agreed((column[row] for row in own if column[row]), "") for column in carried.values())
             rows.append([study, *cells, *attributes, source])
     if not any(labels) and all(counts.keys() == {State.UNKNOWN} for counts in answers.values()):
-        raise InputError(f"{path}: no report settles a class or finding of {policy}. Check --column and the policy.")
-    _warn(table, disputed, "studies have reports that differ. What they differ on is unknown")
+        raise InputError(
+            f"{path}: no report gives a label for a class or finding of {policy}. Check --column and the policy."
+        )
+    _warn(table, disputed, "studies have reports that differ. The labels that they differ on are unknown")
     header = ["label"] * mapping.has_label + [f"label_{name}" for name in answers]
     write_table(out, ["id", *header, *carried, LABELLED_BY], rows)
     return Labelled(labeler.fingerprint, len(studies), answers, labels)
@@ -93,19 +95,24 @@ def label_from_reports(
 
 def _mapping(file: Path) -> ReportMapping:
     if not isinstance(policy := as_policy(file), ClassPolicy):
-        raise InputError(f"{file}: a report's labels give no number and no mask. Give a classifier's policy.")
+        raise InputError(
+            f"{file}: labels from reports are only for classification, not for regression or segmentation. Give a "
+            f"classifier's policy."
+        )
     with naming(file):
         mapping = ReportMapping.of(policy)
     classes = mapping.unmapped_classes
     findings = [name for name in policy.finding_classes if name not in mapping.findings]
     if not (mapping.has_label or mapping.findings):
         if not (names := classes or findings):
-            raise InputError(f"{file} names no classes and no findings. Add those that the reports are to give.")
-        raise InputError(f"{file} does not say what in a report makes {listed(names)}. {_EXAMPLE(names[0])}")
+            raise InputError(
+                f"{file} names no classes and no findings. Add those that you want to label from the reports."
+            )
+        raise InputError(f"{file} does not say which report labels stand for {listed(names)}. {_EXAMPLE(names[0])}")
     if names := list(dict.fromkeys(classes + findings)):
         lacking = listed(["label"] * bool(classes) + [f"label_{name}" for name in findings])
         warnings.warn(
-            f"{file} does not say what in a report makes {listed(names)}, so there is no column {lacking}. "
+            f"{file} does not say which report labels stand for {listed(names)}, so there is no column {lacking}. "
             + _EXAMPLE(names[0]),
             stacklevel=2,
         )
@@ -116,7 +123,7 @@ def _labeler(gate_policy: Path | None) -> Labeler:
     """The strict rules by default, since the others call a report of emphysema No Finding."""
     choice = as_gate_policy(gate_policy).labeler if gate_policy else None
     if not (labeler := open_labeler(choice or LabelerChoice(name="strict_rules"))):
-        raise InputError(f"{gate_policy} has labeler none. Choose another, or leave out --gate-policy.")
+        raise InputError(f"{gate_policy} has `labeler: none`. Choose another labeler, or leave out --gate-policy.")
     return labeler
 
 
@@ -152,7 +159,7 @@ def _states(table: Table, texts: Sequence[str], labeler: Labeler) -> list[States
     _warn(
         table,
         unread,
-        "texts are empty, cut off, non-diagnostic or no chest report in English. Their labels are unknown",
+        "texts are empty, cut off, non-diagnostic or not a chest report in English. Their labels are unknown",
     )
     return [read.get(text, UNREAD) for text in texts]
 

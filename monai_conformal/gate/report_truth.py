@@ -133,13 +133,14 @@ def _given(policy: ClassPolicy, names: Sequence[str]) -> dict[str, tuple[str, ..
     for name, typed in policy.report_labels.items():
         if comparable(name) not in map(comparable, names):
             raise InputError(
-                f"report_labels names {name!r}, which is no class or finding. Give one of "
+                f"report_labels names {name!r}, which is not a class or finding of the policy. Give one of "
                 f"{listed(dict.fromkeys(names), 20) or 'the names under classes'}."
             )
         labels = [UNLISTED if comparable(one) == comparable(UNLISTED) else label_called(one) for one in typed]
         if None in labels:
             raise InputError(
-                f"report_labels.{name}: {typed[labels.index(None)]!r} is no label. Give any of {', '.join(LABELS)} "
+                f"report_labels.{name}: {typed[labels.index(None)]!r} is not a report label. Give any of "
+                f"{', '.join(LABELS)} "
                 f"and {UNLISTED}."
             )
         given[comparable(name)] = tuple(filter(None, labels))

@@ -8,7 +8,7 @@ import numpy as np
 _SLOPES = np.array([-1, -0.5, -0.25, -0.1, 0.1, 0.25, 0.5, 1])
 _POWERS = np.array([0.3, 0.6, 0.85])
 _SMALLEST = 1e-12
-_RICHEST = 1e100  # less capital is always valid, and this stays finite
+_MOST_CAPITAL = 1e100  # less capital is always valid, and this stays finite
 
 
 class Ranks:
@@ -45,7 +45,7 @@ class Martingale:
         self.cases += 1
         # 1/(n(n+1)) of the first capital starts to bet at the n-th case, and 1/(n+1) is still waiting after it.
         self._capital += 1 / (self.cases * (self.cases + 1))
-        np.minimum(self._capital * _payoffs(p_value), _RICHEST, out=self._capital)
+        np.minimum(self._capital * _payoffs(p_value), _MOST_CAPITAL, out=self._capital)
         self.value = float(self._capital.mean()) + 1 / (self.cases + 1)
         self.highest = max(self.highest, self.value)
         return p_value

@@ -45,7 +45,7 @@ def as_arrays(*tensors: Tensor) -> tuple[ModuleType, list[Array]]:
 
 
 def as_tensor(values: Array) -> Tensor:
-    """The way back, in rows."""
+    """An array from `as_arrays` as a tensor again, in row-major order."""
     return values if isinstance(values, Tensor) else torch.from_numpy(np.ascontiguousarray(values))
 
 

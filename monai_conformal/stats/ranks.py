@@ -17,7 +17,7 @@ def tail_rank(cases: int, rate: float, confidence: float | None = None) -> int:
     With `confidence`, the rate holds for this very sample with that probability (Vovk, 2012).
     """
     if confidence is None:
-        return floor((cases + 1) * _as_written(rate))
+        return floor((cases + 1) * as_written(rate))
     return bisect_left(range(1, cases + 1), True, key=lambda j: _at_least(j, cases, rate) < confidence - _ROUNDING)
 
 
@@ -25,16 +25,17 @@ def tail_rank(cases: int, rate: float, confidence: float | None = None) -> int:
 def cases_needed(rate: float, confidence: float | None = None) -> int:
     """The fewest cases with which `rate` can be promised."""
     if confidence is None:
-        return ceil(1 / _as_written(rate)) - 1
+        return ceil(1 / as_written(rate)) - 1
     return 1 + bisect_left(range(1, 2**62), True, key=lambda n: _at_least(1, n, rate) >= confidence - _ROUNDING)
 
 
 def complement(share: float) -> float:
     """1 - share as the user would write it: 0.01 for 0.99."""
-    return float(1 - _as_written(share))
+    return float(1 - as_written(share))
 
 
-def _as_written(rate: float) -> Fraction:
+def as_written(rate: float) -> Fraction:
+    """The rate as the exact decimal that the user typed: 1/10 for 0.1."""
     return Fraction(repr(rate))
 
 

@@ -1,11 +1,10 @@
 """Conformal risk control: how much loss a calibration may have, for a loss from 0 to 1."""
 
 from bisect import bisect_left
-from fractions import Fraction
 from functools import lru_cache
 from math import exp, floor
 
-from monai_conformal.stats.ranks import cases_needed
+from monai_conformal.stats.ranks import as_written, cases_needed
 
 
 @lru_cache(maxsize=4096)
@@ -18,7 +17,7 @@ def allowed_steps(cases: int, steps: int, rate: float, confidence: float | None 
     if cases < cases_needed(rate, confidence):
         return None
     if confidence is None:
-        return floor(steps * ((cases + 1) * Fraction(repr(rate)) - 1))
+        return floor(steps * ((cases + 1) * as_written(rate) - 1))
     totals = range(1, floor(steps * cases * rate))
     return bisect_left(totals, True, key=lambda total: _p_value(total, cases, steps, rate) > 1 - confidence)
 

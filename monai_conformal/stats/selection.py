@@ -1,11 +1,12 @@
 """Select cases so that few of them are bad: Conformal Alignment (Gui, Jin and Ren, 2024), and a fixed threshold."""
 
 from collections.abc import Sequence
-from fractions import Fraction
 from math import ceil, inf
 
 import torch
 from torch import Tensor
+
+from monai_conformal.stats.ranks import as_written
 
 _CANDIDATE_STEP = 5
 
@@ -16,7 +17,7 @@ def count_at_least(values: Tensor, thresholds: Tensor) -> Tensor:
 
 def benjamini_hochberg(numerators: Tensor, denominator: int, fdr: float) -> Tensor:
     """Which of the p-values `numerators / denominator` are selected. In integers, so that one on the line is."""
-    slope = Fraction(repr(fdr)) * denominator / max(len(numerators), 1)
+    slope = as_written(fdr) * denominator / max(len(numerators), 1)
     ranked = enumerate(numerators.sort().values.tolist(), 1)
     under = (numerator for rank, numerator in ranked if numerator * slope.denominator <= rank * slope.numerator)
     return numerators <= max(under, default=0)
@@ -59,13 +60,13 @@ def on_average_threshold(
 
 
 def keeps_on_average(wrong: Tensor, selected: Tensor, rate: float, fewest: int) -> Tensor:
-    exact = Fraction(repr(rate)).limit_denominator(10**9)
+    exact = as_written(rate).limit_denominator(10**9)
     return ((wrong + 1) * exact.denominator <= (selected + 1) * exact.numerator) & (selected >= fewest)
 
 
 def fewest_selected(fdr: float) -> int:
     """How many calibration cases must pass an on-average gate or rule-in, so that a few lucky ones don't open it."""
-    return ceil(4 / Fraction(repr(fdr)))
+    return ceil(4 / as_written(fdr))
 
 
 def binomial_p_values(wrong: Tensor, selected: Tensor, fdr: float) -> Tensor:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from monai_conformal.errors import InputError, listed
+from monai_conformal.errors import InputError, by_position, listed
 from monai_conformal.settings import OneOrMore, Settings
 from monai_conformal.tables.names import AT_LEAST, OLDEST, as_text, comparable, number_of, sex_code, yes_or_no
 
@@ -60,9 +60,12 @@ class Grouping(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if _plain_key(self.attribute) in _NO_GROUPS:
-            raise ValueError(f"{self.attribute} identifies a case or its label. Group by what patients share")
+            raise ValueError(
+                f"{self.attribute} identifies a case or its label. Group by an attribute that many patients share, "
+                f"such as sex or site"
+            )
         if any(low >= high for low, high in itertools.pairwise(self.bins)):
-            raise ValueError("bins must rise, like [40, 65]")
+            raise ValueError("bins must be in ascending order, like [40, 65]")
         if self.is_first_study and (self.bins or self.merge):
             raise ValueError("first_study is yes or no. Remove its bins or merge")
         if self.bins and self.merge:
@@ -140,7 +143,9 @@ def as_columns(attributes: Any) -> Columns:
     if hasattr(attributes, "keys"):
         return {str(name): attributes[name] for name in attributes}
     if not all(isinstance(case, Mapping) for case in attributes):
-        raise InputError("attributes has no names. Give columns by name, like {'sex': [...]}, or a mapping per case.")
+        raise InputError(
+            "`attributes` has no column names. Give columns by name, like {'sex': [...]}, or a mapping per case."
+        )
     names = dict.fromkeys(name for case in attributes for name in case)
     return {str(name): [case.get(name) for case in attributes] for name in names}
 
@@ -158,7 +163,7 @@ def as_list(column: Any, count: int, name: str) -> list[Any]:
 
 
 def assign_groups(
-    groupings: Sequence[Grouping], columns: Columns, count: int, where: Callable[[int], str] = "case {}".format
+    groupings: Sequence[Grouping], columns: Columns, count: int, where: Callable[[int], str] = by_position
 ) -> tuple["Tensor", list[Group]]:
     """Each case's position in the list of groups, and that list: bands in order, `unknown` last."""
     import torch
@@ -202,7 +207,7 @@ def _coded(
     for cell in sorted(range(len(cells)), key=lambda cell: (-counts[cell], str(cells[cell]))):
         value = grouping.value_of(cells[cell])
         if value is None:
-            fault = "neither yes nor no" if grouping.is_first_study else "no number to put in a bin"
+            fault = "neither yes nor no" if grouping.is_first_study else "not a number and so fits no bin"
             raise InputError(
                 f"{where(int((index == cell).argmax()))}: {grouping.attribute} is {cells[cell]!r}, which is {fault}. "
                 "Correct it, or leave it empty if unknown."
@@ -257,12 +262,15 @@ def _column_for(grouping: Grouping, columns: Columns) -> str:
     same = [name for name in keys.values() if attribute_key(name) == grouping.kind]
     if not same:
         raise InputError(
-            f"The groups go by {grouping.attribute}, but the cases have no such attribute "
-            f"(they have: {listed(columns, 12) or 'none'}). Add it, empty where it is unknown."
+            f"The policy groups by {grouping.attribute}, but the cases have no such attribute "
+            f"(they have: {listed(columns, 12) or 'none'}). Add it as a column, and leave it empty where it is unknown."
         )
     return keys.get(_plain_key(grouping.attribute), same[0])
 
 
 def check_group_count(groups: list[Group]) -> None:
     if len(groups) > MAX_GROUPS:
-        raise InputError(f"The policy makes {len(groups):,} groups; the limit is {MAX_GROUPS:,}. Use bins or merge.")
+        raise InputError(
+            f"The policy makes {len(groups):,} groups; the limit is {MAX_GROUPS:,}. Combine values with `bins` or "
+            f"`merge`."
+        )

@@ -60,7 +60,7 @@ def _header(rows: Iterable[list[str]], marks: Sequence[str]) -> tuple[int, list[
 def _no_header(path: Path, marks: Sequence[str]) -> NoHeaderError:
     return NoHeaderError(
         f"{path} has no column named {' or '.join(marks[:2])} in its first {_HEADER_WITHIN} rows. "
-        "Give a CSV, TSV or xlsx table with a header, and call the column that names each case id."
+        "Give a CSV, TSV or xlsx table with a header row, and name the column that identifies each case 'id'."
     )
 
 
@@ -100,7 +100,10 @@ def _text_rows(path: Path, marks: Sequence[str]) -> Rows:
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
     for line in iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""):
         if len(line) > MAX_LINE_CHARACTERS:
-            raise InputError(f"{path} has a line past the limit of {MAX_LINE_CHARACTERS:,} characters. Give a table.")
+            raise InputError(
+                f"{path} has a line past the limit of {MAX_LINE_CHARACTERS:,} characters. Check that it is a CSV or "
+                f"TSV table."
+            )
         yield line
 
 
@@ -131,7 +134,10 @@ def _check_inflation(path: Path) -> None:
 def _only_table(sheets: Mapping[str, Sheet], path: Path, marks: Sequence[str]) -> Rows:
     headers = {title: header for title, sheet in sheets.items() if (header := _header(sheet(None), marks))}
     if len(headers) > 1:
-        raise InputError(f"{path} has a table on each of the sheets {listed(headers)}. Save the one you mean alone.")
+        raise InputError(
+            f"{path} has a table on each of the sheets {listed(headers)}. Save the sheet that you want as a file of "
+            f"its own."
+        )
     if not headers:
         raise _no_header(path, marks)
     title, (number, names) = headers.popitem()

@@ -1,4 +1,4 @@
-"""Tables as people save them, and as we write them: CSV, TSV or xlsx."""
+"""Tables as people save them, and as the package writes them: CSV, TSV or xlsx."""
 
 import csv
 import re
@@ -51,7 +51,8 @@ def refuse_thousands(cells: Iterable[str]) -> None:
     commas = (cell for cell in cells if "," in cell)
     if (first := next(commas, None)) and _THOUSANDS.fullmatch(first) and all(map(_THOUSANDS.fullmatch, commas)):
         raise InputError(
-            f"The comma in {first} may mark thousands. Write numbers with a decimal point, and no other mark."
+            f"The comma in {first} may mark thousands. Write numbers with a decimal point and without a thousands "
+            f"separator."
         )
 
 
@@ -107,8 +108,8 @@ class Table:
         if all(any(mark in run for run in runs) for mark in ".,"):
             point, comma = (next(row for row, cell in enumerate(self.column(name)) if mark in cell) for mark in ".,")
             raise InputError(
-                f"{self.where(comma)}: {name} has a comma, and in {self.where(point)} a point, so one may mark "
-                "thousands. Use one decimal mark, and none for thousands."
+                f"{self.where(comma)}: {name} has a comma here and a point in {self.where(point)}, so one of them may "
+                f"mark thousands. Use the same decimal mark in every row, and no thousands separator."
             )
         return values
 
@@ -123,7 +124,7 @@ class Table:
 
     def _runs_of(self, name: str) -> list[str]:
         if not self.has(name):
-            raise InputError(f"{self.path} has no column {name!r}. Add it. It has {listed(self.columns, 12)}.")
+            raise InputError(f"{self.path} has no column {name!r}. Add it. The table has {listed(self.columns, 12)}.")
         return self._runs[header_key(name)]
 
     def _number(self, name: str, row: int, cell: str) -> float:
@@ -140,7 +141,7 @@ class Table:
             if _ROUNDED.fullmatch(cell):
                 raise InputError(
                     f"{self.path}, {self.where(row)}: the {name} is {cell}, so a spreadsheet has rounded its digits "
-                    "away. Take the column from its source again, formatted as text."
+                    "away. Export the column from its source again, formatted as text."
                 )
 
 
@@ -191,7 +192,7 @@ def naming(source: object) -> Iterator[None]:
 
 
 def read_table(path: Path | str, marks: Sequence[str] = ("id",)) -> Table:
-    """The header is the first row with one of the `marks`, which are in lower case. A refusal names the first two."""
+    """The header is the first row with one of the `marks`, which are in lower case. An error names the first two."""
     path = Path(path)
     with open_rows(path, marks) as rows:
         header = next(rows).cells
@@ -308,7 +309,7 @@ def distinct_ids(table: Table) -> list[str]:
             raise InputError(f"{table.where(row)}: the id is empty. Fill it in, or remove the row.")
         if first_rows.setdefault(case, row) != row:
             raise InputError(
-                f"{table.where(row)}: the id {case!r} is also that of {table.where(first_rows[case])}. "
+                f"{table.where(row)}: the id {case!r} is also used in {table.where(first_rows[case])}. "
                 "Remove one, or give each case its own id."
             )
     return ids

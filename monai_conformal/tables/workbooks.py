@@ -60,7 +60,7 @@ def _suits_calamine(file: BinaryIO) -> bool:
 
 
 def _extent(xml: bytes) -> tuple[float, int]:
-    """The area from A1 to a sheet's last row and column, and the number of its cells. Its own word is often wrong."""
+    """The area from A1 to a sheet's last row and column, and the number of its cells. Its header may be wrong."""
     height = width = count = start = 0
     while start < len(xml):
         end = xml.find(b"<", start + _BYTES_AT_ONCE) % (len(xml) + 1)

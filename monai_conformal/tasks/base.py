@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_conformal.errors import InputError, listed
+from monai_conformal.errors import InputError, by_position, listed
 from monai_conformal.notes import Note
 from monai_conformal.stats.kernels import kth
 from monai_conformal.stats.ranks import complement, tail_rank
@@ -149,7 +149,10 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
     def output_classes(self) -> tuple[str, ...]:
         """The order of scores that come without names. A single column scores the second of two classes."""
         if len(self.columns) > 1:
-            raise InputError("The policy and the calibration's scores order the classes differently. Give `classes`.")
+            raise InputError(
+                "The policy and the calibration's scores order the classes differently. Give the order of your scores "
+                "as `classes`."
+            )
         if not self.columns:
             return self.classes
         return tuple(sorted(self.classes, key=lambda name: comparable(name) in map(comparable, self.columns)))
@@ -178,7 +181,7 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
     ) -> _Thresholds:
         """Make thresholds stricter until each `npv` and `ppv` holds in every sample, a mask over the cases.
 
-        Only the decisions that every other step lets stand are counted, so narrower findings go first.
+        Only the decisions that every other step keeps are counted, so narrower findings go first.
         """
         scores, answers = self.finding_scores(evidence), self.answers(truth)
         everyone, fitted = (
@@ -189,22 +192,25 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
         def change(name: str, **values: float | None) -> None:
             fitted[name] = fitted[name].model_copy(update=values)
 
-        def standing() -> Results:
+        def current_results() -> Results:
             return self.decide(evidence, ids, [thresholds.model_copy(update={"findings": fitted})], everyone)
 
         def stricter(name: str, ruled: Tensor, sign: int, start: float | None, value: float) -> float | None:
             column = list(self.findings).index(name)
             counts, wrong = ruled[:, column] & (answers[:, column] != NO_ANSWER), answers[:, column] == (sign < 0)
             parts = [(sign * scores[counts & rows, column], wrong[counts & rows]) for rows in samples]
-            # A rare finding's few top scores would else open a rule-in by luck. A rule-out has its miss rate.
+            # A few lucky top scores must not enable a rule-in. A rule-out is also held to its miss rate.
             fewest = fewest_selected(complement(value)) if sign > 0 else 1
             found = None if start is None else on_average_threshold(parts, complement(value), sign * start, fewest)
             return None if found is None else sign * found
 
         for name in sorted(self.findings, key=lambda name: len(self.parts(name))):
             if npv := self.findings[name].npv:
-                change(name, rule_out_below=stricter(name, standing().ruled_out, -1, fitted[name].rule_out_below, npv))
-        ruled_in = standing().ruled_in
+                change(
+                    name,
+                    rule_out_below=stricter(name, current_results().ruled_out, -1, fitted[name].rule_out_below, npv),
+                )
+        ruled_in = current_results().ruled_in
         for name, finding in self.findings.items():
             if finding.ppv:
                 change(name, rule_in_above=stricter(name, ruled_in, 1, fitted[name].rule_in_above, finding.ppv))
@@ -239,7 +245,7 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
 
     @abstractmethod
     def as_batch(self, results: Sequence[Result]) -> Results:
-        """The other way round, as far as `losses` needs it."""
+        """The inverse of `results`, as far as `losses` needs it."""
 
     @abstractmethod
     def combine(self, results: Sequence[Result]) -> Result:
@@ -247,7 +253,7 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
 
     @abstractmethod
     def without_rule_outs(self, result: Result) -> Result:
-        """What can still be said while a drift alarm stands."""
+        """What can still be said while a drift alarm is raised."""
 
     @abstractmethod
     def withdrawn(self, result: Result, findings: Sequence[str]) -> Result:
@@ -317,7 +323,7 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
         return promises
 
     def promise_fields(self) -> dict[str, str]:
-        """What the wording of its promises needs, besides their rates."""
+        """What the notes of its promises need, besides their rates."""
         return {}
 
     def remarks(self, thresholds: _Thresholds) -> list[str]:
@@ -348,7 +354,7 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
         return {}
 
     def structure_figures(self, batch: Results, truth: Truth) -> dict[str, Tensor]:
-        """Likewise what is no loss, such as the true size and the possible mask's growth."""
+        """As `structure_losses`, for figures that are not losses, such as the true size and the possible mask's growth."""
         return {}
 
     def each_loss(self, batch: Results, truth: Truth) -> dict[Loss, Tensor]:
@@ -366,7 +372,7 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
     ) -> dict[Loss, float]:
         """The losses that count for one case, from the parts of its label, its answers by finding, or both."""
         columns = {name: [answer] for name, answer in (answers or {}).items()}
-        truth = self.truth([None if label is None else "|".join(label)], "case {}".format, columns)
+        truth = self.truth([None if label is None else "|".join(label)], by_position, columns)
         each = {loss: float(column) for loss, column in self.each_loss(self.as_batch([result]), truth).items()}
         return {loss: value for loss, value in each.items() if not isnan(value)}
 
@@ -504,7 +510,7 @@ def per_case(rows: Sequence[Any], index: Tensor) -> Tensor:
 
 
 def title_of(name: str, title: str | None, code: Code | None) -> str:
-    """How reports call a class or a finding."""
+    """The name of a class or a finding in reports."""
     words = name.replace("_", " ")
     return title or (code.meaning if code else words[0].upper() + words[1:])
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_conformal.errors import InputError, listed
+from monai_conformal.errors import InputError, by_position, listed
 from monai_conformal.stats.sets import LOG_ZERO
 from monai_conformal.tables.groups import Columns, are_numbers, as_list, distinct
 from monai_conformal.tables.names import NO, YES, as_text, comparable, number_of
@@ -22,12 +22,12 @@ from monai_conformal.tasks.records import Arrays, Where
 
 _TELLING_ROWS = 5  # fewer logits might look like probabilities by chance
 _AS_PROBABILITIES = (
-    "Give them as probabilities, or in a table as prob_<class>. If the calibration was made from them as logits, "
+    "Pass them as `probabilities`, or in a table name their columns prob_<class>. If the calibration was made from "
+    "them as logits, "
     "calibrate again."
 )
 _SCORE = re.compile(r"(logit|prob)[_\s]\s*(.*)", re.IGNORECASE | re.DOTALL)
 _GAP = re.compile(r"#(N/A|NV|.+[!?])|Err:\d+|n/?a|nan|null|unknown|missing|[?.-]+", re.IGNORECASE)
-_where = "case {}".format
 
 
 class ClassScores(NamedTuple):
@@ -56,7 +56,7 @@ def named_arrays(given: Arrays, policy: ClassPolicy, labels: Sequence[str]) -> C
     values, classes = _named_scores(*given[:3])
     names = _column_names(values, classes, policy.class_names, policy)
     order = _two_classes(classes, policy) or task_classes(names, policy, labels)
-    return ClassScores(order, tuple(names), as_logits(values, given.logits is None, names, order, policy, _where))
+    return ClassScores(order, tuple(names), as_logits(values, given.logits is None, names, order, policy, by_position))
 
 
 def is_mask(columns: Columns, classes: Sequence[str]) -> bool:
@@ -71,7 +71,7 @@ def labelled_arrays(given: Arrays, labels: Any, policy: ClassPolicy) -> tuple[Cl
     texts = _label_texts(labels, len(values), by_number and values.shape[1] > 1)
     order, names, _ = scores = named_arrays(given, policy, texts or ())
     if texts is not None:
-        return scores, labels_by_name(texts, names, order, policy, _where)
+        return scores, labels_by_name(texts, names, order, policy, by_position)
     marks = as_tensor(labels, "labels").cpu()
     if len(headings := _headings(labels, "label")) > 1:
         marks = marks[:, _places(headings, names, "labels")]
@@ -89,7 +89,7 @@ def array_scores(
     """Logits in the order of `classes`. `unnamed` gives the order of scores that come without names."""
     values, named = _named_scores(*given[:3])
     names = _column_names(values, named, unnamed() if named is None else (), policy)
-    return as_logits(values, given.logits is None, names, classes, policy, _where)
+    return as_logits(values, given.logits is None, names, classes, policy, by_position)
 
 
 def task_classes(names: Sequence[str], policy: ClassPolicy, labels: Iterable[str] = ()) -> tuple[str, ...]:
@@ -150,7 +150,10 @@ def as_logits(
 def _check_names(names: tuple[str, ...]) -> None:
     keys = [comparable(name) for name in names]
     if len(keys) > MAX_CLASSES:
-        raise InputError(f"There are {len(keys):,} classes, and the limit is {MAX_CLASSES:,}.")
+        raise InputError(
+            f"There are {len(keys):,} classes, and the limit is {MAX_CLASSES:,}. Check that each row is a case and "
+            f"each column a class."
+        )
     if twice := [key for key, count in Counter(keys).items() if count > 1]:
         raise InputError(f"There are two scores for class {listed(twice)}. Keep one.")
     if not all(0 < len(key) <= 200 for key in keys):
@@ -161,8 +164,8 @@ def _check_probabilities(scores: Tensor, independent: bool, where: Where) -> Non
     finite = scores.isfinite().all(dim=1)
     if (outside := ((scores < 0) | (scores > 1)).any(dim=1) & finite).any():
         raise InputError(
-            f"{rows_named(outside, where)}: a probability is outside 0 to 1. Give logits as logits, "
-            "and percentages divided by 100."
+            f"{rows_named(outside, where)}: a probability is outside 0 to 1. If the scores are logits, give them as "
+            f"`logits` or in columns named logit_<class>. Divide percentages by 100."
         )
     slack = 0.01 + 0.0005 * scores.shape[1]  # half precision, and rounding to three places
     if not independent and (off := ((scores.double().sum(dim=1) - 1).abs() > slack) & finite).any():
@@ -221,7 +224,7 @@ def _score_columns(table: Table) -> tuple[bool, dict[str, str]]:
 
 
 def _as_labelled(columns: dict[str, str], labels: Sequence[str]) -> list[str]:
-    """The classes' names. A header such as PROB_MEL has lost their letter case, so there the labels' counts."""
+    """The classes' names. A header such as PROB_MEL has lost their letter case, so the labels' is used."""
     spellings = {comparable(part): part.strip() for label in sorted(set(labels)) for part in label.split("|")}
     return [name if column[0].islower() else spellings.get(comparable(name), name) for name, column in columns.items()]
 
@@ -282,12 +285,15 @@ def _column_names(
     if binary and len(names) == 2:
         return names[1:]
     if len(names) != width:
-        raise InputError(f"The scores have the shape {tuple(scores.shape)}, but there are {len(names)} classes.")
+        raise InputError(
+            f"The scores have the shape {tuple(scores.shape)}, but there are {len(names)} classes. Give one column for "
+            f"each class."
+        )
     return names
 
 
 def _two_classes(given: Sequence[Any] | None, policy: ClassPolicy) -> tuple[str, ...]:
-    """Both names of a binary task, which a single column does not tell."""
+    """Both names of a binary task, which a single column does not give."""
     if policy.classes or given is None or len(given) != 2:
         return ()
     return tuple(as_text(name) for name in given)
@@ -323,10 +329,13 @@ def _labels_by_position(labels: Tensor, names: Sequence[str], classes: Sequence[
         wrong = torch.from_numpy(numbers != numbers.round().clip(0, len(keys) - 1))
         expected = f"a position from 0 to {len(keys) - 1}"
     else:
-        raise InputError(f"labels has {labels.shape[1]} columns, but there are {len(keys)} classes.")
+        raise InputError(
+            f"`labels` has {labels.shape[1]} columns, but there are {len(keys)} classes. Give one column for each "
+            f"class."
+        )
     if wrong.any():
         raise InputError(
-            f"{rows_named(wrong, _where)}: the label is not {expected}. Correct it, or give names as text."
+            f"{rows_named(wrong, by_position)}: the label is not {expected}. Correct it, or give names as text."
         )
     if multilabel:
         return labels.bool()[:, [keys.index(key) for key in wanted]]
@@ -365,7 +374,7 @@ def class_index(label: Any, classes: Sequence[str]) -> int:
     if len(values) == 1 and values[0] in range(len(classes)):
         return int(values[0])
     raise InputError(
-        f"The label {listed(map(repr, values))} is no class. Give one of {listed(classes, most=12)}, its index "
+        f"The label {listed(map(repr, values))} is not a class. Give one of {listed(classes, most=12)}, its index "
         f"from 0 to {len(classes) - 1}, or a one-hot row."
     )
 

@@ -82,7 +82,9 @@ class ClassPolicy(Policy):
         if self.method == "gaps" and not self.groups:
             raise ValueError("method gaps needs groups. Add them, or use aps")
         if self.task == "ordinal" and self.method not in ("aps", "gaps"):
-            raise ValueError(f"method {self.method} would leave holes in an ordinal set. Use aps or gaps")
+            raise ValueError(
+                f"method {self.method} would leave gaps between the grades of an ordinal set. Use aps or gaps"
+            )
         if self.method != "raps" and (self.raps_lambda, self.raps_k_reg) != (0.01, 1):
             raise ValueError("raps_lambda and raps_k_reg belong to method raps. Remove them, or use that method")
         if self.task == "multilabel" and (self.temperature != 1 or self.method == "raps"):
@@ -90,7 +92,10 @@ class ClassPolicy(Policy):
         if self.task == "multilabel" and self.per_class:
             raise ValueError("in a multilabel task each label has its own thresholds already. Remove per_class")
         if self.task == "multilabel" and self.model and self.model.outputs == "softmax":
-            raise ValueError("a softmax lets labels exclude each other. Use task multiclass, or correct model.outputs")
+            raise ValueError(
+                "a softmax makes the labels mutually exclusive, which they are not in a multilabel task. Use task "
+                "multiclass, or correct model.outputs"
+            )
         check_distinct("classes", self.class_names)
         check_distinct("report_labels", self.report_labels)
         return self

@@ -12,7 +12,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from monai_conformal.errors import InputError, listed
+from monai_conformal.errors import InputError, by_position, listed
 from monai_conformal.notes import Note
 from monai_conformal.stats.findings import (
     are_parts,
@@ -107,7 +107,7 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
             is_label = len(columns) == 1 and not finding_of(next(iter(columns)), task.policy_findings)
             if isinstance(labels, Mapping) or not (is_label or class_inputs.is_mask(columns, task.classes)):
                 as_named = texts and class_inputs.as_names(as_list(texts, count, "labels"), scores)
-                return task, scores.logits, task._truth_of(as_named, columns, count, "case {}".format)
+                return task, scores.logits, task._truth_of(as_named, columns, count, by_position)
         scores, label = class_inputs.labelled_arrays(given, labels, policy)
         return cls._of(policy, scores), scores.logits, Truth.of_labels(label)
 
@@ -128,8 +128,8 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
         given = [None if comparable(label) in unknown else label for label in labels or [""] * count]
         if empty := given.count(""):
             warnings.warn(
-                f"The label is empty for {empty:,} cases, which counts as no finding. Where it is not known, write "
-                "`unknown`: otherwise false-alarm rates and predictive values won't hold.",
+                f"The label is empty for {empty:,} cases, which counts as no finding. Where the label is not known, "
+                f"write `unknown`: otherwise false-alarm rates and predictive values won't hold.",
                 stacklevel=2,
             )
         return self.truth(given, where, answers)
@@ -185,8 +185,9 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
         is_whole = bool(truth.is_labelled.all())
         if absent := self._unseen(truth.label if is_whole else truth.label[truth.is_labelled]):
             warnings.warn(
-                f"No calibration case is labelled {listed(absent)}. A finding with no other class is never ruled out, "
-                "and the rule-outs of the others say that they do not cover it.",
+                f"No calibration case is labelled {listed(absent)}. A finding that consists only of such classes is "
+                f"never ruled out. Any other finding that includes one is ruled out with a note that this class is not "
+                f"covered.",
                 stacklevel=2,
             )
 
@@ -348,9 +349,9 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
     def _spelled_findings(self) -> dict[str, ClassFinding]:
         spellings, findings = {comparable(name): name for name in self.classes}, {}
         for name, finding in self.policy.findings.items():
-            if strangers := [member for member in finding.classes if comparable(member) not in spellings]:
+            if unmatched := [member for member in finding.classes if comparable(member) not in spellings]:
                 raise InputError(
-                    f"findings.{name}.classes names {listed(strangers)}, but the classes are "
+                    f"findings.{name}.classes names {listed(unmatched)}, but the classes are "
                     f"{listed(self.classes, 20)}. Correct the policy."
                 )
             members = tuple(dict.fromkeys(spellings[comparable(member)] for member in finding.classes))
@@ -387,9 +388,9 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
         if not self.set_promise:
             return super().promises(thresholds)
         cases, is_made = (thresholds.cases, bool(thresholds.set)) if thresholds else (0, False)
-        wording = f"{self.set_promise}_per_class" if self.policy.per_class else self.set_promise
+        note_code = f"{self.set_promise}_per_class" if self.policy.per_class else self.set_promise
         promises = [
-            Promise(Loss("coverage"), self.policy.alpha, cases, is_made, wording),
+            Promise(Loss("coverage"), self.policy.alpha, cases, is_made, note_code),
             *super().promises(thresholds),
         ]
         for place, one in enumerate(promises if self.policy.per_class and thresholds else ()):
@@ -438,7 +439,9 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
         if self.policy.boundary != "random":
             return evidence.new_full(evidence.shape[:1], self.policy.boundary == "exclude", dtype=torch.float64)
         if ids is None:
-            raise InputError("boundary random draws from each case's id. Give ids, or use boundary include.")
+            raise InputError(
+                "`boundary: random` derives a random number from each case's id. Give ids, or use `boundary: include`."
+            )
         return stable_uniform(ids, "boundary").to(evidence.device)
 
     def probabilities(self, logits: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ from monai_conformal.tasks.records import Arrays, Observations, Result, Results,
 from monai_conformal.tasks.truth import Truth
 
 ONLY_A_GATE = (
-    "A drafter without a classifier takes no labels and has only its gate to calibrate. Make that with "
-    "`monai-conformal draft` on recent studies and `monai-conformal gate calibrate`, and name it in the node file."
+    "A drafter without a classifier takes no labels, and only its gate is calibrated. Make the gate with "
+    "`monai-conformal draft` on recent studies and `monai-conformal gate calibrate`, and then name it in the node file."
 )
 
 

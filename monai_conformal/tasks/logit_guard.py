@@ -15,8 +15,8 @@ class LogitGuard:
     """One score outside [0, 1] settles for good that they are logits, so a run never stops on a later case's values.
 
     Args:
-        subject: how the refusal names the scores.
-        remedy: what it tells the user to do.
+        subject: how the error names the scores.
+        remedy: what the error tells the user to do.
         is_declared: the user has said what the scores are, so nothing is checked.
     """
 

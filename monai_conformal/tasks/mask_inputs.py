@@ -89,7 +89,7 @@ def structures_of(policy: SegmentationPolicy, given: Sequence[Any]) -> tuple[str
     if policy.classes and set(map(comparable, names)) != set(map(comparable, policy.class_names)):
         raise InputError(
             f"The scores are for the structures {listed(names)}, but the policy's classes are "
-            f"{listed(policy.class_names)}. Make them agree."
+            f"{listed(policy.class_names)}. Correct the policy's classes, or the names of the scores."
         )
     return tuple(policy.entry(name).name for name in names)
 
@@ -97,7 +97,8 @@ def structures_of(policy: SegmentationPolicy, given: Sequence[Any]) -> tuple[str
 def table_structures(table: Table) -> list[str]:
     if not (names := [name.strip()[len("peak_") :] for name in table.columns if header_key(name).startswith("peak_")]):
         raise InputError(
-            f"{table.path} has no column peak_<structure>, so it is no segmentation's score table. Write one with "
+            f"{table.path} has no column peak_<structure>, so it is not the score table of a segmentation. Write one "
+            f"with "
             "`infer` and a policy that has `task: segmentation`."
         )
     return names
@@ -105,14 +106,17 @@ def table_structures(table: Table) -> list[str]:
 
 def table_evidence(table: Table, classes: Sequence[str]) -> Tensor:
     if set(map(header_key, names := table_structures(table))) != set(map(header_key, classes)):
-        raise InputError(f"The table is for the structures {listed(names)}, and the calibration for {listed(classes)}.")
+        raise InputError(
+            f"The table is for the structures {listed(names)}, and the calibration for {listed(classes)}. Use the "
+            f"calibration of this model."
+        )
     columns = {name: table.numbers(name) for name in evidence_columns(classes)}
     for name in (f"voxels_{structure}" for structure in classes):
         counts = columns[name]
         if len(rows := np.flatnonzero((counts < 0) | (np.floor(counts) < counts))):
             raise InputError(
-                f"{table.where(int(rows[0]))}: {name} is {table.column(name)[rows[0]]!r:.40}, which is no count of "
-                "voxels. Save the table without marks for thousands."
+                f"{table.where(int(rows[0]))}: {name} is {table.column(name)[rows[0]]!r:.40}, which is not a count of "
+                f"voxels. Save the table without thousands separators."
             )
     return torch.from_numpy(np.stack([*columns.values()], axis=1))
 
@@ -123,7 +127,9 @@ def table_labels(table: Table, classes: Sequence[str], evidence: Tensor, may_lac
     if not table.has(f"true_voxels_{classes[0]}"):
         if may_lack:
             return torch.from_numpy(labels), torch.from_numpy(known)
-        raise InputError(f"{table.path} has no true masks. Run `infer` with --labels that has a column `mask`.")
+        raise InputError(
+            f"{table.path} has no ground-truth masks. Run `infer` with a --labels table that has a column `mask`."
+        )
     scales, is_scored = evidence[:, : len(SCALES)].nan_to_num().numpy(), evidence.isfinite().all(dim=1).tolist()
     columns = [[table.column(name) for name in label_columns([structure])] for structure in classes]
     for row in range(len(table)):
@@ -182,12 +188,16 @@ class ArrayMaps(Iterable[LogitMaps]):
             spacing = _spacing(case, next(spacings, ()), values.ndim - 1, row)
             yield LogitMaps(logits, len(self.classes), self.is_softmax, spacing)
         if not is_one and next(spacings, _END) is not _END:
-            raise InputError("`spacing` has more entries than there are cases. Give one for all cases, or for each.")
+            raise InputError(
+                "`spacing` has more entries than there are cases. Give one spacing for all cases, or one for each case."
+            )
 
     def _as_logits(self, chances: NDArray[Any], row: int) -> NDArray[Any]:
         if chances.min() < 0 or chances.max() > 1 or (self.is_softmax and abs(chances.sum(axis=0) - 1).max() > 0.02):
             kind = "softmax" if self.is_softmax else "sigmoid"
-            raise InputError(f"case {row}: no {kind} gives these probabilities. If they are logits, give `logits`.")
+            raise InputError(
+                f"case {row}: these values are not the probabilities of a {kind}. If they are logits, give `logits`."
+            )
         against = 0 if self.is_softmax else np.log(np.maximum(1 - chances, _SMALLEST))
         return np.asarray(np.log(np.maximum(chances, _SMALLEST)) - against)
 
@@ -242,7 +252,7 @@ def _array(case: Any, row: int) -> NDArray[Any]:
 
 
 def _spacing(case: Any, given: Any, dimensions: int, row: int) -> list[float] | None:
-    """A MetaTensor tells its own if it was read from a file. A picture's is 1, which means nothing."""
+    """A MetaTensor that was read from a file has a spacing. That of a PNG or JPEG is 1, which means unknown."""
     if given is None:
         if "original_affine" not in getattr(case, "meta", ()):
             return None
@@ -251,5 +261,8 @@ def _spacing(case: Any, given: Any, dimensions: int, row: int) -> list[float] | 
             return None
     spacing = _numpy(given, "`spacing`").astype(np.float64)
     if spacing.shape != (dimensions,) or not ((spacing > 0) & (spacing < inf)).all():
-        raise InputError(f"case {row}: `spacing` must have {dimensions} lengths in mm, for all cases or for each.")
+        raise InputError(
+            f"case {row}: `spacing` must have {dimensions} lengths in mm. Give one spacing for all cases, or one for "
+            f"each case."
+        )
     return list(spacing.tolist())

@@ -25,7 +25,7 @@ class PackedMask(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Masks(Mapping[str, Mask | None]):
-    """By structure, a boolean array of `shape`, or None where there are no grounds for one.
+    """By structure, a boolean array of `shape`, or None where no mask can be given.
 
     Each access unpacks a new array. `affine` leads from its indices to RAS millimetres, where that is known.
     """

@@ -63,7 +63,7 @@ class Finding(Settings):
     @model_validator(mode="after")
     def _has_a_rate(self) -> Self:
         if self.npv and not self.miss_rate:
-            raise ValueError("npv alone would rule out every rare finding. Add a miss_rate")
+            raise ValueError("npv alone would let a rare finding be ruled out for everyone. Add a miss_rate")
         if not (self.miss_rate or self.false_alarm_rate or self.ppv):
             raise ValueError("give a miss_rate to rule it out, a false_alarm_rate or ppv to rule it in, or both")
         return self
@@ -91,7 +91,7 @@ class Policy(Settings):
         is_predictive = any(finding.ppv or finding.npv for finding in self.findings.values())
         if is_predictive and (self.confidence or self.combine_groups == "each"):
             other = "confidence" if self.confidence else "combine_groups: each"
-            raise ValueError(f"ppv and npv can't be promised together with {other}. Remove one or the other")
+            raise ValueError(f"ppv and npv can't be guaranteed together with {other}. Remove one or the other")
         check_distinct("groups", (grouping.kind for grouping in self.groups))
         check_distinct("findings", self.findings)
         return self

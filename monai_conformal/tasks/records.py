@@ -72,7 +72,7 @@ class Thresholds(Stored):
 
 
 class StructureResults(NamedTuple):
-    """Each is (cases, structures), and NaN without grounds. `intervals` has a last axis for its two bounds."""
+    """Each is (cases, structures), and NaN where no value can be given. `intervals` has a last axis for its two bounds."""
 
     sizes: Tensor
     intervals: Tensor
@@ -83,7 +83,7 @@ class StructureResults(NamedTuple):
 class Structure(TypedDict):
     """The size of the model's own mask, and whether that mask is accepted without correction.
 
-    The possible mask adds the voxels that score at least `possible_from`. None stands where there are no grounds.
+    The possible mask adds the voxels that score at least `possible_from`. A value that can't be given is None.
     """
 
     size: float | None
@@ -97,7 +97,7 @@ class Structure(TypedDict):
 class Results:
     """The results of a batch: `sets` is (cases, classes), and `ruled_in` and `ruled_out` are (cases, findings).
 
-    A task that measures has no classes, and (cases, 2) `intervals`, which are infinite without grounds.
+    A task that measures has no classes, and (cases, 2) `intervals`, which are infinite where none can be given.
     """
 
     sets: Tensor
@@ -109,7 +109,7 @@ class Results:
 
 
 class Measurement(NamedTuple):
-    """The estimate is None for a case that was not scored, and the interval wherever there are no grounds."""
+    """The estimate is None for a case that was not scored, and the interval wherever none can be given."""
 
     estimate: float | None
     interval: tuple[float, float] | None
@@ -135,7 +135,7 @@ class Result:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """In a regression, the lowest and highest value that remain possible, or None without grounds."""
+        """In a regression, the lowest and highest value that remain possible, or None if there is no interval."""
         return self.measurement.interval if self.measurement else None
 
 
@@ -160,15 +160,15 @@ class Loss(NamedTuple):
 class Promise:
     """That a loss averages at most `rate` in a group.
 
-    `cases` of the group's calibration cases count toward it, and `is_made` says whether they were enough. `wording`
-    is the code of its note. `blocked_by` names findings that keep this one from ever being ruled that way.
+    `cases` of the group's calibration cases count toward it, and `is_made` says whether they were enough.
+    `note_code` names its note. `blocked_by` names findings that keep this one from ever being ruled that way.
     """
 
     loss: Loss
     rate: float
     cases: int
     is_made: bool
-    wording: str
+    note_code: str
     blocked_by: tuple[str, ...] = ()
 
 
@@ -200,7 +200,7 @@ class Measured:
 
 @dataclass(frozen=True)
 class Observations:
-    """All that an output format says of a result. `heading` and `lines` word what remains `possible`.
+    """All that an output format says of a result. `heading` and `lines` describe what remains `possible`.
 
     Where nothing is promised about that, as without a label, all three are empty.
     """

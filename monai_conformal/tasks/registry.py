@@ -39,5 +39,5 @@ def as_policy(policy: Policy | Mapping[str, Any] | Path | str) -> Policy:
 
 @lru_cache(maxsize=16)
 def bare_task(name: str, classes: tuple[str, ...]) -> AnyTask:
-    """A task without a policy of note, which can read labels and give losses."""
+    """A task with a placeholder policy, which can read labels and give losses."""
     return TASKS[name](as_policy({"task": name, "alpha": 0.5, **TASKS[name].bare_keys}), classes)

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from monai_conformal.errors import InputError, listed
+from monai_conformal.errors import InputError, by_position, listed
 from monai_conformal.notes import Note
 from monai_conformal.stats.findings import beyond_thresholds, touches
 from monai_conformal.stats.ranks import tail_rank
@@ -43,7 +43,6 @@ _UNIT_WORDS = {"a": "years", "mo": "months", "wk": "weeks", "d": "days", "1": ""
 _NAMES = get_args(Output)
 _ROUNDING = 1e-14
 _TENS = np.array([float(10**power) for power in range(23)])  # those that are exact
-_where = "case {}".format
 
 
 class IntervalThresholds(Thresholds):
@@ -74,7 +73,10 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
         values, names = _named(given, policy.outputs)
         task = cls(policy, _in_order(names), () if tuple(names) in OUTPUTS else tuple(names))
         if given.classes is not None and policy.outputs and tuple(names) != policy.outputs:
-            raise InputError(f"`classes` are {listed(names)}, but the policy's outputs are {listed(policy.outputs)}.")
+            raise InputError(
+                f"`classes` are {listed(names)}, but the policy's outputs are {listed(policy.outputs)}. Correct one of "
+                f"them."
+            )
         frame = labels.to_frame() if hasattr(labels, "to_frame") else labels
         has_answers = any(finding_of(str(name), policy.findings) for name in getattr(frame, "columns", ()))
         columns = as_columns(frame) if has_answers or isinstance(labels, Mapping) else {}
@@ -85,8 +87,8 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
             if len(numbers) != len(values):
                 raise InputError(f"labels must be a list with one value for each of the {len(values):,} cases.")
         else:
-            numbers = _numbers([*map(as_text, as_list(np.ravel(labels), len(values), "labels"))], _where)
-        return task, task._arranged(values, names), task._truth_of(numbers, columns, _where)
+            numbers = _numbers([*map(as_text, as_list(np.ravel(labels), len(values), "labels"))], by_position)
+        return task, task._arranged(values, names), task._truth_of(numbers, columns, by_position)
 
     def _truth_of(self, labels: Tensor, columns: Columns, where: Where) -> Truth:
         """An empty label is unknown, where there are answers for single findings."""
@@ -99,7 +101,8 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
             raise InputError(f"{rows_named(empty, where)}: the label is empty or infinite. Give a number.")
         if self.policy.range and (outside := (labels < self._bounds[0]) | (labels > self._bounds[1])).any():
             raise InputError(
-                f"{rows_named(outside, where)}: the label is outside the policy's range. Correct it, or the range."
+                f"{rows_named(outside, where)}: the label is outside the policy's range. Correct the label or the "
+                f"range."
             )
         return labels
 
@@ -115,7 +118,10 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
 
     def _arranged(self, values: Tensor, names: Sequence[str]) -> Tensor:
         if _in_order(names) != self.classes:
-            raise InputError(f"The outputs are {listed(names)}, but the calibration is for {listed(self.classes)}.")
+            raise InputError(
+                f"The outputs are {listed(names)}, but the calibration is for {listed(self.classes)}. Give those "
+                f"outputs, or calibrate again."
+            )
         arranged = values if tuple(names) == self.classes else values[:, [*map(names.index, self.classes)]]
         return arranged.to(torch.float64, copy=True)
 
@@ -391,8 +397,8 @@ def _named(given: Arrays, default: Sequence[str]) -> tuple[Tensor, list[str]]:
     names = [header_key(str(name)) for name in (default or ["pred"] if named is None else named)]
     if values.ndim != 2 or values.shape[1] != len(names):
         raise InputError(
-            f"The outputs have the shape {tuple(values.shape)}, but are taken for {listed(names)}. Name their columns "
-            "in `classes`, like ['pred', 'sigma']."
+            f"The outputs have the shape {tuple(values.shape)}, but one column for each of {listed(names)} is "
+            f"expected. Name their columns in `classes`, like ['pred', 'sigma']."
         )
     return values, names
 

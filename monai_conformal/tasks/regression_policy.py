@@ -54,7 +54,7 @@ class RegressionPolicy(Policy):
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         if self.range and self.range[0] >= self.range[1]:
-            raise ValueError("range must rise, like [0, 228]")
+            raise ValueError("range must give the lower end first, like [0, 228]")
         if self.outputs and sorted(self.outputs) not in map(sorted, OUTPUTS):
             raise ValueError("outputs must be pred alone, with sigma, or with lower and upper")
         for name, finding in self.findings.items():

@@ -12,7 +12,7 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
 
-from monai_conformal.errors import InputError, listed
+from monai_conformal.errors import InputError, by_position, listed
 from monai_conformal.notes import Note
 from monai_conformal.stats.findings import are_parts, beyond_thresholds, consistent, touches
 from monai_conformal.stats.ranks import cases_needed, tail_rank
@@ -105,7 +105,7 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         cases = ArrayMaps(policy, given)
         evidence, label = array_rows(policy, cases, labels)
         policy = policy.model_copy(update={"activation": "softmax" if cases.is_softmax else "sigmoid"})
-        return cls.of_rows(policy, cases.classes, evidence, "case {}".format), evidence, Truth.of_labels(label)
+        return cls.of_rows(policy, cases.classes, evidence, by_position), evidence, Truth.of_labels(label)
 
     @classmethod
     def of_rows(cls, policy: SegmentationPolicy, classes: Sequence[str], evidence: Tensor, where: Where) -> Self:
@@ -113,7 +113,7 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         lacking = dict(zip(_UNITS[1:], (evidence[:, : len(SCALES)] <= 0).T, strict=True))
         if policy.unit in lacking and lacking[policy.unit].any():
             raise InputError(
-                f"{rows_named(lacking[policy.unit], where)}: no size in {policy.unit} is known, which needs "
+                f"{rows_named(lacking[policy.unit], where)}: no size in {policy.unit} is known, because that needs "
                 f"{'volumes' if policy.unit == 'mL' else '2D images'} with a spacing. Set `unit: pixels` in the policy."
             )
         unit = policy.unit or next((unit for unit, rows in lacking.items() if not rows.any()), "pixels")
@@ -131,7 +131,10 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
     def row_evidence(self, rows: Tensor, classes: Sequence[str]) -> Tensor:
         places = {comparable(name): place for place, name in enumerate(classes)}
         if set(places) != set(map(comparable, self.classes)):
-            raise InputError(f"The scores are for {listed(classes)}, and the calibration for {listed(self.classes)}.")
+            raise InputError(
+                f"The scores are for {listed(classes)}, and the calibration for {listed(self.classes)}. Use the "
+                f"calibration of this model."
+            )
         parts = rows[:, len(SCALES) :].unflatten(1, (-1, len(PER_STRUCTURE)))
         parts = parts[:, [places[comparable(name)] for name in self.classes]]
         return torch.cat([rows[:, : len(SCALES)], parts.flatten(1)], dim=1).double()
@@ -149,7 +152,9 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         return [[*map(mask_inputs.label_text, label)] for label in truth.label.cpu().numpy()]
 
     def label_of(self, value: Any) -> list[str]:
-        raise InputError("The label of a segmentation is a mask, which can be read only beside the model's scores.")
+        raise InputError(
+            "The label of a segmentation is a mask, which can be read only together with the model's scores."
+        )
 
     def unscored(self, evidence: Tensor) -> Tensor:
         return ~evidence.isfinite().all(dim=1)
@@ -181,10 +186,10 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
             below = allowed_steps(len(ranked), RANKS, policy.alpha, policy.confidence)
             measured = rows[~np.isnan(errors[rows, place])]
             # Cases rightly left empty have no error, and would shrink a rare structure's intervals to a point.
-            # Without them the margin only grows, so the promise over all cases stands.
+            # Without them the margin only grows, so the promise over all cases still holds.
             own = errors[measured[has_or_shows[measured, place]], place]
-            has_grounds = len(own) and len(measured) >= cases_needed(policy.alpha, policy.confidence)
-            j = max(1, tail_rank(len(own), policy.alpha, policy.confidence)) if has_grounds else 0
+            has_enough = len(own) and len(measured) >= cases_needed(policy.alpha, policy.confidence)
+            j = max(1, tail_rank(len(own), policy.alpha, policy.confidence)) if has_enough else 0
             return StructureThresholds(
                 cases_with=len(ranked),
                 possible_from=None if below is None else float(np.partition(ranked.ravel(), below)[below]),
@@ -223,7 +228,7 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         ids: Sequence[str] | None,
         samples: Sequence[Tensor],
     ) -> MaskThresholds:
-        """The gate that accepts masks is one more of them."""
+        """Also sets the threshold for accepting masks, which bounds a predictive value too."""
         thresholds = super().with_predictive_values(thresholds, evidence, truth, ids, samples)
         if not (accept := self.policy.accept) or not self.has_label:
             return thresholds
@@ -383,7 +388,7 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         )
 
     def structure_losses(self, batch: Results, truth: Truth) -> dict[str, Tensor]:
-        """The share of missed voxels is an upper bound, from the ranked scores and from what the own mask misses."""
+        """The share of missed voxels is an upper bound, from the ranked scores and from what the model's mask misses."""
         assert batch.structures is not None
         label, known, (_, intervals, lowest, accepted) = truth.label, truth.is_labelled[:, None], batch.structures
         missed = (label[..., TRUE_SCORES] < lowest[..., None]).double().mean(dim=2).minimum(label[..., OWN_MISSED])
@@ -430,7 +435,7 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
             if unknown := [one for one in names if comparable(one) not in places]:
                 raise InputError(
                     f"The finding {name} is for {listed(unknown)}, but the structures are {listed(self.classes, 20)}. "
-                    "Give it `classes` from among them."
+                    "Give the finding `classes` from among these structures."
                 )
             members[row, [places[comparable(one)] for one in names]] = True
         return members
@@ -476,10 +481,10 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         shown = [one for one in structures.values() if one["size"] != 0 and self.has_label]
         undetermined = sum(findings[name] == "undetermined" for name in self.findings)
         left_open = undetermined + sum(not one["accepted"] for one in shown)
-        has_grounds = bool(self.findings or shown) and all(one["possible_from"] is not None for one in shown)
+        can_be_sure = bool(self.findings or shown) and all(one["possible_from"] is not None for one in shown)
         empty = (name for name, one in structures.items() if one["size"] == 0 and self.has_label)
-        has_grounds &= all(any(findings[own] == "ruled_out" for own in self._findings_of[name]) for name in empty)
-        confidence = confidence_of(has_grounds and not left_open, left_open if self.policy.accept else undetermined)
+        can_be_sure &= all(any(findings[own] == "ruled_out" for own in self._findings_of[name]) for name in empty)
+        confidence = confidence_of(can_be_sure and not left_open, left_open if self.policy.accept else undetermined)
         return Result((), findings, confidence, None, structures=structures)
 
 
@@ -488,7 +493,7 @@ def _reach(structures: StructureResults) -> Tensor:
 
 
 def _growth(counts: Tensor, lowest: Tensor) -> Tensor:
-    """The possible mask's size over the own mask's, interpolated between `GROWTH_LEVELS`. NaN where it is unknown."""
+    """The possible mask's size over the model's mask's, interpolated between `GROWTH_LEVELS`. NaN if unknown."""
     depths, depth = -counts.new_tensor(GROWTH_LEVELS[1:]), (-lowest).clamp(min=0)
     after = torch.searchsorted(depths, depth.nan_to_num().contiguous()).clamp(1, len(depths) - 1)
     low, high = (counts[..., 1:].gather(2, place[..., None])[..., 0].log() for place in (after - 1, after))

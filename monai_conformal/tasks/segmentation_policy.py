@@ -61,7 +61,7 @@ class SegmentationPolicy(Policy):
     def _check_combination(self) -> Self:
         if self.accept and (self.confidence or self.combine_groups == "each"):
             other = "confidence" if self.confidence else "combine_groups: each"
-            raise ValueError(f"accept can't be promised together with {other}. Remove one or the other")
+            raise ValueError(f"accept can't be guaranteed together with {other}. Remove one or the other")
         check_distinct("classes", self.class_names)
         return self
 

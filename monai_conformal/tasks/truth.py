@@ -74,7 +74,7 @@ def answer_of(cell: object) -> int | None:
 
 def answer_columns(columns: Mapping[str, Sequence[Any]], findings: Iterable[str]) -> dict[str, Sequence[Any]]:
     """The `label_<finding>` columns, by finding. One with answers for no finding is a likely slip, and is warned of."""
-    spellings, found, strangers = {_key(name): name for name in findings}, {}, []
+    spellings, found, unmatched = {_key(name): name for name in findings}, {}, []
     for name, cells in columns.items():
         if not (match := _ANSWER_COLUMN.fullmatch(name)):
             continue
@@ -83,11 +83,13 @@ def answer_columns(columns: Mapping[str, Sequence[Any]], findings: Iterable[str]
         if finding:
             found[finding] = cells
         elif None not in (kinds := {*map(answer_of, distinct(cells, len(cells), name)[0])}) and kinds - {NO_ANSWER}:
-            strangers.append(name)
-    if strangers:
+            unmatched.append(name)
+    if unmatched:
         known = listed(spellings.values(), 20) or "none"
         warnings.warn(
-            f"Not used, since the policy has no such finding: {listed(strangers)}. It has {known}.", stacklevel=2
+            f"These columns are not used, since the policy has no such finding: {listed(unmatched)}. The policy's "
+            f"findings are: {known}.",
+            stacklevel=2,
         )
     return found
 

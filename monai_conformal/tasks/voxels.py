@@ -23,7 +23,7 @@ _SURE = 2
 # Evidence: a pixel's area and a voxel's volume, each 0 if unknown, and then `PER_STRUCTURE` for each structure.
 SCALES = ("pixel_mm2", "voxel_ml")
 PER_STRUCTURE = ("voxels", "peak", "certainty")
-# A label, for each structure: its true size in pixels, mm² and mL; the own mask's Dice, and the share that it misses;
+# A label, for each structure: its true size in pixels, mm² and mL; the model's Dice, and the share that it misses;
 # the voxels of the possible mask at each of `GROWTH_LEVELS`, or zeros; and the ranked scores of the true voxels.
 TRUE_SIZES, DICE, OWN_MISSED = slice(0, 3), 3, 4
 GROWTH = slice(5, 5 + len(GROWTH_LEVELS))
@@ -33,7 +33,7 @@ TRUE_SCORES = slice(GROWTH.stop, GROWTH.stop + RANKS)
 class ScoreMaps(ABC):
     """One case's output on its source's grid, for `count` structures.
 
-    `spacing` is in millimetres, and `affine` leads from indices to RAS. Each is None if the source does not tell.
+    `spacing` is in millimetres, and `affine` leads from indices to RAS. Each is None if the source lacks it.
     """
 
     shape: tuple[int, ...]
@@ -105,7 +105,7 @@ class TrueMasks(Sequence[Mask]):
         self._labels = labels
         self._values = [policy.entry(name).values or (place,) for place, name in enumerate(classes, 1)]
         if labels.dtype.kind not in "biuf" or not labels.size:
-            raise InputError(f"{source} is no label map. Give an array of whole numbers.")
+            raise InputError(f"{source} is not a label map. Give an array of whole numbers.")
         known = {0, *(value for values in self._values for value in values)}
         is_plain = labels.dtype.kind != "f" and len(known) == max(known) + 1
         if is_plain and labels.min() >= 0 and labels.max() < len(known):
@@ -165,7 +165,10 @@ def _fill_label(
     row: NDArray[np.float64], scores: Scores, own: Mask, true: Mask, scales: Sequence[float], with_growth: bool
 ) -> None:
     if true.shape != scores.shape:
-        raise InputError(f"The true mask has the shape {true.shape}, and the model's output {scores.shape}.")
+        raise InputError(
+            f"The ground-truth mask has the shape {true.shape}, and the model's output {scores.shape}. Give both on "
+            f"one grid."
+        )
     inside = scores[true]
     count, voxels, overlap = len(inside), np.count_nonzero(own), np.count_nonzero(own & true)
     row[TRUE_SIZES] = count, count * scales[0], count * scales[1]

@@ -57,4 +57,4 @@ def test_a_predictive_value_that_fell_with_the_prevalence_is_not_put_down_to_cha
     policy = {"alpha": 0.1, "findings": {"sick": SICK | {"ppv": 0.5}}}
     mc.calibrate(policy, scores()).save(tmp_path / "calibration.json")
     said = repr(mc.evaluate(tmp_path / "calibration.json", scores(1000, every=50), splits=2))
-    assert "at most 50%. That is more than the luck of these cases explains." in said
+    assert "at most 50%. That is more than sampling variation explains." in said

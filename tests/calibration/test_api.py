@@ -198,7 +198,7 @@ def test_tuned_raps_gives_smaller_sets_than_aps_on_a_flat_tail():
     ("edit", "message"),
     [
         (lambda data: data.update(format_version=3), "format version 3.*Upgrade"),
-        (lambda data: data.update(format="gate"), "not a whole calibration"),
+        (lambda data: data.update(format="gate"), "not a calibration file"),
         (lambda data: data["groups"][0]["findings"].clear(), "damaged or was edited"),
         (lambda data: data["groups"][0]["set"].update(log_remaining=float("nan")), "damaged or was edited"),
     ],

@@ -156,7 +156,7 @@ def test_one_unknown_cell_keeps_the_promise_for_first_studies_and_many_give_it_u
 
 def test_repeats_alone_promise_nothing_for_first_studies():
     cases = hospital(100, 0)
-    with pytest.raises(mc.InputError, match="No case is of a first study"):
+    with pytest.raises(mc.InputError, match="No case is from a patient's first study"):
         mc.calibrate(POLICY, **cases | {"attributes": {"first_study": ["no"] * len(cases["ids"])}})
 
 

@@ -42,7 +42,7 @@ def test_calibrate_then_predict(run, tmp_path):
     ("command", "message"),
     [
         (PREDICT.replace("scores.csv", "absent.csv"), "absent.csv does not exist"),
-        (PREDICT.replace("calibration.json", "policy.yaml"), "policy.yaml is not a whole calibration"),
+        (PREDICT.replace("calibration.json", "policy.yaml"), "policy.yaml is not a calibration file"),
         (f"{PREDICT} --out scores.csv", "would replace the input"),
         (f"{PREDICT} --out .", "is a folder"),
         (f"{PREDICT} --out scores.csv/x", "scores.csv"),

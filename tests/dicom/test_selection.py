@@ -72,7 +72,7 @@ def test_further_rules(rules, tags, reason):
     [
         ({"attributes": {"Modallity": "CR"}}, "Did you mean"),
         ({"allow_missing": "view"}, "not among the rules"),
-        ({"modality": "CR, DX"}, "put several in brackets"),
+        ({"modality": "CR, DX"}, "put several values in brackets"),
         ({"modalty": "CR"}, "Did you mean 'modality'"),
     ],
 )

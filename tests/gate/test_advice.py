@@ -49,4 +49,7 @@ def test_the_named_number_of_references_opens_it(policy):
 def test_only_a_closed_group_is_advised():
     known = drafts(100, 50, attributes={"sex": "F"}) + drafts(3, 1, attributes={"sex": "M"})
     advice = calibrate_gate({"fdr": 0.2, "groups": "sex"} | ON_AVERAGE, known).advice()
-    assert advice == ["For sex M: It takes at least 17 more eligible calibration drafts, and good ones.", NO_RETRIES]
+    assert advice == [
+        "For sex M: The gate needs at least 17 more eligible calibration drafts, and they must be good ones.",
+        NO_RETRIES,
+    ]

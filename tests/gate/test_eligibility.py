@@ -66,7 +66,7 @@ def test_no_draft_agrees_with_a_reference_that_cannot_be_read():
 def test_a_ready_score_on_another_scale_is_withheld(mode):
     gate = calibrate_gate({"mode": mode, "fdr": 0.5}, scored(400))
     releases = apply_gate(gate, [replace(one, score=5 + 95 * one.score) for one in scored(100, 1)])
-    assert all(not one.released and "in its number 'score'" in one.notes[0] for one in releases)
+    assert all(not one.released and "its value of 'score'" in one.notes[0] for one in releases)
 
 
 def heavy_tailed(count, seed, ready):

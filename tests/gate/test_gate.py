@@ -48,8 +48,8 @@ def test_the_same_answer_alone_in_any_order_and_after_saving(tmp_path, predictor
         ({"attributes": {"sex": ""}}, "no calibration drafts for this group (sex unknown)"),
         ({"text": "Error: model timed out"}, "can't be read"),
         ({"findings": {"pneumothorax": "ruled_out"}, "text": "Gran neumotórax izquierdo."}, "can't be read"),
-        ({"features": {"size": 100.0}}, "unlike those that the gate was calibrated on, in its number 'feature_size'"),
-        ({"text": NORMAL * 100}, "in its number 'length'"),
+        ({"features": {"size": 100.0}}, "unlike those that the gate was calibrated on: its value of 'feature_size'"),
+        ({"text": NORMAL * 100}, "its value of 'length'"),
         ({"samples": (ABNORMAL,) * 5}, "not reliable enough"),
     ],
 )

@@ -72,7 +72,7 @@ def test_the_shipped_policy_reads_what_is_open_as_unknown(run):
     ]
     assert "4 of the texts" in said
     assert "label_pneumothorax: 1 yes, 5 no, 5 unknown" in said
-    assert "These labels are a program's" in said
+    assert "assigned these labels, and no person" in said
     assert not Path("labels.csv").stat().st_mode & 0o077
 
 
@@ -127,13 +127,13 @@ def test_a_report_may_come_in_parts(run):
     ("policy", "text", "complaint"),
     [
         ({}, NORMAL, "names no classes and no findings"),
-        ({"classes": ["covid", "pneumonia"]}, NORMAL, "what in a report makes covid"),
-        ({"classes": ["a", "b", "edema"], "report_labels": {"a": []}}, NORMAL, "what in a report makes a, b"),
+        ({"classes": ["covid", "pneumonia"]}, NORMAL, "which report labels stand for covid"),
+        ({"classes": ["a", "b", "edema"], "report_labels": {"a": []}}, NORMAL, "which report labels stand for a, b"),
         ({"classes": ["a", "b"], "report_labels": {"c": "Edema"}}, NORMAL, "policy.yaml: report_labels names 'c'"),
-        ({"classes": ["a", "b"], "report_labels": {"a": "Edma"}}, NORMAL, "'Edma' is no label"),
+        ({"classes": ["a", "b"], "report_labels": {"a": "Edma"}}, NORMAL, "'Edma' is not a report label"),
         ({"classes": ["a", "b"], "report_labels": {"a": [], "b": []}}, NORMAL, "Only one"),
-        ({"task": "regression", "unit": "mo"}, NORMAL, "no number and no mask"),
-        ({"classes": ["other", "edema"]}, "Possible edema.", "no report settles"),
+        ({"task": "regression", "unit": "mo"}, NORMAL, "only for classification"),
+        ({"classes": ["other", "edema"]}, "Possible edema.", "no report gives a label"),
         (SHIPPED, "Doe^Jane", "no text is a chest report"),
         pytest.param(SHIPPED, NORMAL * 1000, "row 2: the report is past the limit", id="long"),
     ],

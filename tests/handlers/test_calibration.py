@@ -104,9 +104,9 @@ def test_cases_without_ids_are_accepted_with_a_warning(path):
     [
         (without("label"), "true class"),
         (without("sex"), "need sex"),
-        ([case | {"label": 3} for case in CASES], "label 3 is no class"),
-        ([case | {"label": -1} for case in CASES], "label -1 is no class"),
-        ([case | {"label": "d"} for case in CASES], "label 'd' is no class"),
+        ([case | {"label": 3} for case in CASES], "label 3 is not a class"),
+        ([case | {"label": -1} for case in CASES], "label -1 is not a class"),
+        ([case | {"label": "d"} for case in CASES], "label 'd' is not a class"),
         ([case | {"label": torch.tensor([1, 1, 0])} for case in CASES], "one-hot"),
         ([*CASES[1:], CASES[0] | {"image": torch.full((3,), torch.nan)}], "0-0"),
     ],

@@ -244,7 +244,7 @@ def test_the_node_and_its_dashboard_work_without_a_classifier(home, tmp_path):
         withdrawn = rig.reporter.scorers["writer"].withdraw(row.record, files["sr"], "It has changed.")
         assert (withdrawn.report.record["draft"], withdrawn.report.record["confidence"]) == (None, "non_diagnostic")
         assert_valid(withdrawn.write(tmp_path / "withdrawn"))
-        with pytest.raises(InputError, match="only its gate to calibrate"):
+        with pytest.raises(InputError, match="only its gate is calibrated"):
             propose(rig.ledger.engine, None, "jane")
 
         file = save(study(42), tmp_path / "cut.dcm")

@@ -308,13 +308,13 @@ def test_a_table_gives_what_the_arrays_give_and_tells_the_growth(tmp_path, endin
         (lambda x, y: {"logits": None, "probabilities": x}, "no softmax gives"),
         (lambda x, y: {"logits": np.where(np.arange(12)[:, None, None, None] == 3, np.nan, x)}, "case 3: a score is"),
         (lambda x, y: {"logits": [], "labels": []}, "no cases"),
-        (lambda x, y: {"classes": ["core", "edge"]}, "Make them agree"),
+        (lambda x, y: {"classes": ["core", "edge"]}, "Correct the policy's classes"),
         (lambda x, y: {"logits": np.moveaxis(np.eye(3, dtype=int)[y], -1, 1)}, "logits are expected"),
         (lambda x, y: {"spacing": [(1, 1)] * 13}, "more entries than there are cases"),
         (lambda x, y: {"spacing": (1, 0)}, "2 lengths in mm"),
         (lambda x, y: {"policy": POLICY | {"unit": "ml"}}, "no size in mL is known"),
-        (lambda x, y: {"policy": POLICY | {"findings": {"cyst": {"miss_rate": 0.1}}}}, "Give it `classes`"),
-        (lambda x, y: {"policy": POLICY | ACCEPT | {"confidence": 0.9}}, "accept can't be promised"),
+        (lambda x, y: {"policy": POLICY | {"findings": {"cyst": {"miss_rate": 0.1}}}}, "Give the finding `classes`"),
+        (lambda x, y: {"policy": POLICY | ACCEPT | {"confidence": 0.9}}, "accept can't be guaranteed"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(change, message):

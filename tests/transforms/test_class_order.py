@@ -19,7 +19,7 @@ POLICY = {"alpha": 0.1, "findings": {"sick": {"classes": ["sick"], "miss_rate": 
 def test_the_policys_order_is_not_taken_for_the_networks():
     outputs = ["sick", "other", "well"]
     calibration = mc.calibrate(POLICY | {"classes": outputs[::-1]}, logits=LOGITS, labels=LABELS, classes=outputs)
-    with pytest.raises(mc.InputError, match="Give `classes`"):
+    with pytest.raises(mc.InputError, match="order of your scores as `classes`"):
         ConformalDecision(calibration)
     assert ConformalDecision(calibration, classes=outputs)(torch.tensor([6.0, 0, -1])).findings["sick"] == "ruled_in"
 

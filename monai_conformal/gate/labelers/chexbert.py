@@ -26,13 +26,15 @@ class CheXbert:
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(tokenizer)
         except (OSError, ValueError) as error:
-            raise InputError(f"can't load the tokenizer {tokenizer}. Give a hub name, or a folder with one") from error
+            raise InputError(
+                f"The tokenizer {tokenizer} can't be loaded. Give its name on the Hugging Face hub, or its folder."
+            ) from error
         vocabulary = sorted(self._tokenizer.get_vocab().items())
         config = self._network.bert.config
         if len(vocabulary) != config.vocab_size:
             raise InputError(
                 f"{checkpoint} has {config.vocab_size} tokens, but the tokenizer {tokenizer} has {len(vocabulary)}. "
-                "Name the tokenizer that it was trained with"
+                "Name the tokenizer that the checkpoint was trained with."
             )
         self._room: int = config.max_position_embeddings - 2  # [CLS] and [SEP] take two places
         digest = hashlib.sha256(repr((vocabulary, self._tokenizer.tokenize("Été Aa"))).encode())
@@ -89,16 +91,18 @@ def _merged(pieces: list[list[int]]) -> ReportLabels:
 
 def _read_weights(checkpoint: Path) -> dict[str, torch.Tensor]:
     if not checkpoint.is_file():
-        raise InputError(f"{checkpoint}: no such file. Give the path of chexbert.pth")
+        raise InputError(f"{checkpoint}: no such file. Give the path of chexbert.pth.")
     try:
         saved = torch.load(checkpoint, map_location="cpu", weights_only=True)
     except Exception as error:  # the unpickler raises almost anything on a damaged file
-        raise InputError(f"{checkpoint} is damaged, or holds more than weights. Download chexbert.pth again") from error
+        raise InputError(
+            f"{checkpoint} is damaged, or holds more than weights. Download chexbert.pth again."
+        ) from error
     state = saved.get("model_state_dict") if isinstance(saved, dict) else None
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
-        raise InputError(f"{checkpoint} has no model_state_dict of tensors. Give a CheXbert checkpoint")
+        raise InputError(f"{checkpoint} has no model_state_dict of tensors. Give a CheXbert checkpoint.")
     if not all(tensor.isfinite().all() for tensor in state.values()):
-        raise InputError(f"{checkpoint} has weights that are not finite. Download chexbert.pth again")
+        raise InputError(f"{checkpoint} has weights that are not finite. Download chexbert.pth again.")
     # Some versions of transformers saved the positions, which are no weights.
     return {name.removeprefix("module."): value for name, value in state.items() if not name.endswith("position_ids")}
 
@@ -116,10 +120,10 @@ def _build(weights: dict[str, torch.Tensor], checkpoint: Path) -> _Network:
         }
         network = _Network(BertConfig.from_dict(sizes))
     except (KeyError, ValueError) as error:
-        raise InputError(f"{checkpoint} holds no BERT ({error}). Give a CheXbert checkpoint") from error
+        raise InputError(f"{checkpoint} holds no BERT model ({error}). Give a CheXbert checkpoint.") from error
     expected = {(name, tensor.shape) for name, tensor in network.state_dict().items()}
     wrong = {name for name, _ in expected ^ {(name, tensor.shape) for name, tensor in weights.items()}}
     if wrong:
-        raise InputError(f"{checkpoint} differs from CheXbert in {listed(sorted(wrong))}. Give a CheXbert checkpoint")
+        raise InputError(f"{checkpoint} differs from CheXbert in {listed(sorted(wrong))}. Give a CheXbert checkpoint.")
     network.load_state_dict(weights)
     return network

@@ -97,7 +97,7 @@ NEGATIVE_ANSWER = (
 )
 _SIGNS = r"evidence|signs?|areas?|foci|focus|findings?|features?|suggestion|appearance|xxxx"
 
-# The kinds of cue, which scope.py reads. Here too the earlier pattern wins.
+# The kinds of cue, which negation.py reads. Here too the earlier pattern wins.
 CUES: list[tuple[str, str]] = [
     # Looks like a denial, but the finding is there.
     ("still", rf"(?:no|not|without) (?:(?:{_DEGREE}|been|yet|new|or) ){{0,4}}{CHANGE}(?! (?:\w+ )?(?:opacit|evid))"),
@@ -224,7 +224,7 @@ ENGLISH = CHEST | OTHER_BODY_PARTS | THINGS | _words("""
     subtle suggest suggestive superior supine support surgical suspect tension tiny total trace true typical unable
     unremarkable upper vague vascular view visible week wide wnl worse x year zone
 """)  # fmt: skip
-# Endings that hardly another language has.
+# Suffixes that are rare in other languages.
 ENGLISH_ENDINGS = ("ed", "ing", "ly", "ness", "ity", "ous", "ectomy", "otomy", "ostomy", "pathy", "plasty", "osis")
 
 # Denials, sides, small words and findings of languages that share words with English reports. Without accents.
