@@ -13,6 +13,8 @@ def lazy_exports(
     def export(name: str) -> object:
         if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(modules[name]), name)
+        value = getattr(import_module(modules[name]), name)
+        setattr(import_module(package), name, value)  # later accesses no longer come here
+        return value
 
     return export, lambda: list(modules)

@@ -24,6 +24,21 @@ def in_lines(head: str, groups: Iterable[str]) -> str:
     return "\n  ".join([head, *lines[:_MOST_SHOWN], *rest])
 
 
+def is_stored_file(path: Path) -> bool:
+    """Whether a file is a calibration or a gate, and not a policy. Unparsable .json counts as a damaged one."""
+    data = _json_object(path)
+    return path.suffix.lower() == ".json" if data is None else "format" in data
+
+
+def _json_object(path: Path) -> dict[str, object] | None:
+    text = read_text(path, MAX_MEGABYTES)
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return data if isinstance(data, dict) else None
+
+
 class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -42,12 +57,8 @@ class StoredFile(Stored):
             InputError: if the file is missing, damaged, of another kind, or written by a newer release.
         """
         (kind,), versions = (get_args(cls.model_fields[key].annotation) for key in ("format", "format_version"))
-        text = read_text(Path(path), MAX_MEGABYTES)
-        try:
-            data = json.loads(text)
-        except (ValueError, RecursionError):
-            data = None
-        if not isinstance(data, dict) or data.get("format") != kind:
+        data = _json_object(Path(path))
+        if data is None or data.get("format") != kind:
             command = "calibrate" if kind == "calibration" else f"{kind} calibrate"
             raise InputError(f"{path} is not a {kind} file, or is incomplete. Give a file that `{command}` wrote.")
         refuse_newer(path, data.get("format_version"), max(versions))

@@ -1,6 +1,5 @@
 """An audit as an object: its verdicts, its numbers, its figures and its folder."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,15 +17,14 @@ from monai_conformal.audit.paragraph import label_sentences
 from monai_conformal.audit.rates import Record
 from monai_conformal.audit.splits import check_splits
 from monai_conformal.calibration.calibration import Calibration, as_calibration
-from monai_conformal.files import read_text, write_text
+from monai_conformal.files import write_text
 from monai_conformal.progress import Progress, quietly
+from monai_conformal.stored import is_stored_file
 from monai_conformal.tables.frames import TableSource, as_table
-from monai_conformal.tables.rows import MAX_MEGABYTES
 from monai_conformal.tables.table import Table, write_table
 from monai_conformal.tasks import as_policy
 from monai_conformal.tasks.policy import Policy
 
-_IS_CALIBRATION = re.compile(r'"format":\s*"calibration"')
 _STATUS = {
     "kept": "Within targets",
     "unchecked": "Too few to check",
@@ -156,7 +154,7 @@ def evaluate(
 
 
 def _audited(given: Policy | Calibration | Mapping[str, Any] | Path | str) -> Policy | Calibration:
-    if isinstance(given, Path | str) and _IS_CALIBRATION.search(read_text(Path(given), MAX_MEGABYTES)):
+    if isinstance(given, Path | str) and is_stored_file(Path(given)):
         return as_calibration(given)
     return given if isinstance(given, Calibration) else as_policy(given)
 

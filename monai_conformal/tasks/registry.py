@@ -5,6 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from monai_conformal.errors import InputError
 from monai_conformal.settings import as_word, load_yaml, validated
 from monai_conformal.tasks.base import AnyTask
 from monai_conformal.tasks.classification import Multiclass, Multilabel, Ordinal
@@ -25,8 +26,11 @@ TASKS: dict[str, type[AnyTask]] = {
 
 def policy_type(keys: object) -> type[Policy]:
     """The class that reads these keys."""
-    named = {as_word(key): as_word(value) for key, value in keys.items()} if isinstance(keys, Mapping) else {}
-    return TASKS.get(str(named.get("task")), Multiclass).policy_type
+    return TASKS.get(str(_as_words(keys).get("task")), Multiclass).policy_type
+
+
+def _as_words(keys: object) -> dict[object, object]:
+    return {as_word(key): as_word(value) for key, value in keys.items()} if isinstance(keys, Mapping) else {}
 
 
 def as_policy(policy: Policy | Mapping[str, Any] | Path | str) -> Policy:
@@ -34,7 +38,27 @@ def as_policy(policy: Policy | Mapping[str, Any] | Path | str) -> Policy:
     if isinstance(policy, Policy):
         return policy
     keys, source = (load_yaml(policy), policy) if isinstance(policy, Path | str) else (policy, "policy")
+    _refuse_keys_of_other_tasks(keys, source)
     return validated(keys, policy_type(keys), source)
+
+
+def _refuse_keys_of_other_tasks(keys: object, source: object) -> None:
+    """Such a key usually means that `task` was left out or misspelt, which "unknown key" would not say."""
+    named = _as_words(keys)
+    tasks = {name: task.policy_type.model_fields for name, task in TASKS.items()}
+    foreign = [
+        key for key in named if key not in policy_type(keys).model_fields and any(key in own for own in tasks.values())
+    ]
+    if not foreign:
+        return
+    owners = [name for name, own in tasks.items() if foreign[0] in own]
+    owners = [name for name in owners if all(key in tasks[name] for key in foreign)] or owners
+    task = f"this policy's task is {named['task']!r:.40}" if named.get("task") else "this policy names no task"
+    choices = " or ".join(f"`task: {name}`" for name in owners)
+    raise InputError(
+        f"{source}: the key {foreign[0]!r} belongs to another task, and {task}. Write {choices}, or else remove the "
+        "key or correct its indent."
+    )
 
 
 @lru_cache(maxsize=16)

@@ -58,3 +58,13 @@ def test_a_predictive_value_that_fell_with_the_prevalence_is_not_put_down_to_cha
     mc.calibrate(policy, scores()).save(tmp_path / "calibration.json")
     said = repr(mc.evaluate(tmp_path / "calibration.json", scores(1000, every=50), splits=2))
     assert "at most 50%. That is more than sampling variation explains." in said
+
+
+def test_a_file_is_a_policy_or_a_calibration_by_its_keys_and_not_by_its_text(tmp_path):
+    (commented := tmp_path / "policy.yaml").write_text('# Its result will have "format": "calibration".\nalpha: 0.1\n')
+    (as_json := tmp_path / "policy.json").write_text('{"alpha": 0.1}')
+    for policy in (commented, as_json):
+        assert mc.evaluate(policy, scores(), splits=2).metrics["calibration"] is None
+    (cut_off := tmp_path / "calibration.json").write_text(mc.calibrate(POLICY, scores()).model_dump_json()[:-9])
+    with pytest.raises(mc.InputError, match="is incomplete"):
+        mc.evaluate(cut_off, scores())
