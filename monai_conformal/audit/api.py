@@ -131,7 +131,7 @@ def evaluate(
             than those that calibrated. Only the calibration's very own table is noticed and refused.
         by: further attributes to audit by, such as "site". Edges of bins follow an equals sign, as in "age=40,65".
         splits: the number of folds, and of the random halves on which methods are compared, from 2 to 10,000. With
-            fewer patients than that, each patient is a fold.
+            fewer patients than that, each patient is a fold. Without patient ids, the folds go by image.
         seed: the seed of the random folds and halves.
 
     Returns:

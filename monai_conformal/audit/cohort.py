@@ -1,4 +1,7 @@
-"""Who was audited, and how well the model alone tells the sick from the others."""
+"""Who was audited, and how well the model alone tells the sick from the others.
+
+Sensitivity and specificity are at the model's own threshold: a probability of a half, or a regression's cut-off.
+"""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Naive, APS, RAPS and GAPS side by side, over a range of α (Lu et al., 2022)."""
+"""Naive, APS, RAPS and GAPS side by side, over a range of α (Lu et al., 2022).
+
+Methods are compared by the policy's groups, or else by the first `by`. An ordinal task has only APS and GAPS, and a
+multi-label task has no comparison.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

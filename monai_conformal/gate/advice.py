@@ -26,7 +26,10 @@ _MOST_GROWTH = 20
 
 
 def remedies(policy: GatePolicy, bad: Sequence[float], good: Sequence[float], references: float) -> Iterator[str]:
-    """For a group without a threshold, from its calibration scores. `references` gave those, with the fitting ones."""
+    """For a group without a threshold, from its calibration scores. `references` gave those, with the fitting ones.
+
+    A looser rate is the lowest whole percent, up to 50%, at which the on-average rule finds a threshold.
+    """
     scores = torch.tensor([*bad, *good], dtype=torch.float64)
     is_bad = torch.arange(len(scores)) < len(bad)
     looser = (step / 100 for step in range(1, _LOOSEST_PERCENT + 1) if step / 100 > policy.fdr)

@@ -201,7 +201,7 @@ class Inputs(Stored):
             f"the drafter {self.drafter}" if self.drafter else "no drafter named",
             f"findings of the calibration {self.calibration}" if self.calibration else "no calibration named",
             f"the findings {listed(self.findings, 10_000)}" if self.findings else "no findings",
-            "a ready-made score" if self.score else "no ready-made score",
+            "a ready score" if self.score else "no ready score",
             f"{self.samples} samples",
             "a likelihood" if self.likelihood else "no likelihood",
             f"the features {listed(self.features, 10_000)}" if self.features else "no further features",

@@ -1,4 +1,8 @@
-"""Whether one draft follows from another, by a natural language inference model."""
+"""Whether one draft follows from another, by a natural language inference model.
+
+It reads every pair of a case's drafts, up to 512 tokens a pair. A general model can take two unrelated findings for a
+contradiction, which costs power but does not affect the guarantee.
+"""
 
 import hashlib
 from collections.abc import Sequence

@@ -116,7 +116,11 @@ def _of_samples(
 
 
 def _meaning_shares(same: NDArray[np.bool_]) -> Floats:
-    """(cases, drafts): the share of a case's drafts that mean the same, directly or through others."""
+    """(cases, drafts): the share of a case's drafts that mean the same, directly or through others.
+
+    Two drafts mean the same if each entails the other. Without an entailment model their labels must be equal, and
+    without a labeler their words.
+    """
     for _ in range(same.shape[1].bit_length()):
         same = same @ same
     return np.asarray(same.mean(axis=2))

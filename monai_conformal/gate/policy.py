@@ -69,7 +69,10 @@ class LabelerChoice(Settings):
 
 
 class AlignmentFunction(Settings):
-    """A draft is aligned if `function(draft, reference)` is at least `cutoff`."""
+    """A draft is aligned if `function(draft, reference)` is at least `cutoff`.
+
+    Only calibration and evaluation run the function.
+    """
 
     function: Annotated[str, Field(min_length=1)]
     cutoff: Annotated[float, BeforeValidator(lambda value: str(value).replace(",", "."))]

@@ -148,7 +148,10 @@ def _given(policy: ClassPolicy, names: Sequence[str]) -> dict[str, tuple[str, ..
 
 
 def _rest(policy: ClassPolicy, known: Mapping[str, tuple[str, ...] | None]) -> str | None:
-    """The class with an empty list or, of two classes, the one whose name denies the other."""
+    """The class with an empty list or, of two classes, the one whose name denies the other.
+
+    Such a name is `other`, `negative`, `absent`, or one like `no_effusion`.
+    """
     rest = [name for name, labels in known.items() if labels == ()]
     if rest and (len(rest) > 1 or policy.has_independent_labels or not policy.classes or len(known) < 2):
         raise InputError(

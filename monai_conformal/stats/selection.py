@@ -46,6 +46,8 @@ def on_average_threshold(
 
     Each sample is (scores, is bad). Of its cases strictly above the threshold, V are bad and R is their number, and
     each sample must have (V + 1)/(R + 1) <= rate and R >= fewest. None means that no threshold does.
+    The bound is on the mean over calibrations, in which one without a threshold counts as 0. It is not on the bad
+    share of all their selections pooled.
     """
     bad = torch.cat([scores[is_bad] for scores, is_bad in samples]).double()
     candidates = torch.cat([bad.new_tensor([start]), bad[bad > start].unique()])

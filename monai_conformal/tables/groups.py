@@ -46,7 +46,7 @@ def attribute_key(name: str) -> str:
 
 
 class Grouping(Settings):
-    """One attribute that cases are grouped by."""
+    """One attribute that cases are grouped by. Bin edges that are not whole numbers give bands like `[a,b)`."""
 
     attribute: Annotated[str, Field(min_length=1)]
     bins: Annotated[tuple[float, ...], OneOrMore] = ()

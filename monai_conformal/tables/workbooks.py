@@ -1,6 +1,7 @@
 """The sheets of an xlsx file, as rows of text.
 
 calamine reads them many times as fast as openpyxl, which is left with the workbooks that calamine would change.
+Those have a format such as `000`, a number with 16 or more digits, or cells far outside their table.
 """
 
 import re

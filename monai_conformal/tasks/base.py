@@ -354,7 +354,7 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
         return {}
 
     def structure_figures(self, batch: Results, truth: Truth) -> dict[str, Tensor]:
-        """As `structure_losses`, for figures that are not losses, such as the true size and the possible mask's growth."""
+        """Figures by structure that are not losses, such as the true size and the possible mask's growth."""
         return {}
 
     def each_loss(self, batch: Results, truth: Truth) -> dict[Loss, Tensor]:

@@ -72,7 +72,7 @@ class Thresholds(Stored):
 
 
 class StructureResults(NamedTuple):
-    """Each is (cases, structures), and NaN where no value can be given. `intervals` has a last axis for its two bounds."""
+    """Each is (cases, structures), and NaN where no value is given. `intervals` has a last axis for its bounds."""
 
     sizes: Tensor
     intervals: Tensor

@@ -388,7 +388,7 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
         )
 
     def structure_losses(self, batch: Results, truth: Truth) -> dict[str, Tensor]:
-        """The share of missed voxels is an upper bound, from the ranked scores and from what the model's mask misses."""
+        """The share of missed voxels is an upper bound, from the ranked scores and what the model's mask misses."""
         assert batch.structures is not None
         label, known, (_, intervals, lowest, accepted) = truth.label, truth.is_labelled[:, None], batch.structures
         missed = (label[..., TRUE_SCORES] < lowest[..., None]).double().mean(dim=2).minimum(label[..., OWN_MISSED])

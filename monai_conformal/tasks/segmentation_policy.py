@@ -38,7 +38,7 @@ class Acceptance(Settings):
 
 
 class SegmentationPolicy(Policy):
-    """`calibrate` fills in `unit` and `activation` from what it is given."""
+    """`calibrate` fills in `unit` and `activation` from what it is given. A first class `background` is dropped."""
 
     task: Annotated[Literal["segmentation"], AnyCase]
     classes: Annotated[tuple[StructureEntry, ...], Field(max_length=MAX_STRUCTURES), OneOrMore] = ()

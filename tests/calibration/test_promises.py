@@ -35,7 +35,7 @@ def test_without_patient_ids_the_promise_is_per_image(patients):
 
 
 def test_a_few_rows_without_an_id_are_left_out():
-    with pytest.warns(UserWarning, match="case 398, case 399: no patient_id .* left out"):
+    with pytest.warns(UserWarning, match="case 398, case 399: the patient_id is missing.* left out"):
         calibration = calibrated(patient_ids=[*(n // 2 for n in range(398)), "", ""])
     assert calibration.pooled.cases == 199
     assert "10% of patients with it" in wording(calibration)
@@ -110,5 +110,5 @@ def test_a_dataframe_that_could_be_misread_is_refused():
 
 @pytest.mark.parametrize("activation", [torch.sigmoid, torch.nn.Softmax(dim=1)])
 def test_probabilities_given_as_logits_are_refused(activation):
-    with pytest.raises(mc.InputError, match=r"but logits are expected\. Give them as probabilities"):
+    with pytest.raises(mc.InputError, match=r"but logits are expected\. Pass them as `probabilities`"):
         mc.predict(calibrated(), logits=activation(torch.from_numpy(LOGITS)))

@@ -105,8 +105,8 @@ def test_another_labeler_is_refused(gate, good):
         ({"labeler": "chexbert"}, {}, "checkpoint"),
         ({"alignment": {"function": "nowhere:f", "cutoff": 1}}, {}, "can't be imported"),
         ({"alignment": {"function": "operator:add", "cutoff": 1}}, {}, "return a number"),
-        ({"confidence": "average"}, {}, "confidence.*give on_average, or a share"),
-        ({"confidence": 1}, {}, "give on_average, or a share"),
+        ({"confidence": "average"}, {}, "confidence.*give on_average, or a proportion"),
+        ({"confidence": 1}, {}, "give on_average, or a proportion"),
         ({"mode": "stream", "one_per_patient": False}, {}, "independent"),
     ],
 )

@@ -93,7 +93,7 @@ def test_a_sigma_that_is_not_above_zero_decides_nothing():
     outputs = np.stack([given["logits"], np.ones(400)], axis=1)
     calibration = mc.calibrate(POLICY, logits=outputs, labels=given["labels"], classes=["pred", "sigma"])
     assert [one.interval for one in mc.predict(calibration, logits=[[50, 0], [50, -1]])] == [None, None]
-    with pytest.raises(mc.InputError, match="are taken for pred, sigma"):
+    with pytest.raises(mc.InputError, match="for each of pred, sigma"):
         mc.predict(calibration, logits=[50.0])
 
 

@@ -305,7 +305,7 @@ def test_a_table_gives_what_the_arrays_give_and_tells_the_growth(tmp_path, endin
         (lambda x, y: {"logits": x[:, :1]}, "Give 2 channels first"),
         (lambda x, y: {"logits": x[:, 0]}, "without a batch dimension"),
         (lambda x, y: {"logits": softmax(x, axis=1)}, "Give them as `probabilities`"),
-        (lambda x, y: {"logits": None, "probabilities": x}, "no softmax gives"),
+        (lambda x, y: {"logits": None, "probabilities": x}, "not the probabilities of a softmax"),
         (lambda x, y: {"logits": np.where(np.arange(12)[:, None, None, None] == 3, np.nan, x)}, "case 3: a score is"),
         (lambda x, y: {"logits": [], "labels": []}, "no cases"),
         (lambda x, y: {"classes": ["core", "edge"]}, "Correct the policy's classes"),

@@ -65,7 +65,7 @@ def test_a_row_counts_only_where_it_has_an_answer_however_that_is_spelt(tmp_path
 
 
 def test_a_few_labels_beside_many_answers_do_not_block_every_rule_out():
-    with pytest.warns(UserWarning, match="no set is promised"):
+    with pytest.warns(UserWarning, match="no prediction set is promised"):
         calibration = calibrated(
             {"label": ["nv"] * 5 + [""] * 595, "label_malignant": MALIGNANT},
             POLICY | {"findings": {"malignant": FINDINGS["malignant"]}},
@@ -120,7 +120,7 @@ def test_labels_on_first_studies_alone_leave_repeats_their_answers():
         POLICY | {"groups": "first_study", "findings": {"malignant": FINDINGS["malignant"]}},
     )
     labels = {"label": np.where(first, np.array(CLASSES)[LABELS], ""), "label_malignant": MALIGNANT}
-    with pytest.warns(UserWarning, match="no set is promised"):
+    with pytest.warns(UserWarning, match="no prediction set is promised"):
         calibration = mc.calibrate(
             policy, logits=LOGITS, labels=labels, classes=CLASSES, attributes={"first_study": first}
         )

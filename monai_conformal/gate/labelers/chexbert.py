@@ -17,7 +17,11 @@ _BATCH = 16
 
 
 class CheXbert:
-    """Labels reports with a checkpoint that the user supplies. `tokenizer` is a hub name or a folder."""
+    """Labels reports with a checkpoint that the user supplies. `tokenizer` is a hub name or a folder.
+
+    The checkpoint is read with `weights_only`, so it can't run code. The fingerprint covers the weights and the
+    vocabulary. An empty text has no label.
+    """
 
     def __init__(self, checkpoint: Path, tokenizer: str = "google-bert/bert-base-uncased") -> None:
         weights = _read_weights(Path(checkpoint))
