@@ -120,17 +120,25 @@ class Calibration(StoredFile):
 
     @property
     def unit(self) -> Literal["patients", "images"]:
-        """What the promised rates are shares of."""
+        """What the promised rates are shares of.
+
+        :meta private:
+        """
         return "patients" if self.policy.one_per_patient and self.knows_patients else "images"
 
     def unit_of(self, group: Group) -> Literal["patients", "images"]:
-        """What a group's cases are. Repeats count by the image."""
+        """What a group's cases are. Repeats count by the image.
+
+        :meta private:
+        """
         return "images" if self.policy.first_study_of(group) == "no" else self.unit
 
     def cells(self, group: Group) -> list[Group]:
         """The groups whose thresholds a case with these values must all keep to. Usually that is its own alone.
 
         A case that may or may not be a first study keeps to those of both.
+
+        :meta private:
         """
         name, cells = self.policy.first_study, self.policy.cells(group)
         if name and group[name] == UNKNOWN:
@@ -138,16 +146,25 @@ class Calibration(StoredFile):
         return cells
 
     def watched(self, group: Group) -> list[Group]:
-        """The groups whose drift alarms apply to a case. A patient is watched once, so repeats follow the first."""
+        """The groups whose drift alarms apply to a case. A patient is watched once, so repeats follow the first.
+
+        :meta private:
+        """
         name = self.policy.first_study
         return self.policy.cells(group | {name: "yes"} if name else group)
 
     def has_enough(self, thresholds: Thresholds) -> bool:
-        """Whether a group has the cases to be decided on its own thresholds."""
+        """Whether a group has the cases to be decided on its own thresholds.
+
+        :meta private:
+        """
         return thresholds.cases >= cases_needed(self.policy.alpha, self.policy.confidence)
 
     def check_model(self, fingerprint: str | None) -> None:
-        """Refuse another model's scores."""
+        """Refuse another model's scores.
+
+        :meta private:
+        """
         if fingerprint and not self.model:
             warnings.warn(
                 "The calibration names no model, so it was not checked that it was made for this one.", stacklevel=2

@@ -101,7 +101,10 @@ class Decision(Result):
         return record
 
     def unscored_because(self, reason: Note) -> Self:
-        """For a case that was kept from the model, with the real reason in place of "no valid scores"."""
+        """For a case that was kept from the model, with the real reason in place of "no valid scores".
+
+        :meta private:
+        """
         return replace(self, notes=(reason,))
 
 

@@ -10,7 +10,7 @@ from monai_conformal.cli.console import check_out, progress, say, write_lines
 app = Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="Make, audit and apply a gate that bounds the share of bad drafts among those released.",
+    help="Make, audit and apply a release gate for report drafts.",
 )
 
 _Table = Annotated[
@@ -34,7 +34,7 @@ def label(
         Path | None, Option(help="A gate policy file. Its labeler is used in place of the built-in rules.")
     ] = None,
 ) -> None:
-    """Label a column of chest X-ray reports with CheXbert's 14 labels.
+    """Give each chest report of a table CheXbert's 14 labels.
 
     The command writes one JSON line per row, with the positive and the uncertain labels. A text that can't be read as
     an English chest report gets no labels.

@@ -174,7 +174,10 @@ class Gate(StoredFile):
         return [*lines, NO_RETRIES] if lines else []
 
     def examiner(self) -> Examiner:
-        """Opens the labeler and the entailment model. Refuses others than the calibration's, unless it is outdated."""
+        """Opens the labeler and the entailment model. Refuses others than the calibration's, unless it is outdated.
+
+        :meta private:
+        """
         by_labels = not (self.given_verdicts or self.policy.alignment)
         examiner = Examiner.of(self.policy, self.inputs, by_labels=by_labels, of_reports=LEGIBILITY in self.tools)
         if self.inputs.score and LABELER in self.tools and examiner.labeler:  # it judged the drafts without a verdict
@@ -189,7 +192,10 @@ class Gate(StoredFile):
 
     @property
     def is_outdated(self) -> bool:
-        """Whether its drafts were read by rules that have since been corrected. Then its bound is void."""
+        """Whether its drafts were read by rules that have since been corrected. Then its bound is void.
+
+        :meta private:
+        """
         return not self.examiner().tools.items() <= self.tools.items()
 
 
