@@ -1,4 +1,7 @@
-"""The segments of a DICOM SEG, as masks of a policy's structures on an image's grid."""
+"""The segments of a DICOM SEG, as masks of a policy's structures on an image's grid.
+
+Segments named `<name> (possible)` are ignored, and a SEG that this package wrote gets a warning.
+"""
 
 import re
 import warnings

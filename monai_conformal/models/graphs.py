@@ -1,4 +1,9 @@
-"""A network's graph for OpenVINO: the runtime without its telemetry, the graph's file, and the cache of such files."""
+"""A network's graph for OpenVINO: the runtime without its telemetry, the graph's file, and the cache of such files.
+
+The cache is `monai-conformal/graphs` under `XDG_CACHE_HOME` or `~/.cache`. It keeps the 16 graphs last used, each about
+the size of its weights. Other weights, code or library versions get another graph. If the folder can't be written, each
+process exports for itself.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,12 @@
-"""Runs a network through OpenVINO on a CPU, once a run is long enough to gain by it, and while it agrees with torch."""
+"""Runs a network through OpenVINO on a CPU, once a run is long enough to gain by it, and while it agrees with torch.
+
+After torch has spent 3 s on one input shape, a cached graph is loaded. After 20 s without one, another process exports
+it, on one thread and with its own copy of the model, while scoring goes on.
+
+These stay on torch: half precision, dropout passes, `fit-outliers` and a bundle's own run; a network that ends in a
+sigmoid, is TorchScript, takes under 5 ms a pass or branches on its input's values; inferers other than MONAI's simple,
+sliding-window and slice inferers; flat or non-finite input; and all shapes after the first four.
+"""
 
 import os
 import pickle

@@ -1,4 +1,8 @@
-"""Load a bundle's weights as its own run would, wherever its config does that."""
+"""Load a bundle's weights as its own run would, wherever its config does that.
+
+The weights come from a `CheckpointLoader` among the evaluator's handlers, from a step of `initialize` or `run`, or from
+`torch.load` or `torch.jit.load` in the network's definition.
+"""
 
 import json
 import re

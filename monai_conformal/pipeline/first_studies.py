@@ -1,4 +1,9 @@
-"""The attribute `first_study` for the cases of a folder, from their study dates and what `fetch` left out."""
+"""The attribute `first_study` for the cases of a folder, from their study dates and what `fetch` left out.
+
+Every study with a case for the model counts, labelled or not. The value is empty without a usable patient id, or if a
+missing date or a tie leaves the order open. A PNG, JPEG or NIfTI file has no date, so it is a first study only if it is
+the patient's sole file.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set

@@ -1,4 +1,7 @@
-"""How the image that a loader gave lies on the source's grid. Readers differ in the order of their axes."""
+"""How the image that a loader gave lies on the source's grid. Readers differ in the order of their axes.
+
+A 2D image's spacing is its `PixelSpacing`, unless that only repeats the detector's. PNG and JPEG files have none.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""A Hugging Face image classifier as a source."""
+"""A Hugging Face image classifier as a source.
+
+The image processor runs in its Pillow variant. A label that occurs twice gets its index, as in `crane (134)`.
+"""
 
 from collections import Counter
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""A training script as a source: only what builds its network and preprocessing is run, and goes into the bundle."""
+"""A training script as a source: only what builds its network and preprocessing is run, and goes into the bundle.
+
+A value that the script takes from its data, such as `len(classes)`, is read once and written into the bundle. Keys such
+as `label` in its transforms become optional. A final softmax or sigmoid is declared in the metadata.
+"""
 
 import argparse
 import ast

@@ -1,4 +1,9 @@
-"""The journal of an unfinished run, from which `--resume` continues. It holds scores, and no name or identifier."""
+"""The journal of an unfinished run, from which `--resume` continues. It holds scores, and no name or identifier.
+
+`--resume` refuses another model, kind of device, policy, label table, key or dropout setting, and a scored file that
+has changed or is gone. It scores added files and changed masks. The folder may move, and the number of processes may
+change.
+"""
 
 import hashlib
 import json

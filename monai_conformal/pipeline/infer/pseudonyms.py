@@ -1,4 +1,9 @@
-"""Keyed hashes in place of identifiers and file names, in a score table and in the messages about it."""
+"""Keyed hashes in place of identifiers and file names, in a score table and in the messages about it.
+
+A hash is `h` and the first 32 hex digits of HMAC-SHA256 over the column's name, a zero byte and the cell. An empty cell
+stays empty, and `file` is first made relative to the folder. Rows are ordered by hash. The lookup table has the columns
+`hash`, `column` and `original`.
+"""
 
 import hmac
 import os

@@ -1,4 +1,9 @@
-"""The numbers of a score table's row: evidence, measures of uncertainty, outlier score and a true mask's label."""
+"""The numbers of a score table's row: evidence, measures of uncertainty, outlier score and a true mask's label.
+
+A batch that does not fit in memory is halved. Volumes, views, dropout passes, other inferers and networks whose scores
+depend on the rest of the batch get one case at a time. Only a preprocessing that is just `LoadDicomd` with a `size` is
+resized on the device.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Share work between the processes that `torchrun` started. Alone, a process does it all."""
+"""Share work between the processes that `torchrun` started. Alone, a process does it all.
+
+The first process reads the headers, hands out the work and writes, so only it needs the labels, the key and `--out`.
+Nothing is padded, so no case is doubled. A machine's processes take its GPUs in turn, unless `--device` names one.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
