@@ -140,6 +140,14 @@ def register(engine: Engine, model: ModelIdentity, calibration: Calibration, gat
     with writing_cases(engine, monitor) as writer:
         keep(writer, calibration, gate, "node file", newest(writer.connection, writer.monitor))
         if calibration.id not in (writer.monitor.configured, writer.monitor.calibration):
+            # An upgrade can bring this about unasked, with a new calibration in a shipped bundle.
+            log.warning(
+                "%s now uses the calibration %s in place of %s, because the node file or its bundle names another "
+                "one. To go back, run `monai-conformal calibration rollback`",
+                model["model"],
+                calibration.id,
+                writer.monitor.calibration,
+            )
             _switch_to(writer, calibration.id, NODE, reason="the node file names another calibration")
         writer.change_monitor(configured=calibration.id, **settings)
     if (in_use := writer.monitor.calibration) != calibration.id:

@@ -92,7 +92,7 @@ def test_an_alarm_stands_for_every_calibration_made_before_it(site):
     assert site.alarms() == [(WOMEN, "scores")]
 
 
-def test_a_switch_outlasts_a_restart_but_not_a_change_of_the_node_file(site, scorer, tmp_path):
+def test_a_switch_outlasts_a_restart_but_not_a_change_of_the_node_file(site, scorer, tmp_path, caplog):
     site.label(site.simulate(40))
     new = recalibrated(site)
     site.start(scorer)
@@ -105,7 +105,9 @@ def test_a_switch_outlasts_a_restart_but_not_a_change_of_the_node_file(site, sco
     assert (site.status()["calibration"], site.status()["counted"]) == (new, 40)
 
     edited = type(scorer.calibration).model_validate(scorer.calibration.model_dump() | {"rows": 1})
+    assert "now uses" not in caplog.text
     site.start(replace(scorer, calibration=edited))
+    assert f"now uses the calibration {edited.id} in place of {new}" in caplog.text
     assert site.send(radiograph()).calibration == edited.id
     assert roll_back(site.engine, None, "physicist") == new
 
