@@ -87,7 +87,7 @@ def test_a_bundle_gives_the_same_report_with_every_key(name, model):
         assert_holds(now[key], read[key])
 
 
-def test_a_node_shows_its_labels_and_keeps_its_reports():
+def test_a_node_shows_its_labels_and_keeps_its_decisions():
     config = read_config(Path("node.yaml"))
     with running_node(config, open_scorers(config.models)) as node:
         for study in (1, 2):
@@ -97,6 +97,9 @@ def test_a_node_shows_its_labels_and_keeps_its_reports():
             coverage = [f"/coverage?model={name}" for name in CALIBRATED]
             pages = visit(address, ["/", "/studies/1", "/studies/2", *coverage])
     assert [page.status_code for page in pages] == [200] * 6
-    assert sql("SELECT COUNT(*) FROM reports") == [(4,)]
+    # A reworded note makes a new revision, which must decide the same.
+    decided = "SELECT DISTINCT model, calibration, json_extract(record, '$.findings', '$.confidence') FROM reports"
+    assert len(sql(decided)) == 4
+    assert sql("SELECT state FROM studies") == [("done",)] * 2
     labelled = "SELECT json_extract(counts, '$.labelled') FROM tallies WHERE \"group\" = 'all patients'"
     assert sql(labelled).count((1,)) == len(CALIBRATED)
