@@ -67,12 +67,12 @@ def try_model(model: Model, drafter: GatedDrafter | None = None) -> None:
             except InputError as error:
                 output = error
     if isinstance(output, InputError):
-        raise InputError(str(output).replace(str(files[0]), "A constructed case"))
+        raise InputError(str(output).replace(str(files[0]), "The synthetic test case"))
     if (
         output.is_blank
         or not np.isfinite(reduced(output.maps).evidence if output.maps else output.logits.float()).all()
     ):
-        raise InputError("It gives no finite scores for a constructed case. Check the weights and the preprocessing.")
+        raise InputError("The model gives no finite scores for a synthetic case. Check its weights and preprocessing.")
 
 
 Level = Literal["ok", "warning", "PROBLEM"]
@@ -81,7 +81,7 @@ _Findings = Iterator[tuple[Level, str]]
 
 @dataclass(frozen=True)
 class CheckResult:
-    """With a problem the node would not start, not score, promise nothing or not deliver."""
+    """A problem means that the node would fail to start, score, guarantee anything or deliver."""
 
     level: Level
     subject: str
@@ -144,15 +144,15 @@ def _model(entry: ModelEntry, has_masks: dict[str, bool]) -> _Findings:
                 yield "warning", why_withheld(gate.policy, own, own.group)
         yield from (("warning", line) for line in gate.advice())
     try_model(model, scorer.drafter)
-    yield "ok", "It scores a constructed DICOM case."
+    yield "ok", "It scores a synthetic DICOM case."
 
 
 def _groups(calibration: Calibration) -> _Findings:
     applied = [thresholds_for(calibration, group) for group in _expected_groups(calibration)]
     if promised := sum(one.basis == "group" for one in applied):
-        yield "ok", f"Groups with a promise: {promised} of {len(applied)}."
+        yield "ok", f"Groups with a guarantee: {promised} of {len(applied)}."
     else:
-        yield "PROBLEM", "No group has enough cases for a promise. Calibrate on more, or with fewer groups."
+        yield "PROBLEM", "No group has enough cases for a guarantee. Calibrate on more cases, or use fewer groups."
     yield from dict.fromkeys(
         ("warning", note if "group" in note.fields else f"{group_name(one.group)}: {note}")
         for one in applied
@@ -191,7 +191,7 @@ def _port(host: str, port: int) -> _Findings:
     except OSError as error:
         if error.errno != EADDRINUSE:
             raise InputError(f"It can't listen on {host}:{port}. Give an address and port of this machine.") from None
-        yield "warning", f"{host}:{port} is in use. Unless that is this node already, give another port."
+        yield "warning", f"{host}:{port} is in use. Unless this node is already running there, give another port."
     else:
         yield "ok", f"{host}:{port} is free."
 
@@ -209,7 +209,7 @@ def _storage(config: NodeConfig) -> _Findings:
 
 def _destinations(config: NodeConfig) -> _Findings:
     if not config.named_destinations():
-        yield "warning", "There is none, so reports are only kept in the storage."
+        yield "warning", "The node file lists none, so reports are only kept in the storage."
 
 
 def _destination(destination: Destination, ae_title: str, has_masks: bool) -> _Findings:
@@ -217,7 +217,7 @@ def _destination(destination: Destination, ae_title: str, has_masks: bool) -> _F
     if has_masks and destination.lacks_cited_masks:
         yield "warning", WITHOUT_MASKS
     if not (kinds := [kind for kind in destination.kinds if has_masks or kind != "seg"]):
-        yield "warning", "It asks only for seg, and no model gives masks, so it gets nothing."
+        yield "warning", "Its `kinds` has only seg, but no model produces masks, so nothing would be sent to it."
     if destination.url:
         probe_stow(destination)
         yield "ok", "It answers an empty STOW-RS request."
@@ -225,4 +225,4 @@ def _destination(destination: Destination, ae_title: str, has_masks: bool) -> _F
         classes = {kind: one.sop_class for kind, one in DICOM_FORMATS.items()}
         classes["sr"] = SR_CLASSES[destination.sr_class]
         echo(Endpoint(ae_title), destination, [classes[kind] for kind in kinds])
-        yield "ok", "It answers C-ECHO, and takes our kinds of object."
+        yield "ok", "It answers C-ECHO, and accepts the SOP classes of the reports."

@@ -33,7 +33,7 @@ def fetch_studies(
 ) -> Fetched:
     name, peer = _destination(config, source)
     if move and peer.url:
-        raise InputError(f"--move is for a PACS with an AE title, and {name} has a url. Leave it out.")
+        raise InputError(f"--move is for a PACS with an AE title, but {name} has a url. Leave out --move.")
     if request.since and request.until and request.since > request.until:
         raise InputError(f"--since {request.since} is after --until {request.until}. Swap them.")
     peer.check()
@@ -46,7 +46,7 @@ def fetch_studies(
                 if not (cohort := survey.cohort()).patients:
                     why = next(iter(cohort.unmatched.values()), "")
                     hint = f"For the first accession number: {why}" if why else "Check --since, --until and --modality"
-                    raise InputError(f"{name} has no such study. {hint}.")
+                    raise InputError(f"{name} has no matching study. {hint}.")
                 download.begin(name, request, cohort, history_text(survey.histories(cohort)))
             return _retrieve(archive, download, cohort, progress)
         except NotTakenError as error:
@@ -67,8 +67,8 @@ def _destination(config: NodeConfig, source: str) -> tuple[str, Destination]:
         return alike[0]
     if not named:
         raise InputError("The node file has no destinations. Add the PACS there, with ae_title, host and port, or url.")
-    fault = "names several destinations" if alike else "is no destination"
-    raise InputError(f"--from {source} {fault} of the node file. Give one of {listed(named)}.")
+    fault = "matches several destinations" if alike else "is not a destination"
+    raise InputError(f"--from {source} {fault} in the node file. Give one of {listed(named)}.")
 
 
 def _connect(config: NodeConfig, peer: Destination, download: Download, move: bool, stack: ExitStack) -> Archive:
@@ -101,7 +101,7 @@ def _retrieve(archive: Archive, download: Download, cohort: Cohort, progress: Pr
             except PeerRefusedError as error:
                 failures[study.uid] = str(error)
                 if len(failures) == done == _FAILURES_AT_THE_START and len(rest) == len(studies):
-                    raise UnavailableError(f"the first {done} studies all failed. Of the last, {error}") from None
+                    raise UnavailableError(f"the first {done} studies all failed. For the last one, {error}") from None
     finally:
         download.write_table(cohort, failures)
     return Fetched(cohort, len(studies) - len(rest), list(failures.values()))

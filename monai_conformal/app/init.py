@@ -45,12 +45,12 @@ def write_starting_files(bundle: str, out: Path, pacs: str | None = None) -> str
         raise InputError(f"{out} is a file. Give a folder.")
     policy, node = out / "policy.yaml", out / "node.yaml"
     if taken := [file for file in (policy, node) if os.path.lexists(file)]:
-        raise InputError(f"{listed(taken)} would be replaced. Move what is there, or give another folder with --out.")
+        raise InputError(f"{listed(taken)} would be replaced. Move it away, or give another folder with --out.")
     named = bundle if root == shipped_folder("bundles") / bundle and not Path(bundle).is_absolute() else str(root)
     own = metadata.conformal.calibration
     calibration = "calibration: calibration.json"
     if own and (root / own).is_file():
-        calibration = f"# {calibration}  # once you have made yours; until then the bundle's own is used"
+        calibration = f"# {calibration}  # uncomment this once you have calibrated; until then the bundle's is used"
     kind = found.name if (found := kind_of(root, metadata)) else ""
     texts = {
         policy: _policy(root, metadata, kind),
@@ -67,7 +67,9 @@ def write_starting_files(bundle: str, out: Path, pacs: str | None = None) -> str
         with file.open("x", encoding="utf-8") as opened:
             opened.write(text)
     at = {name: shlex.quote(str(out / name)) for name in ("policy.yaml", "node.yaml", "calibration.json")}
-    masks = " In labels.csv, name each image's true mask in a column `mask`." * (kind == SEGMENTATION)
+    masks = " In labels.csv, give the path of each image's ground-truth mask in a column `mask`." * (
+        kind == SEGMENTATION
+    )
     fetch = ""
     if peer:
         name = shlex.quote(str(peer.name or peer.ae_title))
@@ -87,7 +89,9 @@ def _destination(pacs: str) -> Destination:
     elif address := _ADDRESS.fullmatch(pacs):
         keys = address.groupdict()
     else:
-        raise InputError("--pacs: give AE_TITLE@HOST:PORT, like ORTHANC@127.0.0.1:4242, or a DICOMweb URL.")
+        raise InputError(
+            "--pacs is not an address. Give AE_TITLE@HOST:PORT, like ORTHANC@127.0.0.1:4242, or a DICOMweb URL."
+        )
     return validated(keys, Destination, "--pacs")
 
 
@@ -140,17 +144,17 @@ def _postprocessing(root: Path) -> str:
 def _segmentation_policy(metadata: Metadata, postprocessing: str) -> str:
     structures = without_background(metadata.own_classes)
     has_background = len(structures) < len(metadata.own_classes)
-    activation, doubt = "# activation: softmax  # by default, if the network has a channel for the background", ""
+    activation, doubt = "# activation: softmax  # the default if the network has a channel for the background", ""
     if '"softmax": true' in postprocessing or '"argmax": true' in postprocessing:
         activation = "activation: softmax"
         if structures and not has_background:
-            doubt = '  # CHECK THIS: a softmax starts with the background. Name it "background" in the metadata'
+            doubt = '  # CHECK THIS: channel 0 of a softmax is the background. Name it "background" in the metadata'
     elif '"sigmoid": true' in postprocessing:
         activation = "activation: sigmoid"
         if has_background:
             doubt = "  # CHECK THIS: the metadata calls the first channel the background, which a sigmoid does not need"
         elif len(structures) > 1:
-            doubt = "  # CHECK THIS: structures that overlap need their `values`"
+            doubt = "  # CHECK THIS: if structures overlap, give each its `values` in the label map"
     entries = list(map(_quoted, structures))
     if set(map(comparable, structures)) == _BRATS.keys():
         doubt = "  # CHECK THIS: in these masks 1 is the necrotic core, 2 the edema and 4 the enhancing tumor"
@@ -198,7 +202,7 @@ def _finding(key: str, member: str, rate: float) -> list[str]:
 
 def _lacking(classes: tuple[str, ...]) -> str:
     if classes:
-        return f"[other, {_quoted(classes[0])}]  # the one output scores the second"
+        return f"[other, {_quoted(classes[0])}]  # the network's single output is the score of the second class"
     return "[first, second]  # FILL THIS IN: the bundle's metadata does not name its outputs"
 
 

@@ -30,7 +30,7 @@ def serve(config: NodeConfig, role: Role = Role.BOTH) -> None:
     os.umask(0o077)
     signals = (signal.SIGINT, signal.SIGTERM)
     if role != Role.BOTH and config.database is None:
-        raise InputError(f"--role {role} needs PostgreSQL. Name it under database in the node file, or drop --role.")
+        raise InputError(f"--role {role} needs PostgreSQL. Set `database` in the node file, or leave out --role.")
     if web := config.web if role != Role.WORKER else None:
         from monai_conformal.web.server import check_web, dashboard  # it needs torch
 

@@ -40,7 +40,11 @@ def _show_version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Prediction sets, masks, intervals and bounded rule-in/rule-out reports for MONAI models."""
+    """Conformal prediction sets, masks, intervals and rule-in/rule-out reports for MONAI models.
+
+    Results go to --out or to standard output. Progress and warnings go to standard error. Bad input gives one message
+    and exit code 1, and leaves nothing half-written.
+    """
 
 
 def _silence_pydicom() -> None:
@@ -62,5 +66,5 @@ def main(arguments: list[str] | None = None) -> None:
         except OSError as error:
             if not error.errno:
                 raise
-            say(f"Error: {error.filename or 'the system reports'}: {os.strerror(error.errno)}.")
+            say(f"Error: {error.filename or 'The operating system reports'}: {os.strerror(error.errno)}.")
             sys.exit(1)

@@ -23,18 +23,48 @@ def _day(flag: str, text: str | None) -> date | None:
 
 
 def fetch(
-    config: Annotated[Path, typer.Option(help="The node file.")],
-    source: Annotated[str, typer.Option("--from", metavar="NAME", help="A destination's name or AE title.")],
-    out: Annotated[Path, typer.Option(help="A new folder, or that of an earlier run to continue.")],
-    since: Annotated[str | None, typer.Option(metavar="DATE", help="The first day, like 2024-01-31.")] = None,
-    until: Annotated[str | None, typer.Option(metavar="DATE", help="The last day.")] = None,
-    modality: Annotated[list[str] | None, typer.Option(metavar="M", help="Only studies with one, like CR,DX.")] = None,
-    patients: Annotated[int | None, typer.Option(min=1, help="How many to draw at random. Default: all.")] = None,
-    seed: Annotated[int, typer.Option(help="The same seed draws the same patients.")] = 0,
-    accessions: Annotated[Path | None, typer.Option(help="A table of the accession numbers to fetch.")] = None,
-    move: Annotated[bool, typer.Option("--move", help="Use C-MOVE even if the PACS has C-GET.")] = False,
+    config: Annotated[Path, typer.Option(help="The node file, which lists the PACS under destinations.")],
+    source: Annotated[
+        str, typer.Option("--from", metavar="NAME", help="The name or AE title of the destination to fetch from.")
+    ],
+    out: Annotated[Path, typer.Option(help="A new or empty folder, or the folder of an earlier run to continue.")],
+    since: Annotated[
+        str | None, typer.Option(metavar="DATE", help="The earliest study date to include, such as 2024-01-31.")
+    ] = None,
+    until: Annotated[str | None, typer.Option(metavar="DATE", help="The latest study date to include.")] = None,
+    modality: Annotated[
+        list[str] | None,
+        typer.Option(metavar="M", help="Fetch only studies with a series of one of these modalities, such as CR,DX."),
+    ] = None,
+    patients: Annotated[
+        int | None, typer.Option(min=1, help="How many patients to sample at random. The default is all of them.")
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(help="The seed of the sample. With the same seed, a larger sample contains a smaller one.")
+    ] = 0,
+    accessions: Annotated[
+        Path | None,
+        typer.Option(
+            help="Fetch only the accession numbers in this table. They are read from the column 'accession' or 'id', "
+            "or from its only column."
+        ),
+    ] = None,
+    move: Annotated[
+        bool,
+        typer.Option(
+            "--move",
+            help="Use C-MOVE even if the PACS offers C-GET. C-MOVE sends to the node's address, so stop the node "
+            "first.",
+        ),
+    ] = False,
 ) -> None:
-    """Fetch the studies of a random sample of patients, or of accession numbers, from a PACS."""
+    """Fetch the studies of a random sample of patients from a PACS.
+
+    Each sampled patient brings all of their matching studies, and each study comes whole. With --since or --until,
+    studies without a date are left out. studies.csv in the folder lists every study and its status.
+
+    After an interruption or a failure, run the same command again to fetch the rest of the same sample.
+    """
     days = _day("--since", since), _day("--until", until)
     modalities = tuple(sorted(set(re.findall(r"\w+", " ".join(modality or ()).upper()))))
 
@@ -50,11 +80,14 @@ def fetch(
     say(f"Patients: {len(cohort.patients):,} of the {cohort.eligible:,} that match.")
     say(f"Studies fetched: {total - len(failures):,} of {total:,}{before}. {out / STUDIES_FILE} lists them.")
     if patients and patients > cohort.eligible:
-        say(f"Warning: --patients asks for {patients:,}. For more, widen the period and give a new folder.")
+        say(
+            f"Warning: --patients asks for {patients:,}, but fewer match. To get more, widen the period and give a "
+            "new folder."
+        )
     for why, count in Counter(cohort.unmatched.values()).most_common():
-        say(f"Warning: {count:,} of the accession numbers brought nothing: {why}.")
+        say(f"Warning: {count:,} of the accession numbers could not be fetched: {why}.")
     for why, count in Counter(failures).most_common(5):
-        say(f"Failed, {count:,} of the studies: {why}.")
+        say(f"{count:,} of the studies could not be fetched from the PACS: {why}.")
     if failures:
-        say("The sample is not whole. The same command tries these studies again.")
+        say("The sample is incomplete. Run the same command again to retry these studies.")
         raise typer.Exit(1)

@@ -15,16 +15,24 @@ if TYPE_CHECKING:
 
     from monai_conformal.node.store.ledger import Ledger
 
-NodeFile = Annotated[Path | None, typer.Option(help="The node file. Without one, the ledger in node-data.")]
-_Study = Annotated[str | None, typer.Option(help="A study's number in the log, its UID or its accession number.")]
+NodeFile = Annotated[Path | None, typer.Option(help="The node file. Without one, the storage is the folder node-data.")]
+_Study = Annotated[
+    str | None, typer.Option(help="One study, by its number in the log, its UID or its accession number.")
+]
 
 
 def status(
     config: NodeFile = None,
     study: _Study = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Write JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with times in seconds since 1970.")] = False,
 ) -> None:
-    """Show a node's queue, failures, drift alarms and deliveries, or the history of one study."""
+    """Show a node's queue, failures, drift alarms and deliveries.
+
+    With --study, it shows the history of one study: what arrived, what each model reported, and what was sent where.
+    That output contains UIDs and the accession number.
+
+    The node may be running or stopped. The exit code is 0 whenever the ledger could be read.
+    """
     from monai_conformal.node.config import read_config
     from monai_conformal.node.status import history, overview
     from monai_conformal.node.status_text import node_lines, printable, study_lines
@@ -47,10 +55,16 @@ def status(
 
 def resend(
     config: NodeFile = None,
-    destination: Annotated[str | None, typer.Option(help="Only to this one, named as status names it.")] = None,
+    destination: Annotated[
+        str | None, typer.Option(help="Send only to this destination. Give the name that `status` shows.")
+    ] = None,
     study: _Study = None,
 ) -> None:
-    """Send again what a destination refused, or one study's current reports."""
+    """Make the node retry its pending and refused deliveries now.
+
+    With --study, the study's current reports are also sent once more, with the same content and UIDs. After retention
+    has deleted a study's images, only its structured report can be sent.
+    """
     from monai_conformal.node.config import read_config
     from monai_conformal.node.send import outbox
     from monai_conformal.node.store.database import open_ledger
@@ -66,12 +80,20 @@ def resend(
 
 
 def retry(config: NodeFile = None, study: _Study = None) -> None:
-    """Score again the studies that failed or were set aside, or one study."""
+    """Make the node score its failed studies again.
+
+    With --study, that one study is scored again with the current models, whether or not it failed. A new report is sent
+    only if the result changed. The images must still be stored. A series whose transfer was cut off is then taken to be
+    complete.
+    """
     with ledger_of(config) as ledger:
         number = _one_study(ledger.engine, study)
         count = ledger.retry(number)
     if number and not count:
-        raise InputError(f"Study {number} is in the queue already, or its images are deleted and must be sent again.")
+        raise InputError(
+            f"Study {number} can't be retried: it is in the queue already, or its images are deleted and must be sent "
+            "again."
+        )
     noun = "study" if count == 1 else "studies"
     typer.echo(f"The node will score {count} {noun} again." if count else "No failed study has images to score.")
 
@@ -79,25 +101,33 @@ def retry(config: NodeFile = None, study: _Study = None) -> None:
 def dismiss(
     config: NodeFile = None,
     study: _Study = None,
-    every: Annotated[bool, typer.Option("--all", help="Every study that failed or was set aside.")] = False,
+    every: Annotated[bool, typer.Option("--all", help="Dismiss every study that failed or was set aside.")] = False,
 ) -> None:
-    """Give up on a failed study, so that it leaves the list and retention may delete its images."""
+    """Give up on failed studies.
+
+    A dismissed study leaves the list of failures, and retention may delete its images. If more of the study arrives, it
+    is scored as usual.
+    """
     from monai_conformal.node.store import retention
 
     if every == (study is not None):
-        raise InputError("Give either --study or --all. The command status lists the failed studies.")
+        raise InputError("Give either --study or --all. `status` lists the failed studies.")
     with ledger_of(config) as ledger:
         number = _one_study(ledger.engine, study)
         count = retention.dismiss(ledger.engine, number, getpass.getuser())
     if number and not count:
-        raise InputError(f"Study {number} has not failed, or is dismissed already. See status --study {number}.")
+        raise InputError(f"Study {number} has not failed, or is dismissed already. See `status --study {number}`.")
     noun = "study" if count == 1 else "studies"
     done = f"Dismissed {count} {noun}. Retention now treats the images like any others."
-    typer.echo(done if count else "None failed.")
+    typer.echo(done if count else "There is no failed study to dismiss.")
 
 
 def recover(config: NodeFile = None) -> None:
-    """Enter the storage's images and reports into a ledger that was lost, damaged or restored. Stop the node first."""
+    """Rebuild a lost, damaged or restored ledger from the storage.
+
+    Stop the node first. The command enters the stored images and reports that are missing from the ledger. It deletes
+    nothing and is safe to repeat. Only a backup brings back labels, withheld drafts, drift alarms and recalibrations.
+    """
     from monai_conformal.node import recovery
     from monai_conformal.node.config import read_config
     from monai_conformal.node.work.scorer import open_scorers
@@ -107,7 +137,7 @@ def recover(config: NodeFile = None) -> None:
     typer.echo(f"Entered into the ledger: images {done.images:,}, reports {done.reports:,}.")
     typer.echo(f"At the node's next start: studies to score {done.to_score:,}, objects to send {done.to_send:,}.")
     if done.set_aside:
-        typer.echo(f"What could not be used is in {done.set_aside[0].parent}.")
+        typer.echo(f"Files that could not be used were moved to {done.set_aside[0].parent}.")
     if done.is_new:
         typer.echo(
             "The ledger is new, so it has no labels, drift alarms or recalibrations, and the node file's calibrations "
@@ -135,5 +165,5 @@ def _one_study(engine: "Engine", key: str | None) -> int | None:
         return None
     first, *others = _studies(engine, key)
     if others:
-        raise InputError(f"{key!r} fits several studies. Give the UID of one: status --study lists them.")
+        raise InputError(f"{key!r} matches several studies. Give the UID of one. `status --study` lists them.")
     return first

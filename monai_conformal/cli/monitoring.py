@@ -15,28 +15,44 @@ from monai_conformal.errors import InputError
 if TYPE_CHECKING:
     from sqlalchemy import Engine
 
-labels = typer.Typer(no_args_is_help=True, help="Read labels from reports, or give a node those of its cases.")
-calibrations = typer.Typer(no_args_is_help=True, help="Compare a node's calibrations, switch, or go back.")
+labels = typer.Typer(
+    no_args_is_help=True, help="Derive labels from reports, or label the cases that a node has scored."
+)
+calibrations = typer.Typer(no_args_is_help=True, help="List, compare and switch a node's calibrations.")
 
 _DAYS = ["%Y-%m-%d"]
-_Model = Annotated[str | None, typer.Option(help="The model's name, if the node has several.")]
-_Id = Annotated[str, typer.Argument(metavar="ID", help="A calibration, as `calibration list` names it.")]
-_Yes = Annotated[bool, typer.Option("--yes", help="Do not ask, even if something would be lost.")]
+_Model = Annotated[str | None, typer.Option(help="The model's name. It is needed only if the node has several.")]
+_Id = Annotated[str, typer.Argument(metavar="ID", help="A calibration's id, as `calibration list` shows it.")]
+_Yes = Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation, even if something would be lost.")]
 _Complete = Annotated[
     tuple[datetime, datetime] | None,
-    typer.Option(formats=_DAYS, metavar="FIRST LAST", help="Every case scored on these days, like 2026-01-31."),
+    typer.Option(
+        formats=_DAYS,
+        metavar="FIRST LAST",
+        help="Use every case that was scored from the first day to the last, not only the sampled ones. Write days "
+        "like 2026-01-31, and choose them without looking at the results.",
+    ),
 ]
 
 
 @labels.command()
 def from_reports(
-    table: Annotated[Path, typer.Argument(metavar="TABLE", help="Chest reports in English: CSV, TSV or xlsx.")],
-    column: Annotated[list[str], typer.Option(help="The column with the text. Repeat it for a report in parts.")],
-    policy: Annotated[Path, typer.Option(help="The policy, whose classes and findings are looked for.")],
-    out: Annotated[Path, typer.Option(help="The table to write, for infer --labels.")],
-    gate_policy: Annotated[Path | None, typer.Option(help="Use its labeler in place of the strict rules.")] = None,
+    table: Annotated[
+        Path, typer.Argument(metavar="TABLE", help="A table of chest reports in English: CSV, TSV or xlsx.")
+    ],
+    column: Annotated[
+        list[str], typer.Option(help="The column with the report text. Repeat the flag if it spans several columns.")
+    ],
+    policy: Annotated[Path, typer.Option(help="The policy that names the classes and findings to look for.")],
+    out: Annotated[Path, typer.Option(help="The label table to write, for `infer --labels`.")],
+    gate_policy: Annotated[
+        Path | None, typer.Option(help="Use this gate policy's labeler instead of the strict rule-based one.")
+    ] = None,
 ) -> None:
-    """Have a program read the labels from report texts. What a report leaves open stays unknown."""
+    """Derive labels from report texts with an automatic labeler.
+
+    A finding that a report leaves open stays unknown.
+    """
     from monai_conformal.gate.report_table import label_from_reports
 
     check_out(out, *filter(None, (table, policy, gate_policy)))
@@ -45,12 +61,20 @@ def from_reports(
 
 @labels.command("import")
 def import_(
-    table: Annotated[Path, typer.Argument(help="With id, and label or mask, label_<finding>, reference or aligned.")],
+    table: Annotated[Path, typer.Argument(metavar="TABLE", help="The table of labels: CSV, TSV or xlsx.")],
     config: NodeFile = None,
     model: _Model = None,
     complete: _Complete = None,
 ) -> None:
-    """Record labels, true masks and reference reports from a table."""
+    """Record labels, ground-truth masks and reference reports for a node's cases.
+
+    The column `id` holds a SOP Instance, series or study UID, or an accession number. The other columns are `label` (or
+    `mask`, the path of a mask file), `label_<finding>` (1 or 0), `reference` (the reference report) and `aligned` (1 if
+    the draft was right, else 0).
+
+    An empty cell changes nothing, and neither does `unknown` for a class or a finding. A second label corrects the
+    first. A table with a bad row is refused as a whole. With --complete, every case of the period must have a label.
+    """
     from monai_conformal.node.config import read_config
     from monai_conformal.node.monitoring.label_tables import import_labels
     from monai_conformal.node.monitoring.true_masks import MaskReducer
@@ -66,12 +90,15 @@ def import_(
 
 @labels.command()
 def export(
-    out: Annotated[Path, typer.Option(help="The table to fill in: CSV, TSV or xlsx.")],
+    out: Annotated[Path, typer.Option(help="The table to write: CSV, TSV or xlsx.")],
     config: NodeFile = None,
     model: _Model = None,
     complete: _Complete = None,
 ) -> None:
-    """List the drawn cases that wait for a label, oldest first."""
+    """Write a table of the sampled cases that still need a label.
+
+    The oldest case comes first. Fill the table in, and give it to `labels import`.
+    """
     from monai_conformal.node.monitoring.label_tables import export_wanted
 
     check_out(out, *filter(None, [config]))
@@ -81,7 +108,11 @@ def export(
 
 @labels.command()
 def restart(config: NodeFile = None, model: _Model = None) -> None:
-    """Give up on all drawn cases that wait, and go on with those to come."""
+    """Give up on all sampled cases that still need a label.
+
+    Sampled cases count only up to the first one without a label. Use this command if a case can't be labelled, so that
+    later cases count. Don't use it to skip hard cases, which would bias the sample.
+    """
     from monai_conformal.node.monitoring.labels import restart_sample
 
     with ledger_of(config) as ledger:
@@ -92,9 +123,19 @@ def restart(config: NodeFile = None, model: _Model = None) -> None:
 def recalibrate(
     config: NodeFile = None,
     model: _Model = None,
-    since: Annotated[datetime | None, typer.Option(formats=_DAYS, help="Only cases from this day on.")] = None,
+    since: Annotated[
+        datetime | None,
+        typer.Option(
+            formats=_DAYS,
+            help="Use only cases that were scored on or after this day, such as the day on which a scanner changed.",
+        ),
+    ] = None,
 ) -> None:
-    """Propose a calibration and gate from a node's labelled cases, and compare them with those in use."""
+    """Propose a new calibration and gate from a node's labelled cases.
+
+    The policy stays the same. After a drift alarm, only later cases are used. The proposal is compared with the
+    calibration in use on held-out cases, and nothing changes until you run `calibration switch`.
+    """
     from monai_conformal.node.recalibration.proposal import propose
 
     with ledger_of(config) as ledger:
@@ -116,7 +157,11 @@ def list_(config: NodeFile = None, model: _Model = None) -> None:
 
 @calibrations.command()
 def compare(name: _Id, config: NodeFile = None, model: _Model = None) -> None:
-    """Show what a switch to a calibration would lose, and how it compared on cases when it was proposed."""
+    """Compare a calibration with the one in use.
+
+    It shows what a switch would lose. For a proposal from `recalibrate`, it also shows how both calibrations did on
+    held-out cases.
+    """
     from monai_conformal.node.monitoring.calibrations import find_calibration
     from monai_conformal.node.recalibration.changes import planned
     from monai_conformal.node.recalibration.comparison import change_lines, comparison_lines
@@ -125,7 +170,10 @@ def compare(name: _Id, config: NodeFile = None, model: _Model = None) -> None:
     with ledger_of(config) as ledger:
         one = find_calibration(ledger.engine, model, name)
         if one.in_use and not one.comparison:
-            raise InputError(f"The calibration {one.id} is in use, and came from the node file. Give another.")
+            raise InputError(
+                f"The calibration {one.id} is in use and came from the node file, so there is nothing to compare it "
+                "with. Give another id from `calibration list`."
+            )
         parts = [] if one.in_use else [change_lines(planned(ledger.engine, model, one.id))]
     parts += [comparison_lines(one.comparison)] if one.comparison else []
     typer.echo("\n\n".join(map(printable, parts)))
@@ -133,13 +181,21 @@ def compare(name: _Id, config: NodeFile = None, model: _Model = None) -> None:
 
 @calibrations.command()
 def switch(name: _Id, config: NodeFile = None, model: _Model = None, yes: _Yes = False) -> None:
-    """Use a calibration and its gate from the next study on. Asks first if something would be lost."""
+    """Switch to another calibration and its gate.
+
+    Every worker uses it from its next study on. If something would be lost, the command asks first. Without a terminal
+    it then changes nothing, unless you give --yes.
+    """
     _change(config, model, name, yes)
 
 
 @calibrations.command()
 def rollback(config: NodeFile = None, model: _Model = None, yes: _Yes = False) -> None:
-    """Go back to the calibration before this one, whose alarms stand again. Asks first if something would be lost."""
+    """Switch back to the previous calibration and its gate.
+
+    Drift alarms that were raised since that calibration was made apply again. If something would be lost, the command
+    asks first. Without a terminal it then changes nothing, unless you give --yes.
+    """
     _change(config, model, None, yes)
 
 
@@ -152,7 +208,7 @@ def _change(config: Path | None, model: str | None, name: str | None, yes: bool)
         change = planned(ledger.engine, model, name)
         if change.setbacks:
             say(printable(setback_lines(change)))
-            if not (yes or (sys.stdin.isatty() and typer.confirm(f"Use {change.new.id} all the same?", err=True))):
+            if not (yes or (sys.stdin.isatty() and typer.confirm(f"Use {change.new.id} anyway?", err=True))):
                 raise InputError("Nothing was changed. To accept these losses, run it again with --yes.")
         carry_out(ledger.engine, change, getpass.getuser(), change.token)
         _show_state(ledger.engine, model)

@@ -9,26 +9,35 @@ import typer
 
 from monai_conformal.cli.console import progress, say
 
-users = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Say who may log in to the dashboard.")
+users = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Manage the dashboard's users.")
 
-_UsersFile = Annotated[Path, typer.Option("--users", help="The file that the node file names under web.users.")]
+_Login = Annotated[str, typer.Argument(metavar="LOGIN", help="The name that the user logs in with.")]
+_UsersFile = Annotated[Path, typer.Option("--users", help="The users file, which the node file names under web.users.")]
 
 
 def serve(
     config: Annotated[
-        Path | None, typer.Option(help="The node file. Without one: the chest model, as CONFORMAL on 127.0.0.1:11112.")
+        Path | None,
+        typer.Option(
+            help="The node file. Without one, the node runs the chest_xray bundle as CONFORMAL on 127.0.0.1:11112."
+        ),
     ] = None,
     role: Annotated[
         Literal["listener", "worker", "both"],
         typer.Option(
-            case_sensitive=False, help="A listener receives. A worker scores and sends. Apart, they need PostgreSQL."
+            case_sensitive=False,
+            help="A listener receives studies. A worker scores them and sends the reports. To run them as separate "
+            "processes, the ledger must be in PostgreSQL.",
         ),
     ] = "both",
 ) -> None:
-    """Receive studies over DICOM and send their reports on."""
+    """Run a DICOM node that receives studies, scores them and sends the reports.
+
+    Ctrl-C or SIGTERM stops the node. Unfinished work is taken up at the next start.
+    """
     from monai_conformal.node.config import read_config
 
-    settings = read_config(config)  # before torch is imported, so that a mistake is told at once
+    settings = read_config(config)  # before torch is imported, so that a mistake is reported at once
     from monai_conformal.app import serve
     from monai_conformal.node.service import Role
 
@@ -61,16 +70,25 @@ def demo(
 
 @users.command("add")
 def add_user(
-    login: Annotated[str, typer.Argument(metavar="LOGIN")],
+    login: _Login,
     file: _UsersFile = Path("users.yaml"),
     role: Annotated[
         list[str] | None,
-        typer.Option(help="reviewer (labels and signs) or admin (recalibrates); may be repeated. Any user may look."),
+        typer.Option(
+            help="A reviewer labels cases and signs reports, and an admin recalibrates. Repeat the flag to give both "
+            "roles. A user without a role can only view."
+        ),
     ] = None,
-    name: Annotated[str | None, typer.Option(help="As a reviewer signs, such as Doe^Jane^^Dr.")] = None,
-    organization: Annotated[str | None, typer.Option(help="For which a reviewer signs.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="A reviewer's name in signed reports, in DICOM form, such as Doe^Jane^^Dr.")
+    ] = None,
+    organization: Annotated[str | None, typer.Option(help="A reviewer's organization in signed reports.")] = None,
 ) -> None:
-    """Add a user, or change one. The password is asked for, or read from a pipe."""
+    """Add a user, or change an existing one.
+
+    The password is asked for, or read from standard input if that is a pipe. It must have at least 12 characters. A
+    reviewer needs --name and --organization. A running node follows the change without a restart.
+    """
     from monai_conformal.web import users
 
     if sys.stdin.isatty():
@@ -78,11 +96,11 @@ def add_user(
     else:
         password = sys.stdin.readline().rstrip("\r\n")
     user = users.add_user(file, password, login=login, roles=role, name=name, organization=organization)
-    typer.echo(f"{user.login} is in {file}, as {' and '.join(user.roles) or 'one who may only look'}.")
+    typer.echo(f"{user.login} is in {file}, as {' and '.join(user.roles) or 'a user who can only view'}.")
 
 
 @users.command("remove")
-def remove_user(login: Annotated[str, typer.Argument(metavar="LOGIN")], file: _UsersFile = Path("users.yaml")) -> None:
+def remove_user(login: _Login, file: _UsersFile = Path("users.yaml")) -> None:
     """Remove a user. Their sessions end at once."""
     from monai_conformal.web import users
 

@@ -10,13 +10,20 @@ from monai_conformal.cli.console import say
 
 
 def init(
-    bundle: Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle's folder, or the name of a shipped one.")],
-    out: Annotated[Path, typer.Option(help="The folder to write to. No file in it is replaced.")] = Path(),
+    bundle: Annotated[
+        str, typer.Argument(metavar="BUNDLE", help="A bundle's folder, or the name of a shipped bundle.")
+    ],
+    out: Annotated[Path, typer.Option(help="The folder to write to. Existing files are never replaced.")] = Path(),
     pacs: Annotated[
-        str | None, typer.Option(help="Where to fetch from and report to: AE_TITLE@HOST:PORT, or a DICOMweb URL.")
+        str | None,
+        typer.Option(help="The PACS to fetch studies from and send reports to: AE_TITLE@HOST:PORT, or a DICOMweb URL."),
     ] = None,
 ) -> None:
-    """Write a commented policy.yaml and node.yaml for a bundle."""
+    """Write a commented policy.yaml and node.yaml for a bundle.
+
+    Only the bundle's configs are read, so its weights may still be missing. Read both files before you use them, and
+    complete any line that is marked FILL THIS IN or CHECK THIS.
+    """
     from monai_conformal.app.init import write_starting_files
 
     say(write_starting_files(bundle, out, pacs))
@@ -27,15 +34,23 @@ def wrap(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="A Python file that defines network and preprocessing, or a Hugging Face classifier's name or folder.",
+            help="A Python file that defines `network` and `preprocessing`, or the name or folder of a Hugging Face "
+            "image classifier.",
         ),
     ],
-    out: Annotated[Path, typer.Option(help="The bundle's folder, which must be new or empty.")],
-    weights: Annotated[Path | None, typer.Option(help="A state dict, a checkpoint or a safetensors file.")] = None,
-    classes: Annotated[str | None, typer.Option(help="The outputs' names in the network's order: a,b,c.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder to write the bundle to. It must be new or empty.")],
+    weights: Annotated[
+        Path | None, typer.Option(help="The trained weights: a state dict, a checkpoint or a safetensors file.")
+    ] = None,
+    classes: Annotated[
+        str | None, typer.Option(help="The names of the network's outputs in their order, such as a,b,c.")
+    ] = None,
     task: Annotated[
         str | None,
-        typer.Option(help="multiclass, ordinal, multilabel, regression or segmentation. By default the source tells."),
+        typer.Option(
+            help="One of multiclass, ordinal, multilabel, regression and segmentation. By default it is taken from "
+            "the source."
+        ),
     ] = None,
 ) -> None:
     """Make a bundle from a training script or a Hugging Face image classifier. Nothing is trained."""
@@ -46,12 +61,20 @@ def wrap(
 
 
 def check(
-    config: Annotated[Path | None, typer.Option(help="The node file. Without one: the defaults of serve.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="The node file. Without one, the defaults of `serve` are checked.")
+    ] = None,
 ) -> None:
-    """Try a node file before go-live: models, calibrations, gates, storage and destinations."""
+    """Check a node file without starting the node.
+
+    It loads each model with its calibration and gate, and scores a synthetic DICOM case. It also tests the ports, the
+    storage and the database, and contacts each destination by C-ECHO or an empty STOW-RS request. Nothing is stored.
+
+    It prints one line for each result. The exit code is 1 if there is a problem, but not if there are only warnings.
+    """
     from monai_conformal.node.config import read_config
 
-    settings = read_config(config)  # before torch is imported, so that a mistake is told at once
+    settings = read_config(config)  # before torch is imported, so that a mistake is reported at once
     from monai_conformal.app.check import check_node
 
     counts: Counter[str] = Counter()

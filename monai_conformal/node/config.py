@@ -109,7 +109,7 @@ def _viewer_address(text: str) -> str:
     address = text.strip()
     example = "Write it like https://pacs.example.org/viewer?StudyInstanceUIDs={study_uid}"
     if re.search(r"[{}]", _PLACEHOLDER.sub("", address)) or not _PLACEHOLDER.search(address):
-        raise ValueError(f"it needs {{study_uid}} or {{accession}}, and nothing else may stand in braces. {example}")
+        raise ValueError(f"it needs {{study_uid}} or {{accession}}, and nothing else may be in braces. {example}")
     if not address.isprintable() or re.search(r'[\s\\"<>]', address):
         raise ValueError("an address has no spaces, quotes, backslashes or angle brackets. Write %20 for a space")
     try:
@@ -122,7 +122,7 @@ def _viewer_address(text: str) -> str:
     if not parts.scheme or parts.scheme in _NO_VIEWERS or lacks_host or re.match(r"[^:]*:\d+[/?]", address):
         raise ValueError(f"it must start with https://, http:// or a viewer's own scheme, such as weasis://. {example}")
     if is_web and re.search("[{@]", parts.netloc):
-        raise ValueError(f"its host may hold no braces, and no login, which every user could read. {example}")
+        raise ValueError(f"its host must have no braces, and no login, since every user could read that. {example}")
     return address
 
 
@@ -189,7 +189,7 @@ def _checked_database(secret: SecretStr) -> SecretStr:
         if is_postgresql and url.username and url.database and text.count("@") == 1:
             return SecretStr(text)
     raise ValueError(
-        "write it like postgresql://user:password@host:5432/name, with %40 for an @ in the password. "
+        "write the URL like postgresql://user:password@host:5432/name, with %40 for an @ in the password. "
         "For SQLite leave the key out"
     )
 
@@ -205,7 +205,7 @@ class ModelEntry(Settings):
     @model_validator(mode="after")
     def _check_pair(self) -> Self:
         if (self.drafter is None) != (self.gate is None):
-            raise ValueError("a drafter and its gate go together. Give both or neither")
+            raise ValueError("a drafter needs a gate, and a gate needs a drafter. Give both or neither")
         if not (self.bundle or self.drafter):
             raise ValueError("give a bundle, a drafter with its gate, or both")
         return self

@@ -86,7 +86,7 @@ def recover(config: NodeConfig, scorers: Mapping[str, "NodeScorer"], user: str) 
     if not (spool.root / "images").is_dir():
         raise InputError(f"{spool.root} is not a node's storage. Give the node file with --config.")
     if config.database and spool.database.exists():
-        raise InputError(f"The storage {spool.root} has an SQLite ledger. Remove database from the node file.")
+        raise InputError(f"The storage {spool.root} has an SQLite ledger. Remove `database` from the node file.")
     recovery = _Recovery(config, spool, scorers)
     with nullcontext() if config.database else spool.claimed():
         try:
@@ -111,7 +111,7 @@ def _pair(connection: Connection, config: NodeConfig, spool: Spool, is_new: bool
     paired = connection.scalar(select(storage.c.id).where(storage.c.claimed))
     if paired not in (None, mark):
         raise InputError(
-            f"The database {connection.engine.url.database} belongs to another storage than {spool.root}. "
+            f"The database {connection.engine.url.database} belongs to a storage other than {spool.root}. "
             "Name the storage's own database in the node file, or a new one."
         )
     if mark and not paired:
@@ -287,7 +287,7 @@ def _read_report(folder: Path) -> _Report | None:
 
 
 def _kept_draft(report: _Report) -> KeptDraft | None:
-    """The review that made the report, or else its released draft, which a reviewer must be able to take back."""
+    """The review that made the report, or else its released draft, which a reviewer must be able to retract."""
     if report.review:
         return {"review": report.review}
     if not ((shown := report.record.get("draft")) and shown["released"]):

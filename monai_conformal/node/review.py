@@ -124,7 +124,9 @@ class Reviewer:
             _check_signable(cases, run)
             text = _checked_text(review.text)
             if not review.urgency:
-                raise InputError("Say whether the text reports a critical finding, another one or nothing to act on.")
+                raise InputError(
+                    "Say whether the text reports a critical finding, another finding or nothing to act on."
+                )
             if keep_findings:
                 self._check_text(review.model, calibration, current, text)
                 _check_urgency(review, calibration, states)
@@ -137,7 +139,7 @@ class Reviewer:
             rejected = ReportedDraft(drafter["name"], drafter["fingerprint"], kept["gate"], notes=notes)
             report = replace(report, draft=rejected)
         elif not current.record.get("verification"):
-            raise InputError("There is no draft to reject, and no signed text to take back.")
+            raise InputError("There is no draft to reject, and no signed text to retract.")
         draft: KeptDraft = {**kept, "review": done}
         # A changed study must lose the signature even if the model says the same, but must not undo a rejection.
         digest = f"{current.digest.split()[0]}{' verified' if review.signature else ''}"
@@ -236,7 +238,7 @@ def _check_urgency(review: Review, calibration: Calibration, states: Mapping[str
 
 def _check_signable(cases: list[ReportedImage], run: str) -> None:
     if run == "failed":
-        raise InputError("The model failed on the study as it now stands, so this report may not fit its images.")
+        raise InputError("The model failed on the study in its current form, so this report may not fit its images.")
     if run == "withdrawn":
         raise InputError("The model's report is withdrawn, and may cite images that are no longer this study's.")
     if not all(source.file.exists() for case in cases for source in case.sources):
@@ -245,7 +247,9 @@ def _check_signable(cases: list[ReportedImage], run: str) -> None:
 
 def _checked_text(typed: str) -> str:
     if not 0 < len(text := plain_text(typed)) <= MAX_CHARACTERS:
-        raise InputError(f"A report's text has 1 to {MAX_CHARACTERS:,} characters, and this one has {len(text):,}.")
+        raise InputError(
+            f"A report's text must have 1 to {MAX_CHARACTERS:,} characters, but this one has {len(text):,}."
+        )
     return text
 
 

@@ -123,7 +123,7 @@ def _couriers(config: NodeConfig, ledger: Ledger, spool: Spool, presence: Presen
     destinations = config.named_destinations()
     for name, count in pending_deliveries(ledger.engine).items():
         if name not in destinations:
-            log.warning("%d objects wait for %s, which is no longer among the destinations", count, name)
+            log.warning("%d unsent objects are for %s, which is no longer among the destinations", count, name)
     duties: dict[str, Duty] = {}
 
     def wake() -> None:

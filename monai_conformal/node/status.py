@@ -118,7 +118,7 @@ class ReportEntry(TypedDict):
     estimate: NotRequired[float | None]
     interval: NotRequired[list[float] | None]
     structures: NotRequired[dict[str, dict[str, "Structure"]]]  # by case
-    measurement: NotRequired[str]  # those as the report words them
+    measurement: NotRequired[str]  # those as the report phrases them
     confidence: str | None
     instances: dict[str, dict[str, str]] | None
     verification: "VerificationRecord | None"

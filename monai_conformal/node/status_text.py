@@ -38,7 +38,7 @@ def node_lines(status: NodeStatus, processes: Sequence[Process]) -> Iterator[str
         yield f"  Study {run['study']}, {run['model']} ({_moment(run['last_arrival'])}{deleted}): {run['reason']}"
     yield from _more(failed["count"] - len({run["study"] for run in failed["latest"]}), "  ")
     if failed["kept"]:
-        yield f"  The images of {failed['kept']} are kept until retry gives a report, or you run dismiss."
+        yield f"  The images of {failed['kept']} of them are kept until `retry` succeeds or you run `dismiss`."
     for model in status["models"]:
         yield from model_lines(model)
     yield "Deliveries:" if status["destinations"] else "Deliveries: no destination"
@@ -57,13 +57,13 @@ def model_lines(model: ModelStatus) -> Iterator[str]:
     yield f"Model {model['model']}: calibration {model['calibration']}, from the {model['origin']}"
     if model["no_gate"]:
         yield f"  Drafts are withheld. {model['no_gate']}"
-    yield f"  Labels: {model['counted']:,} cases have counted, {model['waiting']:,} drawn ones wait"
+    yield f"  Labels: {model['counted']:,} cases count, {model['waiting']:,} sampled cases still need a label"
     for alarm in model["alarms"]:
         when = f"{_moment(alarm['time'])}, after {alarm['cases']:,} patients"
         yield f"  DRIFT ALARM for {alarm['group']}, on {alarm['kind']} ({when}, calibration {alarm['calibration']})"
     for shift in model["prevalence_alarms"]:
         when = f"{_moment(shift['time'])}, after {shift['cases']:,} patients, calibration {shift['calibration']}"
-        kind, effect = ("Notice", "No promise rests on it")
+        kind, effect = ("Notice", "No promise depends on it")
         if not shift["is_notice"]:
             kind, effect = "DRIFT ALARM", "Its predictive values can't be relied on"
         yield f"  {kind} for {shift['finding']}, on its prevalence ({when}). {effect}"
@@ -92,8 +92,8 @@ def study_lines(study: StudyHistory) -> Iterator[str]:
 
 
 def _report_lines(report: ReportEntry) -> Iterator[str]:
-    standing = "Current" if report["current"] else "Replaced"
-    yield f"{standing} report of {report['model']} on revision {report['revision']}, {_moment(report['time'])}"
+    state = "Current" if report["current"] else "Replaced"
+    yield f"{state} report of {report['model']} on revision {report['revision']}, {_moment(report['time'])}"
     yield f"  Fingerprint {report['fingerprint']}, calibration {report['calibration']}"
     if measurement := report.get("measurement"):
         yield f"  {measurement}"
@@ -111,7 +111,7 @@ def _report_lines(report: ReportEntry) -> Iterator[str]:
 
 def _draft_lines(kept: KeptDraft) -> Iterator[str]:
     if "release" not in kept:
-        done = "taken back" if kept["review"]["action"] == "rejected" else "written"
+        done = "retracted" if kept["review"]["action"] == "rejected" else "written"
         yield f"  Report text {done} by {kept['review']['user']}."
         return
     release = kept["release"]

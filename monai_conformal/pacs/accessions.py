@@ -34,7 +34,7 @@ def _cells(path: Path) -> dict[str, str]:
     except NoHeaderError:
         if is_workbook(path) or re.search("[,;\t]", text := read_text(path, MAX_MEGABYTES)):
             raise InputError(
-                f"{path} has no column 'accession' or 'id'. Call the column of accession numbers so."
+                f"{path} has no column 'accession' or 'id'. Give the accession numbers one of these headers."
             ) from None
         lines = [(f"row {row}", line.strip(' "')) for row, line in enumerate(text.splitlines(), 1) if line.strip()]
         has_header = bool(lines) and not re.search(r"\d", lines[0][1])

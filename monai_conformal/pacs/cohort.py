@@ -100,14 +100,14 @@ class Survey:
         found = list(filter(self._has_modality, found))
         if not all(_may_be_one_patient(one, other) for one in found for other in found):
             return [], "studies of several patients have this accession number"
-        return found, "its study is of another period or modality"
+        return found, "the study does not match --since, --until or --modality"
 
     def _has_modality(self, study: Study) -> bool:
         if not (wanted := set(self._request.modalities)):
             return True
         modalities = study.modalities or [exam.modality for exam in self._exams(study)]
         if "" in modalities and wanted.isdisjoint(modalities):
-            raise UnlistedError("it does not tell the modality of each study. Leave out --modality")
+            raise UnlistedError("it does not list the modality of each study. Leave out --modality")
         return not wanted.isdisjoint(modalities)
 
     def _ask_for_exams(self, study: Study) -> tuple[Exam, ...]:

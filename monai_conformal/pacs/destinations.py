@@ -15,7 +15,10 @@ from monai_conformal.files import check_size
 from monai_conformal.reports.formats import DICOM_FORMATS
 from monai_conformal.settings import AnyCase, LocatedPath, OneOrMore, Settings
 
-WITHOUT_MASKS = "Its kinds lack seg, so it gets SRs that cite masks which it does not get. Add seg if it takes them."
+WITHOUT_MASKS = (
+    "Its `kinds` has sr but not seg, so its structured reports refer to masks that it never receives. Add seg if it "
+    "accepts DICOM SEG."
+)
 
 
 def _checked_title(title: str) -> str:
@@ -65,7 +68,7 @@ class Credentials(Settings):
         else:  # not named, since people put the secret itself there
             source, secret = "The variable under secret_variable", os.getenv(str(self.secret_variable), "").strip()
         if not secret or not secret.isprintable() or not (self.user or secret.isascii()):
-            raise InputError(f"{source} holds no password or token. Put that in it, alone on one line.")
+            raise InputError(f"{source} holds no password or token. Put it there, alone on one line.")
         return f"Basic {b64encode(f'{self.user}:{secret}'.encode()).decode()}" if self.user else f"Bearer {secret}"
 
 
@@ -169,5 +172,5 @@ def by_name(destinations: Sequence[Destination]) -> dict[str, Destination]:
     short = [one.name or one.ae_title or str(one) for one in destinations]
     names = [name if short.count(name) == 1 else str(one) for name, one in zip(short, destinations, strict=True)]
     if repeated := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"Two destinations are both {repeated[0]}. Give each its own name.")
+        raise InputError(f"Two destinations are both called {repeated[0]}. Give each its own name.")
     return dict(zip(names, destinations, strict=True))

@@ -100,10 +100,13 @@ class DimseArchive:
             association = self._connected(self._classes_in(study_uid))
             *_, (code, status, _) = _responses(lambda: association.send_c_get(identifier, _GET))
         if code == _UNKNOWN_DESTINATION:
-            raise UnavailableError(f"it does not know where {title} is. Register the address under listen there")
+            raise UnavailableError(
+                f"it does not know the AE title {title}. Register the node in the PACS, with the host and port under "
+                "`listen`"
+            )
         failed = status.get("NumberOfFailedSuboperations")
         if failed or (code and not (code == 0xB000 and failed == 0)):
-            hint = f"Check that it can reach {title} at the address under listen" if self._move else "Try --move"
+            hint = f"Check that it can reach {title} at the node's address" if self._move else "Try --move"
             raise PeerRefusedError(f"it did not send {failed or 'all'} of the objects (status {code:04X}). {hint}")
 
     def _classes_in(self, study_uid: str) -> list[str]:
@@ -115,7 +118,7 @@ class DimseArchive:
             keys = {"SeriesInstanceUID": text_of(series, "SeriesInstanceUID"), "SOPInstanceUID": "", "SOPClassUID": ""}
             classes += [one for row in self.find("IMAGE", study | keys).rows for one in values_of(row, "SOPClassUID")]
         if not classes:
-            raise PeerRefusedError("it does not tell the study's SOP classes, which C-GET needs. Try --move")
+            raise PeerRefusedError("it does not list the study's SOP classes, which C-GET needs. Try --move")
         return classes
 
     def _connected(self, classes: Iterable[str] = ()) -> Association:

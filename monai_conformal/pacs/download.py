@@ -58,7 +58,7 @@ class Download:
         self._fault: OSError | None = None
 
     def earlier_cohort(self, source: str, request: Request) -> Cohort | None:
-        """That of the run to continue. It is not drawn again, since the PACS may hold other studies by now."""
+        """The cohort of the run to continue. It is not sampled again, since the PACS may hold other studies by now."""
         path = self.folder / PLAN_FILE
         if not path.exists():
             held = self.folder.iterdir() if self.folder.exists() else ()
@@ -72,7 +72,7 @@ class Download:
         names = [one.name for one in fields(Request) if getattr(request, one.name) != getattr(plan.request, one.name)]
         if differing := names + ["from"] * (plan.source != source):
             flags = listed(f"--{name.replace('modalities', 'modality')}" for name in differing)
-            raise InputError(f"{self.folder} was fetched with another {flags}. Give the same, or a new folder.")
+            raise InputError(f"{self.folder} was fetched with another {flags}. Give the same options, or a new folder.")
         return plan.cohort
 
     def begin(self, source: str, request: Request, cohort: Cohort, history: str) -> None:
@@ -161,8 +161,8 @@ def open_download(folder: Path) -> Iterator[Download]:
     real.parent.mkdir(parents=True, exist_ok=True)
     if real.is_mount() or not os.access(real.parent, os.W_OK):
         raise InputError(
-            f"Studies are gathered beside {folder} until they are whole, and can't be there. Give --out a new folder "
-            "inside one that you may write to."
+            f"fetch needs a temporary folder beside {folder}, on the same file system, and can't create one there. "
+            "Give --out a new folder inside one that you may write to."
         )
     staging = real.with_name(f".{real.name}.partial")
     staging.mkdir(PRIVATE_FOLDER, exist_ok=True)

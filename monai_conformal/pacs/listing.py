@@ -65,10 +65,10 @@ class Search:
     days: Span = _EVER
     seconds: Span = _ALL_DAY
     patient_id: str = ""
-    id_ending: str = ""
+    id_suffix: str = ""
 
     def keys(self) -> dict[str, str]:
-        keys = {"PatientID": self.patient_id or (self.id_ending and f"*{self.id_ending}")}
+        keys = {"PatientID": self.patient_id or (self.id_suffix and f"*{self.id_suffix}")}
         if self.days != _EVER:
             ends = ("" if day in _EVER else date.fromordinal(day).isoformat().replace("-", "") for day in self.days)
             keys["StudyDate"] = "-".join(ends)
@@ -81,8 +81,8 @@ class Search:
         return keys
 
     def admits(self, study: Study) -> bool:
-        has_ending = not study.patient_id or study.patient_id.lower().endswith(self.id_ending.lower())
-        return has_ending and self.days.admits(_day(study)) and self.seconds.admits(_second(study))
+        has_suffix = not study.patient_id or study.patient_id.lower().endswith(self.id_suffix.lower())
+        return has_suffix and self.days.admits(_day(study)) and self.seconds.admits(_second(study))
 
 
 class _Seen(NamedTuple):
@@ -149,11 +149,11 @@ class Listing:
             seconds = search.seconds.around(times if guides or len(set(times)) == 1 else [])
             yield [replace(search, seconds=part) for part in seconds], True
         # Anonymised studies may all have one date and time.
-        before = {one.patient_id[: len(one.patient_id) - len(search.id_ending)][-1:] for one in seen} - {""}
+        before = {one.patient_id[: len(one.patient_id) - len(search.id_suffix)][-1:] for one in seen} - {""}
         if before and not search.patient_id:
             are_digits = before <= set(digits)
             signs = digits if are_digits else sorted({*digits, *ascii_letters, *before} - set("*?\\"))
-            yield [replace(search, id_ending=sign + search.id_ending) for sign in signs], are_digits
+            yield [replace(search, id_suffix=sign + search.id_suffix) for sign in signs], are_digits
 
 
 def _steps(search: Search) -> list[Search]:
@@ -177,6 +177,6 @@ def _unlisted(search: Search, seen: _Seen) -> str:
     where = f" of {date.fromordinal(search.days.first)}" if is_one_day else ""
     undated = "" if all(one.day for one in seen.studies) else "give --since to leave out studies without a date, "
     return (
-        f"its list of the studies{where} may stop at {seen.length:,}, and no narrower search shows them all, so a "
-        f"sample would not be random. Raise its limit on answers, {undated}or give --accessions"
+        f"its list of the studies{where} may be capped at {seen.length:,}, and no narrower search shows them all, so a "
+        f"sample would not be random. Raise its limit on query results, {undated}or give --accessions"
     )

@@ -33,7 +33,9 @@ def metrics(request: Request) -> Response:
     site, sent = site_of(request), request.headers.get("authorization", "").encode()
     has_token = (token := site.web.metrics_token) and hmac.compare_digest(sent, token.authorization().encode())
     if not (has_token or site.user(token_of(request))):
-        return PlainTextResponse("Send the token of web.metrics_token.\n", 401, {"WWW-Authenticate": "Bearer"})
+        return PlainTextResponse(
+            "Send the token that web.metrics_token names in the node file.\n", 401, {"WWW-Authenticate": "Bearer"}
+        )
     return Response(generate_latest(Collector(site)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
@@ -61,12 +63,14 @@ def _queues(state: NodeStatus) -> Iterator[Metric]:
 
     queue, destinations = state["queue"], state["destinations"]
     yield _gauge("studies_unfinished", "Studies not yet scored.", [], [(queue["waiting"] + queue["queued"],)])
-    yield _gauge("oldest_study_seconds", "Age of the oldest of them.", [], [(age(queue["oldest"]),)])
+    yield _gauge(
+        "oldest_study_seconds", "Age of the oldest study that is not yet scored.", [], [(age(queue["oldest"]),)]
+    )
     yield _gauge("studies_failed", "Studies on which a model failed.", [], [(state["failed"]["count"],)])
     unsent = [(one["name"], key, one[key]) for one in destinations for key in ("pending", "refused")]
-    yield _gauge("deliveries_unsent", "Objects not yet taken.", ["destination", "state"], unsent)
+    yield _gauge("deliveries_unsent", "Objects not yet delivered.", ["destination", "state"], unsent)
     ages = [(one["name"], age(one["oldest"])) for one in destinations]
-    yield _gauge("oldest_delivery_seconds", "Age of the oldest of them.", ["destination"], ages)
+    yield _gauge("oldest_delivery_seconds", "Age of the oldest undelivered object.", ["destination"], ages)
 
 
 def _drift(monitors: list[ModelStatus]) -> Iterator[Metric]:
@@ -74,18 +78,18 @@ def _drift(monitors: list[ModelStatus]) -> Iterator[Metric]:
         (one["model"], len(one["alarms"]) + sum(not shift["is_notice"] for shift in one["prevalence_alarms"]))
         for one in monitors
     ]
-    yield _gauge("alarms", "Standing drift alarms.", ["model"], alarms)
+    yield _gauge("alarms", "Drift alarms that are currently raised.", ["model"], alarms)
     labels = ["model", "group", "kind"]
     standing = {(one["model"], each["group"], each["kind"], 1) for one in monitors for each in one["alarms"]}
-    yield _gauge("group_in_alarm", "1 for each standing drift alarm.", labels, standing)
+    yield _gauge("group_in_alarm", "1 for each drift alarm that is currently raised.", labels, standing)
     watched = [((one["model"], it["group"], it["kind"]), it) for one in monitors for it in one["martingales"]]
     values = [(*key, it["log_value"]) for key, it in watched]
-    yield _gauge("martingale_log_value", "Natural log of its value.", labels, values)
+    yield _gauge("martingale_log_value", "Natural log of the drift martingale's value.", labels, values)
     levels = [(*key, it["log_level"]) for key, it in watched]
-    yield _gauge("martingale_log_level", "Natural log of the value at which it alarms.", labels, levels)
+    yield _gauge("martingale_log_level", "Natural log of the value at which it raises an alarm.", labels, levels)
     yield from _prevalence(monitors)
     waiting = [(one["model"], one["waiting"]) for one in monitors]
-    yield _gauge("labels_waiting", "Drawn cases without a label.", ["model"], waiting)
+    yield _gauge("labels_waiting", "Cases sampled for labelling that still need a label.", ["model"], waiting)
 
 
 def _prevalence(monitors: list[ModelStatus]) -> Iterator[Metric]:
@@ -102,7 +106,7 @@ def _prevalence(monitors: list[ModelStatus]) -> Iterator[Metric]:
     values = [(*key, it["log_value"]) for key, it in watched]
     yield _gauge("prevalence_log_value", "Natural log of the martingale on a finding's prevalence.", labels, values)
     levels = [(*key, it["log_level"]) for key, it in watched]
-    yield _gauge("prevalence_log_level", "Natural log of the value at which it alarms.", labels, levels)
+    yield _gauge("prevalence_log_level", "Natural log of the value at which it raises an alarm.", labels, levels)
 
 
 def _outcomes(figures: list[LiveFigures]) -> Iterator[Metric]:
@@ -119,9 +123,11 @@ def _outcomes(figures: list[LiveFigures]) -> Iterator[Metric]:
         for loss in one.limits
         if not loss.structure
     ]
-    for part, name, meaning in ((0, "events", "Cases that each rate counts"), (1, "trials", "Of how many")):
+    for part, name, meaning in ((0, "events", "Numerator of each rate"), (1, "trials", "Denominator of each rate")):
         rows = [(*key, share[part]) for key, share in shares]
-        yield _gauge(f"recent_{name}", f"{meaning}, among the labelled {span}", [*labels, "finding", "rate"], rows)
+        yield _gauge(
+            f"recent_{name}", f"{meaning}, among the labelled cases {span}", [*labels, "finding", "rate"], rows
+        )
 
 
 def _measures(figures: list[LiveFigures]) -> Iterator[Metric]:
@@ -143,9 +149,12 @@ def _measures(figures: list[LiveFigures]) -> Iterator[Metric]:
         for loss in one.limits
         if loss.structure
     ]
-    for part, name, meaning in ((0, "events", "Cases, or summed shares of voxels"), (1, "trials", "Of how many")):
+    for part, name, meaning in (
+        (0, "events", "Numerator of each rate (cases, or summed shares of voxels)"),
+        (1, "trials", "Denominator of each rate"),
+    ):
         rows = [(*key, share[part]) for key, share in shares]
-        yield _gauge(f"recent_structure_{name}", f"{meaning}, among the labelled {span}", [*labels, "rate"], rows)
+        yield _gauge(f"recent_structure_{name}", f"{meaning}, among the labelled cases {span}", [*labels, "rate"], rows)
 
 
 def _gauge(name: str, meaning: str, labels: list[str], rows: Iterable[Sequence[str | float]]) -> Metric:

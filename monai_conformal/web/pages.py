@@ -5,8 +5,9 @@ import re
 from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from fastapi.responses import HTMLResponse
@@ -25,12 +26,12 @@ _HEADINGS = {
     "findings_kept": "the model's findings kept",
     "in_alarm": "groups in alarm",
     "kind": "seen in the",
-    "mask": "true mask",
+    "mask": "ground-truth mask",
     "new": "new calibration",
     "old": "old calibration",
     "reference": "reference report",
 }
-_UNTOLD = ("earlier", "submission")
+_HIDDEN = ("earlier", "submission")
 
 
 def moment(seconds: float | None, form: str = "%Y-%m-%d %H:%M") -> str:
@@ -44,8 +45,15 @@ def patient_name(name: str) -> str:
     return " = ".join(filter(None, written))
 
 
-class Wording:
-    """For one page. A name has the title that the newest of the model's calibrations to know it gave it."""
+def without_paths(storage: Path, reason: str) -> str:
+    """A failure's reason for readers, who have no use for the server's paths. An image keeps the start of its name."""
+    # A reason keeps the path of its time, and the storage may have been moved since.
+    image = rf"(?:{re.escape(str(storage))}|(?<![^\s(])/\S*?)/images/[0-9a-f]{{32}}/([0-9a-f]{{8}})[0-9a-f-]*\.dcm"
+    return re.sub(image, r"image \1", reason).replace(f"{storage}/", "")
+
+
+class Titles:
+    """The titles of classes and findings for one page. Each comes from the newest calibration that has the name."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -59,12 +67,12 @@ class Wording:
     def details(self, details: Mapping[str, Any]) -> Iterator[str]:
         """An action's details, each as `heading: value`."""
         model = details.get("model", "")
-        yield from self._told({key: value for key, value in details.items() if key not in _UNTOLD}, model)
+        yield from self._lines({key: value for key, value in details.items() if key not in _HIDDEN}, model)
         yield from dict.fromkeys(
-            f"earlier {text}" for case in details.get("earlier", {}).values() for text in self._told(case, model)
+            f"earlier {text}" for case in details.get("earlier", {}).values() for text in self._lines(case, model)
         )
 
-    def _told(self, details: Mapping[str, Any], model: str) -> Iterator[str]:
+    def _lines(self, details: Mapping[str, Any], model: str) -> Iterator[str]:
         for key, value in details.items():
             if value is not None and (text := self._value(key, value, model)):
                 yield f"{_HEADINGS.get(key, key.replace('_', ' '))}: {text}"
@@ -93,9 +101,9 @@ class Wording:
         return titles
 
 
-def _static(ending: str) -> str:
+def _static(suffix: str) -> str:
     files = sorted((resources.files(__package__) / "static").iterdir(), key=lambda file: file.name)
-    return "".join(file.read_text(encoding="utf-8") for file in files if file.name.endswith(ending))
+    return "".join(file.read_text(encoding="utf-8") for file in files if file.name.endswith(suffix))
 
 
 def _allowed(text: str) -> str:
@@ -136,7 +144,7 @@ def render(template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
 
 
 def page(visit: Visit, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
-    """With the menu, and any standing alarm."""
+    """With the menu, and any raised alarm."""
     monitors = values.pop("monitors", None) or monitoring_status(visit.site.ledger.engine)
     return render(
         template,
@@ -145,7 +153,8 @@ def page(visit: Visit, template: str, status: int = 200, /, **values: Any) -> HT
         csrf=form_token(token_of(visit.request)),
         monitors=monitors,
         suspends=visit.site.config.monitoring.suspend,
-        wording=Wording(visit.site),
+        titles=Titles(visit.site),
+        without_paths=partial(without_paths, visit.site.spool.root),
         zone=datetime.now().astimezone().tzname(),
         **values,
     )

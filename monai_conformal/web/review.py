@@ -23,7 +23,7 @@ from monai_conformal.web.study import StoredReport, show_images, show_study
 routes = APIRouter()
 
 _ANSWERS = {"yes": True, "no": False, "unknown": None}
-_ENDINGS = (".nii.gz", ".nii")  # other formats are told by their content
+_EXTENSIONS = (".nii.gz", ".nii")  # other formats are told by their content
 
 
 @routes.post(LABEL_ROUTE)
@@ -92,7 +92,7 @@ def _is_repeat(visit: Visit, study: int, error: InputError, submission: str) -> 
 
 
 def _seen(site: Site, stored: StoredReport, form: FormData) -> Revision:
-    """The study as the page showed it, if it still stands so."""
+    """The study as the page showed it, if that is still current."""
     seen = Revision(stored.row.study, number_in(form, "revision"))
     if not site.queries.is_current(stored.row.id, seen):
         raise StaleError
@@ -131,9 +131,11 @@ def _mask(stored: StoredReport, form: FormData) -> ReducedMask | None:
         return None
     own = [case for _, case in stored.cases if field(form, "case") in ("", case.uid)]
     if len(own) != 1:
-        raise InputError("Nothing was recorded: a mask is for one image or series. Choose which, and the file again.")
+        raise InputError(
+            "Nothing was recorded: a mask is for one image or series. Choose one, and give the file again."
+        )
     with TemporaryDirectory() as folder:
-        file = Path(folder, "mask" + next((one for one in _ENDINGS if upload.filename.lower().endswith(one)), ""))
+        file = Path(folder, "mask" + next((one for one in _EXTENSIONS if upload.filename.lower().endswith(one)), ""))
         with file.open("wb") as copy:
             shutil.copyfileobj(upload.file, copy)
         try:

@@ -67,7 +67,7 @@ async def _around(request: Request, answer: Callable[[Request], Awaitable[Respon
     except Exception as error:
         log.error("The dashboard failed: %s", described(error))
         status = 503 if is_outage(error) else 500
-        response = render("error", status, problem="The node could not answer. Its log tells why.")
+        response = render("error", status, problem="The node could not answer. The reason is in the node's log.")
     response.headers.update(_HEADERS)
     if site_of(request).web.is_encrypted:
         response.headers["Strict-Transport-Security"] = "max-age=31536000"

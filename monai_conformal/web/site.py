@@ -106,7 +106,7 @@ def _check_upload(request: Request) -> None:
     """Before any of it is read. The server reads no more than the length that was announced."""
     length = request.headers.get("content-length", "")
     if not length.isdecimal() or "transfer-encoding" in request.headers:
-        raise HTTPException(411, "The upload does not tell its length. Have the proxy pass on Content-Length.")
+        raise HTTPException(411, "The upload does not state its length. Make the proxy pass on Content-Length.")
     if int(length) > LARGEST_MASK_MEGABYTES * 10**6 + _LARGEST_FORM:
         raise HTTPException(
             413,

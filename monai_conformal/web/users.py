@@ -37,7 +37,7 @@ def _checked_organization(name: str) -> str:
 
 
 class User(Settings):
-    """Every user may look. A reviewer labels and signs, and an admin recalibrates."""
+    """Every user can view. A reviewer labels and signs, and an admin recalibrates."""
 
     login: Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$"), AfterValidator(str.lower)]
     password: Annotated[str, Field(repr=False)]
@@ -61,7 +61,7 @@ class _UsersFile(Settings):
     @model_validator(mode="after")
     def _check_repeats(self) -> Self:
         if len({user.login for user in self.users}) < len(self.users):
-            raise ValueError("two users have one login. Keep one")
+            raise ValueError("two users have the same login. Remove one of them")
         return self
 
 
@@ -95,7 +95,7 @@ class Users:
 def add_user(path: Path, password: str, **fields: object) -> User:
     """For a login that is there, what is not given stays."""
     if not SHORTEST_PASSWORD <= len(password) <= LONGEST_PASSWORD:
-        raise InputError(f"A password has {SHORTEST_PASSWORD} to {LONGEST_PASSWORD} characters.")
+        raise InputError(f"A password must have {SHORTEST_PASSWORD} to {LONGEST_PASSWORD} characters.")
     users = _read(path) if path.exists() else {}
     known = users.get(str(fields["login"]).strip().lower())
     given = {key: value for key, value in fields.items() if value is not None}

@@ -254,7 +254,7 @@ def test_what_a_kill_in_the_middle_of_a_study_leaves_is_whole_and_is_continued(p
         (["--from", "untrusted"], "TLS failed"),
         (["--from", "elsewhere"], "Give one of ORTHANC, web, nobody, untrusted"),
         (["--from", "web", "--since", "01/02/2020"], "Give the year first"),
-        (["--from", "web", "--since", "2021-01-01"], "web has no such study"),
+        (["--from", "web", "--since", "2021-01-01"], "web has no matching study"),
         (["--from", "ORTHANC", "--move"], "If that is a running node, stop it"),
     ],
 )

@@ -275,7 +275,7 @@ def test_a_rejection_is_told_however_soon_it_comes(run, tiny, monkeypatch):
 
 
 def test_check_passes_a_volume_model_and_a_gate_of_its_own_calibration(run):
-    assert "scores a constructed DICOM case" in checked(run, 0, {"bundle": make_volume_bundle(Path("ct"))})
+    assert "scores a synthetic DICOM case" in checked(run, 0, {"bundle": make_volume_bundle(Path("ct"))})
     make_foreign("theirs", "val_handlers_one_hot")
     for seed in range(3):
         dicom_of(seed, f"dicom/{seed}")

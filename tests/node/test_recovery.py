@@ -84,7 +84,7 @@ def test_a_lost_ledger_is_refused_until_it_is_recovered(received, harm, request)
         Spool(Path("storage")).write_mark("of-a-database-that-was-dropped")
         NODE_FILE.write_text(f"{NODE_FILE.read_text()}database: {request.getfixturevalue('postgresql')}\n")
     for _ in range(2):  # a refusal leaves nothing that the next start would take for a ledger
-        with pytest.raises(InputError, match="run monai-conformal recover"), running_node(read_config(NODE_FILE), {}):
+        with pytest.raises(InputError, match="run `monai-conformal recover`"), running_node(read_config(NODE_FILE), {}):
             pass
     for _ in range(2):
         operating.recover(NODE_FILE)

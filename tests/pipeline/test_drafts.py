@@ -163,7 +163,7 @@ def test_half_a_pair_is_refused_and_so_is_batch_mode_in_the_node(home, tmp_path)
         with pytest.raises(InputError, match="needs a"):
             report_folder(home / "in", home / "bundle", tmp_path, **half)
         (home / "node.yaml").write_text(json.dumps({"models": [{"bundle": "bundle"} | half]}))
-        with pytest.raises(InputError, match="go together"):
+        with pytest.raises(InputError, match="needs a gate"):
             read_config(home / "node.yaml")
     (home / "node.yaml").write_text("models: [{bundle: bundle, drafter: top_class, gate: batch.json}]")
     with pytest.raises(InputError, match="is in batch mode"):

@@ -46,7 +46,7 @@ def test_a_radiologist_labels_edits_and_approves_and_the_pacs_gets_it(browser, t
         store(port, save(study(OPEN), tmp_path / "image.dcm"))
         eventually(lambda: "picture sent" in log.read_text())
         with logged_in(browser, address) as page:
-            for name in ("Review", "Drawn for labelling (1)", "Label study 1"):
+            for name in ("Review", "Sampled for labelling (1)", "Label study 1"):
                 follow(page, name)
             expect(page.locator(".stage .window")).to_contain_text("W ")
             page.get_by_label("No finding").check()

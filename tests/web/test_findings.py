@@ -77,7 +77,7 @@ def test_a_table_with_one_finding_leads_to_a_node_that_speaks_of_it_alone(tmp_pa
         assert head.endswith(",needs,label_pneumothorax")
         filled = (f"{line}{int(site.truth[uid] == 'pneumothorax')}" for line, uid in zip(lines, uids, strict=True))
         table.write_text("\n".join([head, *filled]))
-        assert "151 cases have counted, 0 drawn ones wait" in run("labels", "import", table, *config)
+        assert "151 cases count, 0 sampled cases still need" in run("labels", "import", table, *config)
         assert site.watched("labels") == 151
         shown = [run("recalibrate", *config), run("status", "--study", number, *config)]
         run("calibration", "switch", new := re.search(r"calibration switch (\w+)", shown[0])[1], "--yes", *config)
@@ -104,7 +104,7 @@ def test_predictive_values_classes_and_prevalence_are_on_the_pages(tmp_path, sco
         coverage, metrics = jane.get("/coverage").text, jane.get("/metrics").text
         assert re.search(r"Rule-ins that are right<br><small>promised: at least 80.0%", coverage)
         assert "by true class" in coverage
-        assert "rest on its predictive values are suspended" in coverage
+        assert "depend on its predictive values are suspended" in coverage
         assert "Its predictive values can't be relied on" in jane.get("/alarms").text
         assert "prevalence alarm" in jane.get("/actions").text
         assert 'conformal_prevalence_shifted{finding="abnormal",kind="alarm",model="tiny"} 1.0' in metrics

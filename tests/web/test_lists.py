@@ -1,6 +1,7 @@
 import html
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from monai_conformal.node.monitoring.labels import cases_of
 from monai_conformal.node.monitoring.state import find_monitor
 from monai_conformal.node.store.schema import reports
 from monai_conformal.node.work.scorer import open_scorers
+from monai_conformal.web.pages import without_paths
 from tests.node.peers import longest_waiting
 from tests.web.rig import CLEAR, FLAGGED, OPEN, add_labelled_cases, running_rig, study
 
@@ -185,3 +187,22 @@ def test_a_list_names_the_findings_of_a_report_of_either_format(rig):
     assert re.findall('"Ruled in:">▲</span> (.*)</span>', client.get("/").text) == [title]
     rig.execute(reports.update().values(record={key: own for key, own in report.record.items() if key != "wording"}))
     assert re.findall('"Ruled in:">▲</span> (.*)</span>', client.get("/").text) == [title, "Any of 14 chest findings"]
+
+
+def test_the_reason_for_a_failure_names_the_image_and_not_its_path(rig):
+    revision = rig.arrive(study(CLEAR))
+    [image] = rig.ledger.images(revision)
+    (file := rig.reporter.spool.root / image.file).write_bytes(file.read_bytes()[:-50])
+    rig.reporter(revision)
+    rig.ledger.mark_done(revision)
+    client = rig.client("guest")
+    for address in ("/queue", f"/studies/{revision.study}"):
+        text = client.get(address).text
+        assert f'class="reason">image {file.name[:8]}' in text
+        assert file.parent.name not in text
+
+
+def test_a_reason_loses_its_paths_wherever_the_storage_was_then():
+    file = f"images/{'0' * 32}/{'a' * 32}-{'b' * 32}.dcm"
+    reason = f"/my data/{file}: differs from /old/place/{file} (see /my data/reports)"
+    assert without_paths(Path("/my data"), reason) == "image aaaaaaaa: differs from image aaaaaaaa (see reports)"

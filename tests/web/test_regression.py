@@ -164,4 +164,4 @@ def test_larger_errors_raise_an_alarm_and_recalibration_widens_the_interval(rig,
     low, high = rig.current(rig.score(study(1, PatientSex="F")))[0].record["interval"]
     assert high - low > 2 * old
     assert "Mean width" in rig.client("jane").get("/calibrations").text
-    assert "A drift alarm would stand again for sex F." in map(str, planned(engine, None, None).setbacks)
+    assert "A drift alarm would apply again for sex F." in map(str, planned(engine, None, None).setbacks)

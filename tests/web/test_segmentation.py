@@ -189,7 +189,7 @@ def test_a_table_names_masks_and_answers(tmp_path, users, capsys):
         ):
             with pytest.raises(InputError, match=words):
                 given(*lines)
-        assert "Choose which" in upload(rig.client("jane"), 3, tmp_path / "labels/1.nii.gz").text
+        assert "Choose one" in upload(rig.client("jane"), 3, tmp_path / "labels/1.nii.gz").text
         assert len(waiting(engine)) == 4
 
         table.write_text("ID;Mask;label_spot\nACC1;.\\1.nii.gz;\n1.2.2.1;2.nii.gz;\nACC3;;yes\n")
@@ -269,7 +269,7 @@ def test_a_pacs_that_takes_no_seg_gets_all_else_and_check_tells(rig, pacs):
     peer = peer.model_copy(update={"kinds": ("sr", "picture")})
     assert deliver(peer) == ["superseded"] * 3
     [(level, text)] = checked(peer)
-    assert (level, "cite masks which it does not get" in text) == ("warning", True)
+    assert (level, "masks that it never receives" in text) == ("warning", True)
 
 
 def test_larger_true_masks_raise_an_alarm_and_recalibration_misses_fewer_voxels(rig):

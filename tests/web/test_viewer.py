@@ -261,7 +261,7 @@ def test_the_address_of_the_sites_viewer():
     )
     assert [web.viewer_link("1.2", accession) for accession in ("", "..")] == [None, None]
     for address, words in (
-        ("https://pacs.example.org/?name={patient_name}&uid={study_uid}", "nothing else may stand in braces"),
+        ("https://pacs.example.org/?name={patient_name}&uid={study_uid}", "nothing else may be in braces"),
         ("https://pacs.example.org/", "it needs {study_uid} or {accession}"),
         ("JavaScript:open({study_uid})", "must start with"),
         ("pacs.example.org/{study_uid}", "must start with"),

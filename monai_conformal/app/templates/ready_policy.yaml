@@ -1,9 +1,10 @@
-# What is promised, and for which groups. Give this file to both infer and calibrate.
-# It is the policy that was written for this bundle. Change the rates and groups to suit your site:
-#   alpha             the set, interval or mask misses the truth for at most this share of each group
-#   groups            each gets its own thresholds and needs its own cases
-#   miss_rate         of patients who have a finding, at most this share is ruled out; 0.05 needs 19 of them per group
-#   false_alarm_rate  of patients who don't, at most this share is ruled in
-#   ppv               of those ruled in, at least this share has it
+# The policy says what is guaranteed, and for which groups. Give this file to both `infer` and `calibrate`.
+# This policy was written for this bundle. Change the rates and groups to suit your site:
+#   alpha             in each group, the set, interval or mask misses at most this share of the ground truth
+#   groups            each group gets its own thresholds, and so needs its own calibration cases
+#   miss_rate         of the patients with the finding, at most this share is ruled out (1 - sensitivity).
+#                     A rate of 0.05 needs at least 19 such patients in each group
+#   false_alarm_rate  of the patients without the finding, at most this share is ruled in (1 - specificity)
+#   ppv               of the patients who are ruled in, at least this share has the finding
 
 $policy

@@ -1,17 +1,18 @@
-# What is promised, and for which groups. Give this file to both infer and calibrate.
+# The policy says what is guaranteed, and for which groups. Give this file to both `infer` and `calibrate`.
 
 task: segmentation
 # In each group, a structure's possible mask misses on average at most this share of its true voxels, and the interval
 # of its size misses the true size for at most this share of cases.
 alpha: 0.1
 
-# The structures in the network's order, without the background. In a label map the first is 1, the next 2 and so on,
+# List the structures in the network's order, without the background. In a label map the first is 1, the next 2 and so on,
 # unless `values` say otherwise: {name: liver, values: [1, 2]}. A DICOM SEG's segments are found by name, title or code.
 $classes
-# softmax: a voxel is of one structure. sigmoid: structures may overlap.
+# With softmax, each voxel belongs to one structure. With sigmoid, structures may overlap.
 $activation
 
-# Each group gets its own thresholds and needs its own cases: 9 with the structure for alpha 0.1.
+# Each group gets its own thresholds, so each needs its own calibration cases: at least 9 with the structure for an
+# alpha of 0.1.
 groups:
   - attribute: sex  # or age, ethnicity, view, or a DICOM keyword such as Manufacturer
 #  - attribute: age
@@ -20,17 +21,17 @@ groups:
 # Of the masks that are accepted without correction, at most the share `fdr` have a Dice below `dice`.
 accept: {dice: 0.8, fdr: 0.1}
 
-# Only a finding is ever ruled in or out. It is present when the true mask has one of its structures.
-#   miss_rate         of patients who have it, at most this share is ruled out
-#   false_alarm_rate  of patients who don't, at most this share is ruled in
-#   ppv               of those ruled in, at least this share has it
+# Only findings are ruled in or out. A finding is present when the ground-truth mask has one of its structures.
+#   miss_rate         of the patients with the finding, at most this share is ruled out (1 - sensitivity)
+#   false_alarm_rate  of the patients without the finding, at most this share is ruled in (1 - specificity)
+#   ppv               of the patients who are ruled in, at least this share has the finding
 $findings
 
-# How the bundle is run. These settings go into the calibration, where report and serve find them.
+# These settings say how the bundle is run. They are stored in the calibration, so `report` and `serve` use them too.
 model:
 #  loader: grey      # grey or rgb if the bundle was written for PNG or JPEG, own if for DICOM
-#  outputs: logits   # softmax or sigmoid if the network itself ends in one; its postprocessing does not count
-#  input: volume     # image to score each file as one case
-#  selection:        # which images the model may see. Without it, any other image leaves its study undetermined
+#  outputs: logits   # softmax or sigmoid if that is the network's final activation; postprocessing does not count
+#  input: volume     # use image to score each file as one case
+#  selection:        # the images that the model is for. Without it, an unrelated image leaves its study undetermined
 #    modality: $modality
 #  notice: For research only.  # printed in every report

@@ -54,7 +54,7 @@ def find_calibration(engine: Engine, model: str | None, name: str) -> ListedCali
 
 
 def switch(engine: Engine, model: str | None, name: str, user: str, seen: str = "", lost: str = "") -> None:
-    """Only from the calibration `seen`, if one is given. What is `lost` goes into the log of actions."""
+    """Refuses if `seen` is given and is no longer in use. The text `lost` goes into the log of actions."""
     name = find_calibration(engine, model, name).id
     with writing_cases(engine, find_monitor(engine, model).id) as writer:
         check_in_use(writer.monitor, seen or writer.monitor.calibration)
@@ -64,7 +64,7 @@ def switch(engine: Engine, model: str | None, name: str, user: str, seen: str = 
 
 
 def roll_back(engine: Engine, model: str | None, user: str, seen: str = "", lost: str = "") -> str:
-    """To the calibration that the one in use replaced."""
+    """Switch back to the calibration that the one in use replaced."""
     with writing_cases(engine, find_monitor(engine, model).id) as writer:
         check_in_use(writer.monitor, seen or writer.monitor.calibration)
         earlier = way_back(writer.connection, writer.monitor)
@@ -74,7 +74,9 @@ def roll_back(engine: Engine, model: str | None, user: str, seen: str = "", lost
 
 def way_back(connection: Connection, monitor: Monitor) -> str:
     if not (earlier := connection.scalar(select(calibrations.c.replaced).where(is_calibration(monitor)))):
-        raise InputError(f"The calibration {monitor.calibration} replaced none, so there is no way back.")
+        raise InputError(
+            f"The calibration {monitor.calibration} did not replace another, so there is none to go back to."
+        )
     return str(earlier)
 
 
@@ -126,7 +128,7 @@ def register(engine: Engine, model: ModelIdentity, calibration: Calibration, gat
     name = {"model": model["model"], "fingerprint": model["fingerprint"]}
     settings["started"] = time.time()
     with alone(engine) as connection:
-        # One from before the bundle's code was part of its identity keeps its alarms and its calibrations.
+        # Older ledgers hold fingerprints without the bundle's code. Such a model keeps its alarms and calibrations.
         earlier = name | {"fingerprint": without_code(model["fingerprint"])}
         connection.execute(monitors.update().filter_by(**earlier).values(**name))
         monitor = connection.scalar(select(monitors.c.id).filter_by(**name))
@@ -151,5 +153,7 @@ def register(engine: Engine, model: ModelIdentity, calibration: Calibration, gat
             _switch_to(writer, calibration.id, NODE, reason="the node file names another calibration")
         writer.change_monitor(configured=calibration.id, **settings)
     if (in_use := writer.monitor.calibration) != calibration.id:
-        log.info("%s uses the calibration %s, which was switched to, and not the node file's", model["model"], in_use)
+        log.info(
+            "%s uses the calibration %s, which a user switched to, and not the node file's", model["model"], in_use
+        )
     return int(monitor)

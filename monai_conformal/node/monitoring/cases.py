@@ -18,7 +18,7 @@ from monai_conformal.node.store.schema import DAY, cases, monitors, read_rows, s
 from monai_conformal.node.store.worklist import check_labels
 
 DOUBLES = "<f8"  # how `logits` are packed
-WAITING = 0  # the turn of a drawn case that does not count yet
+WAITING = 0  # the `turn` of a sampled case that does not count yet
 NOBODY = ""  # the `person` of a case that has no patient id of its own
 _MOST_PERSONS = 5  # under one id: a patient's name may be spelt in several ways, and a year of birth be off by one
 
@@ -36,7 +36,7 @@ class StoredDraft(TypedDict):
 
 
 class GivenTruth(TypedDict, total=False):
-    """What a reader says of a case. An answer or reference of None takes back the earlier one."""
+    """What a reader says of a case. An answer or reference of None retracts the earlier one."""
 
     label: list[str]
     answers: dict[str, bool | None]
@@ -105,7 +105,7 @@ class StoredCase:
         )
 
     def overruled_by(self, truth: GivenTruth) -> dict[str, object]:
-        """The values that it has now and would lose, for the log."""
+        """The values that `truth` would overwrite, for the log."""
         new = self.given(truth)
         lost = {name: old for name, old in (self.answers or {}).items() if old != (new.answers or {}).get(name)}
         earlier = {key: getattr(self, key) for key in truth if getattr(self, key) != getattr(new, key)}
@@ -147,7 +147,7 @@ class CaseWriter:
         self.save(old, replace(new, turn=old.turn or self._turns))
 
     def admit(self) -> None:
-        """Drawn cases count up to the first without a label. Past it, readers could have picked the easy ones."""
+        """Sampled cases count up to the first without a label. Past it, readers could have picked the easy ones."""
         queue = select(cases).filter_by(monitor=self.monitor.id, turn=WAITING).order_by(cases.c.id).limit(1)
         queue = queue.where(cases.c.id > self.monitor.queue_after)
         while (head := read_rows(self.connection, StoredCase, queue)) and head[0].has_truth:

@@ -136,7 +136,7 @@ class _Step(NamedTuple):
 
 @dataclass
 class _Martingale:
-    """`new_steps` and `alarm` are not in the ledger yet. That has the step which raised it, and its case."""
+    """`new_steps` and `alarm` are not in the ledger yet. `alarm` is the step that raised it, with its case."""
 
     key: _Key
     group: Group

@@ -47,7 +47,7 @@ def person_of(header: Dataset) -> str:
 def first_study(engine: Engine, monitor: int, study: int, header: Dataset) -> bool | None:
     """Enter a study before it is decided, so that two that are scored at once are not both the first.
 
-    A study that this shows to be something else is reported again, if its thresholds depended on that.
+    If this changes whether another study is a first one, and its thresholds depended on that, it is reported again.
     """
     with writing_cases(engine, monitor) as writer:
         connection = writer.connection

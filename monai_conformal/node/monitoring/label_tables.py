@@ -23,9 +23,10 @@ from monai_conformal.node.store.actions import log_action
 from monai_conformal.node.store.schema import cases, read_rows, studies
 from monai_conformal.node.store.worklist import HAS_TRUTH
 from monai_conformal.pipeline.labels import MASK, from_folder
+from monai_conformal.tables.names import comparable
 from monai_conformal.tables.table import Table, naming, read_table, write_table
 from monai_conformal.tasks.drafting import ONLY_A_GATE
-from monai_conformal.tasks.truth import NO_ANSWER, answer_columns, is_answer_column
+from monai_conformal.tasks.truth import NO_ANSWER, answer_columns, answer_of, is_answer_column
 
 Period = tuple[float, float]
 _Item = TypeVar("_Item")
@@ -48,7 +49,7 @@ def _taking_labels(engine: Engine, monitor: Monitor) -> Calibration:
 
 
 def export_wanted(engine: Engine, model: str | None, out: Path, complete: Period | None = None) -> int:
-    """Write the drawn cases that wait, or all that a complete import of a period needs. Returns their number."""
+    """Write the sampled cases that wait, or all that a complete import of a period needs. Returns their number."""
     monitor = find_monitor(engine, model)
     calibration, which = _taking_labels(engine, monitor), is_waiting(monitor)
     if complete:
@@ -89,9 +90,9 @@ def import_labels(
         raise InputError(f"{path} has none of the columns {wanted}. It has {listed(table.columns, 12)}.")
     with naming(path):
         truths = _by_case(engine, monitor, table, _truths(table, calibration), bool(task.structures))
-        drawn = _usable_masks(reducer, table, truths) if reducer and task.structures else []
+        files = _usable_masks(reducer, table, truths) if reducer and task.structures else []
         whole = _checked_whole(engine, _in_period(monitor, complete), truths) if complete else set()
-    masks: dict[int, ReducedMask] = {one.case.id: one for one in reducer.reduce_all(drawn)} if reducer else {}
+    masks: dict[int, ReducedMask] = {one.case.id: one for one in reducer.reduce_all(files)} if reducer else {}
     corrected = 0
     for some in _batches(sorted(truths.keys() | whole)):
         with writing_cases(engine, monitor.id) as writer:
@@ -101,7 +102,9 @@ def import_labels(
                     if masks[case.id].holds_for(case):
                         given["label"] = masks[case.id].label
                     else:
-                        warnings.warn(f"Study {case.study} was scored again. Give its mask again.", stacklevel=2)
+                        warnings.warn(
+                            f"Study {case.study} was scored again meanwhile. Import its mask again.", stacklevel=2
+                        )
                 if earlier := for_log(task, case.overruled_by(given)):
                     corrected += 1
                     told = {"model": monitor.model, "earlier": {case.uid: earlier}, **for_log(task, given)}
@@ -124,9 +127,12 @@ def _truths(table: Table, calibration: Calibration) -> dict[int, GivenTruth]:
     verdicts = read_verdicts(table) if table.has("aligned") else [None] * len(table)
     task, columns = calibration.task, {name: table.column(name) for name in table.columns if is_answer_column(name)}
     if task.structures and any(cells):
-        raise InputError(f"it has a column label, but a segmentation's label is a mask. Name its file under {MASK}.")
+        raise InputError(f"it has a column label, but a segmentation's label is a mask. Give the file under {MASK}.")
     if task.measurand:
         cells = bare_numbers(cells, task.measurand, table.where)
+    elif not task.structures:  # `unknown` changes nothing, like an empty cell, unless it names a class
+        classes = {*map(comparable, task.classes)}
+        cells = ["" if answer_of(cell) == NO_ANSWER and comparable(cell) not in classes else cell for cell in cells]
     truth = task.truth([cell or None for cell in cells], table.where, answer_columns(columns, task.policy_findings))
     answers = {name: column.tolist() for name, column in truth.answers.items()}
     truths, labels = {}, task.labels(truth)
@@ -141,10 +147,10 @@ def _truths(table: Table, calibration: Calibration) -> dict[int, GivenTruth]:
         except InputError as error:
             raise InputError(f"{table.where(row)}: {error}") from None
     if not truths:
-        raise InputError("no row has a label, a reference or a verdict. Fill them in.")
+        raise InputError("no row has a label, a reference report or a value for `aligned`. Fill the table in first.")
     if empty := len(table) - len(truths):
         takes_none = calibration.policy.has_independent_labels and table.has("label")
-        advice = " For a case with no label, write No Finding." * takes_none
+        advice = " If none of the labels applies to a case, write No Finding." * takes_none
         warnings.warn(f"{table.path}: {empty:,} rows have no label, and are left out.{advice}", stacklevel=2)
     return truths
 
@@ -187,7 +193,7 @@ def _by_case(
     first_row: dict[int, int] = {}
     for row, name in names.items():
         if len(set(named[name].values())) > 1:
-            raise InputError(f"{table.where(row)}: the id {name!r} fits several patients. Give the study's UID.")
+            raise InputError(f"{table.where(row)}: the id {name!r} matches several patients. Give the study's UID.")
         if has_masks and "label" in truths[row] and len(named[name]) > 1:
             raise InputError(
                 f"{table.where(row)}: the id {name!r} names {len(named[name])} cases, and a mask is for one. Give the "
@@ -223,7 +229,7 @@ def _named(engine: Engine, monitor: Monitor, names: list[str]) -> dict[str, dict
 
 
 def _in_period(monitor: Monitor, period: Period) -> ColumnElement[bool]:
-    """The cases that would have been in the sample, had every study been drawn."""
+    """The cases that would have been in the sample, had every study been sampled."""
     scored = (cases.c.monitor == monitor.id) & (cases.c.time >= period[0]) & (cases.c.time < period[1])
     return and_(scored, cases.c.standing, cases.c.logits.is_not(None))
 
@@ -236,8 +242,8 @@ def _checked_whole(engine: Engine, period: ColumnElement[bool], truths: dict[int
     labelled = {case for case, given in truths.items() if given.keys() & {"label", "answers"}}
     if missing := [row.uid for row in rows if not row.has_truth and row.id not in labelled]:
         raise InputError(
-            f"it is not complete: {len(missing):,} of the period's {len(rows):,} cases have no label: "
-            f"{listed(missing, 3)}. `labels export --complete` lists the cases that it needs. Nothing was imported."
+            f"--complete needs a label for every case, but {len(missing):,} of the period's {len(rows):,} cases have "
+            f"no label: {listed(missing, 3)}. `labels export --complete` lists them. Nothing was imported."
         )
     return {row.id for row in rows}
 

@@ -58,7 +58,7 @@ def record_label(
     seen: str | None = None,
     submission: str = "",
 ) -> None:
-    """Label one case, or all of a study. What is not given stays. A label counts only if the study was drawn.
+    """Label one case, or all of a study. What is not given stays. A label counts only if the study was sampled.
 
     `answers` says by finding whether the case has it, or with None that this is not known. A segmentation
     takes a `mask` in place of a label. `seen` is the `version` of the labels that the user had before them.
@@ -70,7 +70,7 @@ def record_label(
         if not calibration.policy.has_outputs:
             raise InputError(ONLY_A_GATE)
         if strangers := sorted((answers or {}).keys() - calibration.task.policy_findings.keys()):
-            raise InputError(f"This model has no finding {strangers[0]!r:.80}. Answer for its own.")
+            raise InputError(f"This model has no finding {strangers[0]!r:.80}. Give one of its findings.")
         label = None if label is None else _checked_label(label, calibration)
         label, case = (mask.label, mask.case.uid) if mask else (label, case)
         given = given_truth(label, answers or {}, reference or "", aligned, clear_reference)
@@ -79,7 +79,7 @@ def record_label(
             raise StaleError("a label has been recorded for this study")
         own = [one for one in standing if case in (None, one.uid)]
         if not own:
-            raise InputError(f"Study {study} has no case {case!r:.80}. Give one of its own.")
+            raise InputError(f"Study {study} has no case {case!r:.80}. Give one of the study's cases.")
         if mask and not all(map(mask.holds_for, own)):
             raise InputError("Nothing was recorded: the study has been scored again meanwhile. Give the mask again.")
         says_something = given.keys() - {"answers"} or set(given.get("answers", {}).values()) - {None}
@@ -198,7 +198,7 @@ def _monitor_of(engine: Engine, study: int, model: str) -> Monitor | None:
 
 
 def waiting(engine: Engine, model: str | None = None, most: int | None = 100) -> list[WantedCase]:
-    """The drawn cases that lack something, oldest first, of one model or all."""
+    """The sampled cases that lack something, oldest first, of one model or all."""
     chosen = [find_monitor(engine, model)] if model else current_monitors(engine).values()
     found = [one for monitor in chosen for one in wanted_cases(engine, monitor, is_waiting(monitor), most)]
     return sorted(found, key=lambda one: one.case.time)[:most]

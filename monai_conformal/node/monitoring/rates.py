@@ -217,9 +217,9 @@ def _measures(decision: StoredDecision) -> dict[str, float]:
     structures = decision.get("structures", {})
     added: dict[str, float] = {f"accepted {name}": 1 for name, one in structures.items() if one["accepted"]}
     intervals = {"": decision.get("interval")} | {f" {name}": one["interval"] for name, one in structures.items()}
-    for ending, interval in intervals.items():
+    for suffix, interval in intervals.items():
         if interval:
-            added |= {f"intervals{ending}": 1, f"width{ending}": interval[1] - interval[0]}
+            added |= {f"intervals{suffix}": 1, f"width{suffix}": interval[1] - interval[0]}
     return added
 
 

@@ -1,4 +1,4 @@
-"""Which calibration a model uses, and how its martingales and alarms stand."""
+"""Which calibration a model uses, and the state of its martingales and alarms."""
 
 from typing import NamedTuple, TypedDict
 
@@ -109,7 +109,7 @@ def standing_alarms(source: Engine | Connection, monitor: Monitor) -> list[Alarm
 
 
 def prevalence_alarms(connection: Connection, monitor: Monitor) -> list[PrevalenceAlarm]:
-    """Those that stand, by the same rule."""
+    """The alarms on prevalence that are still raised, by the rule of `standing_alarms`."""
     is_notice = alarms.c.group.not_in(read_outline(connection, monitor.calibration).predictive).label("is_notice")
     query = select(alarms.c.group.label("finding"), *alarms.c["cases", "time", "calibration"], is_notice)
     query = query.where(_stands(monitor), alarms.c.kind == PREVALENCE)

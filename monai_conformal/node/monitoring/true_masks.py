@@ -34,9 +34,9 @@ _UNSCORED = "The model did not score that case, so there is nothing to compare a
 _QUEUED = "The study is in the queue. Give the mask once it has been scored."
 _GONE = (
     "The images are no longer stored, and a mask can be compared only with their scores. Send the study again, or "
-    "give up on the cases that wait with `labels restart`."
+    "run `labels restart` to give up on the cases that still need a label."
 )
-# Another device rounds otherwise. This much may differ in a structure's voxels, peak and certainty, and a share more.
+# Devices round differently. A structure's voxels, peak and certainty may differ by this much, plus a share of each.
 _SLACK, _SHARE = (3, 0.1, 0.1), 0.02
 
 
@@ -69,7 +69,7 @@ class MaskReducer:
         return "" if (files := self._files(case)) and all(map(Path.exists, files)) else _GONE
 
     def reduce_all(self, masks: Sequence[tuple[StoredCase, Path]]) -> list[ReducedMask]:
-        """Every mask is read first, so that a fault is found before the hours of scoring."""
+        """Every mask is read first, so that a bad one is found before the hours of scoring."""
         if not masks:
             return []
         for case, file in self.progress(masks, "Checking masks", len(masks)):

@@ -1,4 +1,4 @@
-"""How each promise of each group stands on the node's labelled cases."""
+"""A verdict on each promise in each group, from the node's labelled cases."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

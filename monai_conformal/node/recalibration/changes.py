@@ -41,13 +41,13 @@ class Change:
 
     @property
     def token(self) -> str:
-        """Whoever sends it back has been shown these very setbacks."""
+        """A digest of the setbacks. A user who sends it back has been shown exactly these."""
         told = repr((self.model, self.old.id, self.new.id, self.setbacks))
         return hashlib.sha256(told.encode()).hexdigest()[:16]
 
 
 def planned(engine: Engine, model: str | None, name: str | None) -> Change:
-    """To the calibration of this name, or without one back to that which the one in use replaced."""
+    """Plans a switch to the calibration `name`. Without a name, it plans the switch back to the previous one."""
     monitor, named = find_monitor(engine, model), None if name is None else find_calibration(engine, model, name).id
     with engine.connect() as connection:
         target = named or way_back(connection, monitor)
@@ -80,7 +80,7 @@ def _gate_under(engine: Engine, monitor: Monitor, name: str) -> Gate | None:
 
 
 def _of_alarms(engine: Engine, monitor: Monitor, new: Calibration, target: str) -> list[Setback]:
-    """An alarm stands for every calibration that was made before it."""
+    """An alarm applies to every calibration that was made before it."""
     with engine.connect() as connection:
         (groups_now, findings_now), (groups_then, findings_then) = (
             (

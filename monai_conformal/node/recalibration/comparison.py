@@ -146,10 +146,10 @@ def _share(count: float, of: int) -> str:
 
 def setback_lines(change: Change) -> Iterator[str]:
     if change.setbacks:
-        yield f"What would be lost, against {change.old.id} in use:"
+        yield f"What would be lost, compared with the calibration in use ({change.old.id}):"
         yield from (f"  {one}" for one in change.setbacks)
     else:
-        yield f"No promise would be lost, against {change.old.id} in use."
+        yield f"No promise would be lost, compared with the calibration in use ({change.old.id})."
 
 
 def change_lines(change: Change) -> Iterator[str]:
@@ -163,14 +163,14 @@ def comparison_lines(comparison: CalibrationComparison) -> Iterator[str]:
     yield from comparison["promises"].splitlines()
     yield from (f"Warning: {warning}" for warning in comparison["warnings"])
     yield ""
-    yield f"Compared on {count:,} other cases, on which no calibration or gate from the ledger is fitted."
-    yield "Small counts say little. The promises rest on the calibration cases, not on this table."
+    yield f"Compared on {count:,} held-out cases, which no recalibration uses for fitting."
+    yield "Small counts are noisy. The promises come from the calibration cases, not from this table."
     yield ""
     yield from _table(comparison["old"], comparison["new"], case_rows(comparison))
     if gate := comparison["gate"]:
         yield from ("", *gate["promises"].splitlines())
         if tries := gate.get("tries"):
-            yield f"This is try {tries} at a gate on these cases. Trying until a gate opens voids its bound."
+            yield f"This is attempt {tries} at a gate on these cases. Retrying until a gate opens voids its promise."
 
 
 def _table(old: str, new: str, sections: Sequence[tuple[str, list[Row]]]) -> Iterator[str]:

@@ -46,11 +46,11 @@ from monai_conformal.tables.names import comparable
 from monai_conformal.tasks.drafting import ONLY_A_GATE
 from monai_conformal.tasks.records import Tuning
 
-# A patient's key fixes their part for good, so no calibration or gate is ever fitted on those who compare.
+# A patient's key assigns them to one part for good, so nothing is ever fitted on the patients held out for comparing.
 _GATE_FROM, _COMPARE_FROM = 0.45, 0.8
 
 _PROPOSE = "propose calibration"
-_MORE = "Label the cases that `labels export` lists, or import a complete period."
+_MORE = "Label the cases that `labels export` lists, or label a whole period with `labels import --complete`."
 
 
 def propose(engine: Engine, model: str | None, user: str, since: float = 0) -> str:
@@ -74,7 +74,7 @@ def propose(engine: Engine, model: str | None, user: str, since: float = 0) -> s
         comparison["gate"]["tries"] = len({gate.id, *_gates_tried(engine, monitor, rows)})
     with writing_cases(engine, monitor.id) as writer:
         if new.id == writer.monitor.calibration:
-            reason = f"These cases give the calibration in use, {new.id}. Another needs at least 1 more. {_MORE}"
+            reason = f"These cases give the calibration in use, {new.id}. A new one needs at least 1 more case. {_MORE}"
             raise TooFewCasesError(reason, shortfalls(old, new), calibrating_share(new, bool(gate)))
         keep(writer, new, gate, "ledger", start, no_gate=no_gate, comparison=comparison)
         told: dict[str, object] = {"model": monitor.model, "new": new.id, "gate": gate and gate.id}
@@ -169,7 +169,10 @@ def _fitted(
     old: Calibration, monitor: Monitor, rows: Sequence[StoredCase], eligible: int, has_gate: bool
 ) -> Calibration:
     usable = f"{eligible:,} labelled cases of {monitor.model} can be used"
-    which = f"Only drawn cases count, up to the first without a label, and after an alarm only later ones. {_MORE}"
+    which = (
+        "Only cases that were sampled for labelling count, up to the first one without a label. After a drift alarm, "
+        f"only later cases count. {_MORE}"
+    )
     patients, tuning_share = len({case.patient for case in rows}), old.policy.tuning_share
     if old.policy.needs_tuning and ceil(tuning_share * patients) < FEWEST_TUNING_PATIENTS:
         more = floor((FEWEST_TUNING_PATIENTS - 1) / tuning_share) + 1 - patients
@@ -193,11 +196,11 @@ def _fitted(
 
 
 def _short_of_repeats(new: Calibration, rows: Sequence[StoredCase]) -> Iterator[str]:
-    """Version 1, which kept no `person`, drew no repeats. Its cases dilute those that were drawn since."""
+    """A ledger of version 1 (no `person`) sampled no repeats, so its cases leave too few repeats among the rest."""
     if new.covers_repeats and not new.policy.first_study and (count := sum(case.person is None for case in rows)):
         yield (
-            f"{count:,} cases are from before the upgrade, when repeats were not drawn, so the rates per image may not "
-            "hold. Give the day of the upgrade with --since."
+            f"{count:,} cases are from before the upgrade, when repeat studies were not sampled for labelling, so "
+            "the rates per image may not hold. Give the day of the upgrade with --since."
         )
 
 
@@ -228,7 +231,7 @@ def judged(monitor: Monitor, model: Gate, rows: Sequence[StoredCase]) -> Sequenc
             return True
         return monitor.judged_by == "reference" and not is_empty(model.policy, case.reference or "")
 
-    # Neither a complete import without references nor a case that was given up may hold up the drawn cases.
+    # Neither a complete import without references nor a case that was given up may hold up the sampled cases.
     samples = defaultdict(list)
     for case in filter(has_draft, rows):
         draft = case.draft and case.draft | {"drafter": model.inputs.drafter}  # with its code's digest or not

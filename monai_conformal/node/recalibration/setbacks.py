@@ -56,9 +56,9 @@ _SENTENCES: dict[Kind, str] = {
     "regrouped": "The promises would no longer hold for each of today's groups by {what}.",
     "confidence": "The promises would hold with less confidence.",
     "scope": "The scope would be narrower, so nothing would be decided outside: {what}.",
-    "outliers": "The outlier test would be off, so any picture could get a decision.",
-    "alarm": "A drift alarm would stand again for {groups}.",
-    "prevalence": "An alarm on prevalence would stand again for {what}.",
+    "outliers": "The outlier test would be off, so any image could get a decision.",
+    "alarm": "A drift alarm would apply again for {groups}.",
+    "prevalence": "An alarm on prevalence would apply again for {what}.",
     "fewer_out": "Much less would be ruled out: {what}.",
     "fewer_in": "Much less would be ruled in: {what}.",
     "fewer_decided": "Much less would be decided: {what}.",
@@ -115,7 +115,7 @@ class Service(NamedTuple):
 
 
 def service(calibration: Calibration, group: Group) -> Service:
-    """Borrowed thresholds decide, but promise nothing. A promise that never lets a finding be ruled is worth none."""
+    """Borrowed thresholds decide, but promise nothing. A promise that can never rule a finding out is not counted."""
     task, applied = calibration.task, of_cell(calibration, group)
     made = [one for one in task.promises(applied.thresholds) if applied.thresholds and one.is_made]
     blocked = {one.loss.finding for one in made if one.blocked_by}

@@ -11,7 +11,7 @@ from monai_conformal.stats.ranks import cases_needed
 from monai_conformal.tables.groups import group_key, group_name
 from monai_conformal.tasks.records import MISSED_VOXELS, ON_AVERAGE
 
-_MOST_GROUPS_TOLD = 12
+_MOST_GROUPS_LISTED = 12
 
 
 class Need(NamedTuple):
@@ -73,9 +73,9 @@ def shortfalls(old: Calibration, new: Calibration | None) -> list[Shortfall]:
 
 
 def shortfall_lines(lacking: Sequence[Shortfall], share: float) -> Iterator[str]:
-    for one in lacking[:_MOST_GROUPS_TOLD]:
+    for one in lacking[:_MOST_GROUPS_LISTED]:
         parts = [f"{one.more:,} more {one.unit} (has {one.cases:,}), so label about {one.to_label(share):,}"]
         parts = parts * bool(one.more) + [f"for all its promises, {'; '.join(map(str, one.needs))}"] * bool(one.needs)
         yield f"  {one.group} needs {'; and '.join(parts)}."
-    if len(lacking) > _MOST_GROUPS_TOLD:
-        yield f"  {len(lacking) - _MOST_GROUPS_TOLD:,} other groups lack cases too."
+    if len(lacking) > _MOST_GROUPS_LISTED:
+        yield f"  {len(lacking) - _MOST_GROUPS_LISTED:,} other groups also need more cases."

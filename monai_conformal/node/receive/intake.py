@@ -55,7 +55,7 @@ class Intake:
                 self._keep(received, caller, header, holding)
             raise
         if is_ours(header):
-            log.info("Ignored one of our own reports, from %s", caller)
+            log.info("Ignored a report from monai-conformal, which %s sent back", caller)
         elif _uids(header):
             self._keep(received, caller, header, holding)
         else:
@@ -95,7 +95,7 @@ class Intake:
         if whole:
             log.info("Study %d: received an object from %s", revision.study, caller)
         else:
-            log.warning("Study %d: an image from %s broke off, and must be sent again", revision.study, caller)
+            log.warning("Study %d: the transfer of an image from %s broke off. Send it again", revision.study, caller)
 
 
 def usable_uid(header: Dataset, keyword: str) -> str:

@@ -205,7 +205,7 @@ class Listener(Endpoint):
         if request := event.assoc.requestor.primitive:
             caller, called = request.calling_ae_title, request.called_ae_title
             busy = f"{self.maximum_associations} associations are open (limits.associations)"
-            why = busy if called == self.ae_title else f"it called {called}"
+            why = busy if called == self.ae_title else f"it called the AE title {called}"
             log.warning("%s turned %s away: %s", self.ae_title, caller, why)
 
 
@@ -213,9 +213,9 @@ def warn_if_open(config: ListenerConfig, address: str) -> None:
     if ip_address(address).is_loopback:
         return
     if not config.callers and not (config.tls and config.tls.authority):
-        log.warning("Anyone who can reach %s may send images. Set callers, or tls with an authority.", address)
+        log.warning("Anyone who can reach %s may send images. Set callers or tls.authority in the node file.", address)
     if not config.tls:
-        log.warning("Images reach %s unencrypted. Set tls, unless the network is trusted.", address)
+        log.warning("Images reach %s unencrypted. Set tls in the node file, unless the network is trusted.", address)
 
 
 def _status(code: int, comment: str = "") -> Dataset:

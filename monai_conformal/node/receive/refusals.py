@@ -43,7 +43,7 @@ class RefusalFile:
                     file.flush()
                     os.fsync(file.fileno())
             except OSError as error:
-                log.error("Refusals can't be kept on disk until the ledger takes them: %s", error.strerror)
+                log.error("The list of refused objects can't be saved to disk: %s", error.strerror)
 
 
 def enter_refusals(engine: Engine, spool: Spool, living: Callable[[], Container[str]]) -> None:

@@ -58,7 +58,7 @@ class Senders:
         self._released = _Recent(config.quiet_seconds)
         self._lingering: dict[Hold, float] = {}
         self._refusals = RefusalFile(intake.ledger, intake.spool, process)
-        self._loop = Loop("Following the senders", self._review)
+        self._loop = Loop("Tracking transfers", self._review)
 
     def __enter__(self) -> Self:
         self._refusals.update()
@@ -97,7 +97,7 @@ class Senders:
         try:
             self.intake.ledger.note(*changes)
         except Exception as error:
-            log.error("What a sender did will be recorded once the ledger can be written: %s", described(error))
+            log.error("A transfer will be recorded once the ledger can be written again: %s", described(error))
             self._refusals.update()
         else:
             self.intake.on_arrival()

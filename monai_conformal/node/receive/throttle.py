@@ -19,7 +19,7 @@ class Throttle:
         self._is_contended = is_contended
         self._longest = min(_LONGEST_DELAY, quiet_seconds / 4)  # our own delay must not look like a study's end
         self._lock = threading.Lock()
-        self._paid_until = time.monotonic()
+        self._busy_until = time.monotonic()
 
     @contextmanager
     def storing(self) -> Iterator[None]:
@@ -27,7 +27,7 @@ class Throttle:
         yield
         if self._is_contended():
             with self._lock:
-                now, owed = time.monotonic(), (time.thread_time() - used) / _SHARE
-                self._paid_until = min(max(began, self._paid_until) + owed, now + self._longest)
-                delay = self._paid_until - now
+                now, due = time.monotonic(), (time.thread_time() - used) / _SHARE
+                self._busy_until = min(max(began, self._busy_until) + due, now + self._longest)
+                delay = self._busy_until - now
             time.sleep(max(0, delay))

@@ -12,7 +12,7 @@ from monai_conformal.node.store.schema import LARGEST_NUMBER, actions, read_rows
 NODE = "node"
 
 
-Urgency = Literal["critical", "other", "none"]  # the finding that a signed text reports, by its reader's word
+Urgency = Literal["critical", "other", "none"]  # the finding that a signed text reports, according to its reader
 
 
 class ReviewRecord(TypedDict):
@@ -25,9 +25,9 @@ class ReviewRecord(TypedDict):
 
 
 class StaleError(InputError):
-    def __init__(self, change: str = "an image has come or somebody else has acted on this study") -> None:
+    def __init__(self, change: str = "an image has arrived or somebody else has acted on this study") -> None:
         super().__init__(
-            f"Nothing was recorded: since you opened the page, {change}. Compare what now stands with what you "
+            f"Nothing was recorded: since you opened the page, {change}. Compare the current state with what you "
             "entered, which is still in the form."
         )
 

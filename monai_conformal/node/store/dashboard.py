@@ -206,7 +206,7 @@ class DashboardQueries:
         return bool(self._first(same.where(worklist.c.report == report)))
 
     def is_blind(self, study: int, model: str) -> bool:
-        """Whether it was drawn for labelling and lacks its label, or the reference that its gate needs."""
+        """Whether it was sampled for labelling and lacks its label, or the reference that its gate needs."""
         return bool(self._first(select(worklist.c.study).filter_by(study=study, model=model).where(_BLIND)))
 
     def in_alarm(self, study: int, scopes: Sequence[AlarmScope]) -> bool:

@@ -39,8 +39,8 @@ _PATIENCE = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_id
 # PostgreSQL turns away its 101st connection by default, so a process's senders wait for one of these.
 _POOL = {"pool_size": 5, "max_overflow": 15, "pool_timeout": 300, "pool_pre_ping": True}
 _RECOVER = (
-    "Put the ledger back from a backup if you have one. Then, with or without it, run monai-conformal recover, which "
-    "enters the storage's images and reports."
+    "Restore the ledger from a backup if you have one. In either case, then run `monai-conformal recover`, which "
+    "enters the stored images and reports into the ledger."
 )
 
 
@@ -100,7 +100,7 @@ def check_ledger(config: NodeConfig) -> None:
         if config.database:
             ledger = f"the ledger in the database {database_url(config).database}"
         state = "is empty or gone" if last is None else "is older than some of them"
-        typo = " Check database in the node file." if config.database else ""
+        typo = " Check `database` in the node file." if config.database else ""
         raise InputError(f"The storage {spool.root} holds studies, but {ledger} {state}.{typo} {_RECOVER}")
 
 
@@ -241,7 +241,7 @@ def _explained(engine: Engine) -> Iterator[None]:
         cause = str(error.orig).partition("\n")[0]
         if is_damage(error.orig):
             raise DamagedLedgerError(engine, cause) from None
-        remedy = "Check its disk and permissions" if engine.name == "sqlite" else "Check database in the node file"
+        remedy = "Check its disk and permissions" if engine.name == "sqlite" else "Check `database` in the node file"
         raise InputError(f"{name} can't be opened: {cause}. {remedy}.") from None
 
 
@@ -253,7 +253,7 @@ def paired_ledger(config: NodeConfig, spool: Spool) -> Iterator[Ledger]:
         elif spool.database.exists():
             raise InputError(
                 f"The storage {spool.root} has an SQLite ledger, whose studies PostgreSQL would not know. "
-                "Let them finish without database in the node file, then give PostgreSQL a new storage."
+                "Let them finish without `database` in the node file, then give PostgreSQL a new storage."
             )
         engine = parts.enter_context(open_database(database_url(config)))
         if config.database is not None:
@@ -271,12 +271,12 @@ def _pair(engine: Engine, spool: Spool) -> None:
         marked = spool.mark.exists()
         if marked and spool.mark.read_text() != ledger.id:
             raise InputError(
-                f"The storage {spool.root} belongs to another database than {engine.url.database}. "
-                "Name its own under database in the node file, or give another storage."
+                f"The storage {spool.root} belongs to a database other than {engine.url.database}. "
+                "Give that database under `database` in the node file, or give another storage."
             )
         if ledger.claimed and not marked:
             raise InputError(
-                f"The database {engine.url.database} belongs to another storage than {spool.root}. "
+                f"The database {engine.url.database} belongs to a storage other than {spool.root}. "
                 "Mount the folder that its other processes use, or give a new database."
             )
         spool.prepare()

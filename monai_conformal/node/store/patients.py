@@ -1,4 +1,4 @@
-"""Whose each study is, for the dashboard's lists and its search. It leaves the ledger with the study's images."""
+"""Each study's patient, for the dashboard's lists and search. The entry is deleted with the study's images."""
 
 import re
 import secrets

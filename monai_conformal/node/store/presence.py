@@ -86,7 +86,11 @@ class Presence:
             self._judging_from = self._last_beat + self._takeover_seconds
         if self._last_beat >= self._judging_from:
             for dead in self._delete(~_is_fresh(told, self._takeover_seconds)):
-                log.warning("A process on %s (%s) has fallen silent. The others take over", dead.host, dead.roles)
+                log.warning(
+                    "A process on %s (%s) has stopped responding. The other processes take over its work",
+                    dead.host,
+                    dead.roles,
+                )
         self._clear_up()
         self._spool.incoming_of(self.id)  # gone if the others took this process for dead
         return self._takeover_seconds / _BEATS_PER_TAKEOVER
@@ -122,7 +126,7 @@ class Duty:
     def sought(self) -> Iterator[Self]:
         with self._running:
             self._review()
-            with Loop(f"Asking who does {self._name}", self._review, POLL_SECONDS):
+            with Loop(f"Checking which process handles {self._name}", self._review, POLL_SECONDS):
                 yield self
 
     def _review(self) -> None:

@@ -1,4 +1,4 @@
-"""Delete images, the pictures and masks that show them, and whose they are, when their time is up. Decisions stay."""
+"""Delete a study's images, pictures, masks and patient details when its retention ends. Decisions are kept."""
 
 import logging
 import shutil

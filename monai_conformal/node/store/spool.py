@@ -52,14 +52,14 @@ class Spool:
         if self.mark.exists():
             raise InputError(
                 f"The storage {self.root} belongs to a PostgreSQL database. "
-                "Name that under database in the node file, or give another storage."
+                "Give its URL under `database` in the node file, or give another storage."
             )
 
     def write_mark(self, ledger_id: str) -> None:
-        draft = self.mark.with_suffix(PARTIAL)
-        draft.write_text(ledger_id)
-        _sync([draft])
-        draft.replace(self.mark)
+        partial = self.mark.with_suffix(PARTIAL)
+        partial.write_text(ledger_id)
+        _sync([partial])
+        partial.replace(self.mark)
         _sync([self.mark.parent])
 
     def incoming_of(self, process: str) -> Path:

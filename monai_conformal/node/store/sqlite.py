@@ -59,7 +59,7 @@ def shared_file(path: str) -> Iterator[None]:
     if sqlite3.sqlite_version_info < _OLDEST:
         raise InputError(
             f"The ledger needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}. Install a pysqlite3 "
-            "that has a later one, or name PostgreSQL under database in the node file."
+            "that has a later one, or give a PostgreSQL URL under `database` in the node file."
         )
     file = LedgerFile(Path(path))
     is_first = _files.setdefault(path, file) is file

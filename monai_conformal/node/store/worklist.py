@@ -40,7 +40,7 @@ def list_report(
         reading, was_flagged = _Reading(number, review.get("urgency") if review else None), False
     elif review or any(note["code"] == "rejected" for note in record.get("draft_notes", ())):  # `recover` may lack it
         was_flagged = False
-        if replaced and replaced.signed == replaced.report:  # to reject a later draft takes back no signed text
+        if replaced and replaced.signed == replaced.report:  # to reject a later draft retracts no signed text
             reading = _Reading()
     outline = read_outline(connection, record.get("calibration", ""))
     row = {"study": study, "model": model, "report": number, "time": time.time(), **reading._asdict()}
@@ -105,7 +105,7 @@ def mark_old_read(engine: Engine, user: str, days: int) -> None:
 
 
 def _triage(record: "ReportRecord", outline: Outline, reading: _Reading, was_flagged: bool) -> str:
-    """A signed text goes by its reader's word, never by the model's. Nothing else shows that a text is normal.
+    """A signed text is listed by the urgency that its reader gave. Nothing else shows that a text is normal.
 
     When the model replaces a signed report, a new flag is unread, and nothing else lowers the study's place.
     Only a person ends an unread flag: it `was_flagged` still, whatever the model has said since.

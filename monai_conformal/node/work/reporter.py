@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 MOST_TRIES = 3
 
-# What readers are told when a report is taken back.
+# What readers are told when a report is withdrawn.
 _UNSCORABLE = "The study has changed, and can't be scored as it now stands: an image is damaged or another patient's."
 _SET_ASIDE = "The study came again or gained an image, and the model failed on it."
 _UNWRITTEN = "The study has changed, and its new report could not be written."
@@ -113,7 +113,7 @@ class Reporter:
                     return
                 if scored and scored.report:  # first, since a run that has ended is not repeated
                     self._record(revision, model, scored.cases)
-                    # A later try stays alone, so that another study's crash is not laid to this one again.
+                    # A later try stays alone, so that another study's crash is not blamed on this one again.
                     if scored.is_small and tries == 1 and model == list(self.scorers)[-1]:
                         self.make_way(revision)
                 self._conclude(revision, model, scored, earlier)
@@ -158,7 +158,7 @@ class Reporter:
     def _withdraw(
         self, revision: Revision, model: str, earlier: KeptReport | None, state: str, reason: str, why: str
     ) -> None:
-        """End a run without a decision. An earlier report may say "ruled out", so it must not stand."""
+        """End a run without a decision. An earlier report may say "ruled out", so it must be replaced."""
         scorer = self.scorers[model]
         if state != "skipped":
             self._record(revision, model, ())

@@ -79,7 +79,7 @@ class NodeScorer:
         gate = self.drafter.gate if self.drafter else None
         number = register(engine, model, self.calibration, gate, judged_by=_judged_by(self), delta=settings.delta)
         for group in sorted({alarm["group"] for alarm in standing_alarms(engine, read_monitor(engine, number))}):
-            log.warning("DRIFT ALARM for %s, %s, still stands. Recalibrate", name, group)
+            log.warning("DRIFT ALARM for %s, %s, is still raised. Recalibrate", name, group)
         return replace(self, engine=engine, monitor_id=number, suspends=settings.suspend)
 
     def record(self, revision: Revision, cases: Sequence[StoredCase]) -> None:
@@ -189,8 +189,8 @@ def open_scorers(entries: Iterable[ModelEntry]) -> dict[str, NodeScorer]:
         gate = open_gate(entry.drafter, entry.gate)
         if gate and gate.policy.mode != "stream":
             raise InputError(
-                f"{entry.gate} is in batch mode, and the node has no batches. Calibrate the gate with mode: stream "
-                "and confidence: on_average."
+                f"{entry.gate} is in batch mode, but the node releases drafts one at a time. Calibrate the gate "
+                "with mode: stream and confidence: on_average."
             )
         model, calibration = open_reader(entry.bundle, entry.calibration, entry.drafter, gate, select=entry.select)
         if (name := entry.name or model.name) in scorers:

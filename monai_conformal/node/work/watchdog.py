@@ -49,7 +49,7 @@ class Watchdog:
 
     def _give_up(self, revision: Revision) -> None:
         reason = f"set aside: scoring took more than scoring_seconds, {self.seconds:g} s"
-        log.error("Study %d: %s. Starting afresh", revision.study, reason)
+        log.error("Study %d: %s. The process restarts", revision.study, reason)
         try:
             for model in self.models:
                 self.ledger.set_aside(revision, model, reason)  # marks only the one that is running

@@ -90,7 +90,7 @@ def test_an_alarm_suspends_its_group_and_those_who_borrow_from_it(site, run, cap
     assert "ruled_out" in report(PatientSex="M").record["findings"].values()
 
     site.start(site.scorer, suspend=False)
-    assert "still stands" in caplog.text
+    assert "is still raised" in caplog.text
     record = report().record
     assert "ruled_out" in record["findings"].values()
     assert Note("in_alarm") in record["text"]["notes"]

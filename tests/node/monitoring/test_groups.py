@@ -33,7 +33,7 @@ def codes(report):
 
 def test_with_each_a_case_is_watched_tallied_and_suspended_by_every_value(site, scorer):
     site.start(each := with_policy(scorer, groups=["sex", AGE], combine_groups="each", per_class=True))
-    assert list(_groups(each.calibration)) == [("ok", "Groups with a promise: 4 of 4.")]
+    assert list(_groups(each.calibration)) == [("ok", "Groups with a guarantee: 4 of 4.")]
     site.label(uids := [*site.simulate(30), *site.simulate(20, sex="M")])
     figures = live_figures(site.engine, None)
     counts = {"age <50": 50, "sex F": 30, "sex M": 20}

@@ -49,7 +49,7 @@ def test_the_exported_list_can_be_filled_in_and_imported(site, run, tmp_path):
     table.write_text(table.read_text().replace(",\n", ",Other\n", 2))
     output = run("labels", "import", table)
     assert "1 rows have no label" in output
-    assert "2 cases have counted, 1 drawn ones wait" in output
+    assert "2 cases count, 1 sampled cases still need a label" in output
 
 
 def test_any_id_of_a_case_will_do(site, run, tmp_path):
@@ -106,7 +106,7 @@ def test_a_complete_import_must_be_complete(site, run, tmp_path):
 def test_a_restart_drops_all_that_wait_and_frees_later_ones(site, run):
     uids = site.simulate(3)
     site.label(uids[1:])
-    assert "0 drawn ones wait" in run("labels", "restart")
+    assert "0 sampled cases still need" in run("labels", "restart")
     assert site.label([*uids, *site.simulate(2)]).counted == 2
     assert "restart sample" in [one["action"] for one in recent_actions(site.engine)]
 
@@ -130,3 +130,13 @@ def test_answers_for_findings_add_up_and_overrule_the_label(site, tmp_path):
     assert imported("id,label_abnormal\nA2,no").corrected == 1
     record_label(site.engine, 1, "tiny", "reader", answers={"pleural": None})
     assert (with_it("pleural"), with_it("abnormal")) == (0, 1)
+
+
+def test_an_unknown_label_changes_nothing_but_its_row_may_answer_for_a_finding(site, run, tmp_path):
+    site.simulate(3)
+    (table := tmp_path / "labels.csv").write_text("id,label\nA1,other")
+    run("labels", "import", table)
+    table.write_text("id,label,label_pleural\nA1,Unknown,\nA2,unknown,1\nA3,-1,")
+    assert "2 rows have no label" in run("labels", "import", table)
+    truths = [(case["label"], case["answers"]) for case in site.cases()]
+    assert truths == [(["other"], None), (None, {"pleural": True}), (None, None)]

@@ -69,15 +69,15 @@ def test_from_alarm_to_switch_and_back(site, run):
     assert "in use already" in run("calibration", "switch", new, code=1)
     assert "has no calibration 'abc'" in run("calibration", "switch", "abc", code=1)
 
-    assert f"A drift alarm would stand again for {WOMEN}." in run("calibration", "rollback", code=1)
+    assert f"A drift alarm would apply again for {WOMEN}." in run("calibration", "rollback", code=1)
     assert "DRIFT ALARM" in run("calibration", "rollback", "--yes")
     report = site.send(radiograph(seed=3))
     assert (report.calibration, report.record["text"]["notes"][-1]) == (old, Note("suspended"))
-    assert "no way back" in run("calibration", "rollback", code=1)
+    assert "none to go back to" in run("calibration", "rollback", code=1)
     done = recent_actions(site.engine)
     assert [one["action"] for one in done[:3]] == ["roll back", "switch calibration", "propose calibration"]
     assert done[0]["details"]["in_alarm"] == [WOMEN]
-    assert "A drift alarm would stand again" in done[0]["details"]["lost"]
+    assert "A drift alarm would apply again" in done[0]["details"]["lost"]
 
 
 @pytest.mark.parametrize("site", ["sqlite", "postgresql"], indirect=True)
@@ -239,7 +239,7 @@ def test_an_on_average_gate_is_made_again_and_its_tries_are_counted(site, gated,
     assert any(one["released"] for one in drafts(site))
     run("labels", "restart")
     site.label(site.simulate(100, draft=draft))
-    assert "This is try 1 at a gate" in run("recalibrate")
+    assert "This is attempt 1 at a gate" in run("recalibrate")
     site.label(site.simulate(10, draft=draft))
-    assert "This is try 2 at a gate" in run("calibration", "compare", recalibrated(site))
+    assert "This is attempt 2 at a gate" in run("calibration", "compare", recalibrated(site))
     assert load_gate(site.engine, find_monitor(site.engine, None))[0].policy.confidence == "on_average"

@@ -33,9 +33,9 @@ def test_a_storage_and_a_ledger_take_no_other_partner(tmp_path, postgresql_serve
     first = start(tmp_path / "shared", ours)
     start(tmp_path / "single")
     for folder, url, cause in [
-        ("shared", other, "belongs to another database"),
+        ("shared", other, "belongs to a database other"),
         ("shared", None, "belongs to a PostgreSQL database"),
-        ("unmounted", ours, "belongs to another storage"),
+        ("unmounted", ours, "belongs to a storage other"),
         ("single", other, "has an SQLite ledger"),
     ]:
         with pytest.raises(InputError, match=cause):
@@ -56,7 +56,7 @@ def test_commands_find_a_ledger_and_make_none(tmp_path, postgresql):
 
 def test_a_database_out_of_reach_is_named_without_its_password(tmp_path, postgresql):
     url = postgresql.set(password="hunter2", query={"host": str(tmp_path)})
-    with pytest.raises(InputError, match="Check database") as raised:
+    with pytest.raises(InputError, match="Check `database`") as raised:
         start(tmp_path, url)
     assert "hunter2" not in f"{raised.value} {configured(tmp_path, url)!r}"
 
