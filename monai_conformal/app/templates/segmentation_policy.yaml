@@ -5,7 +5,7 @@ task: segmentation
 # of its size misses the true size for at most this share of cases.
 alpha: 0.1
 
-# List the structures in the network's order, without the background. In a label map the first is 1, the next 2 and so on,
+# The structures go in network order, without the background. In a label map the first is 1, the next 2 and so on,
 # unless `values` say otherwise: {name: liver, values: [1, 2]}. A DICOM SEG's segments are found by name, title or code.
 $classes
 # With softmax, each voxel belongs to one structure. With sigmoid, structures may overlap.
