@@ -46,7 +46,7 @@ def fetch(
         Path | None,
         typer.Option(
             help="Fetch only the accession numbers in this table. They are read from the column 'accession' or 'id', "
-            "or from its only column."
+            "or from its only column. A workbook needs the header."
         ),
     ] = None,
     move: Annotated[

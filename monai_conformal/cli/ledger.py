@@ -24,7 +24,12 @@ _Study = Annotated[
 def status(
     config: NodeFile = None,
     study: _Study = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with times in seconds since 1970.")] = False,
+    as_json: Annotated[
+        bool,
+        typer.Option(
+            "--json", help="Print JSON, with times in seconds since 1970 and at most 1,000 entries in a list."
+        ),
+    ] = False,
 ) -> None:
     """Show a node's queue, failures, drift alarms and deliveries.
 
@@ -64,6 +69,8 @@ def resend(
 
     With --study, the study's current reports are also sent once more, with the same content and UIDs. After retention
     has deleted a study's images, only its structured report can be sent.
+
+    While a destination is down, its deliveries wait for the next attempt. Restarting the node tries at once.
     """
     from monai_conformal.node.config import read_config
     from monai_conformal.node.send import outbox

@@ -74,6 +74,7 @@ def import_(
 
     An empty cell changes nothing, and neither does `unknown` for a class or a finding. A second label corrects the
     first. A table with a bad row is refused as a whole. With --complete, every case of the period must have a label.
+    An interrupted import can be run again.
     """
     from monai_conformal.node.config import read_config
     from monai_conformal.node.monitoring.label_tables import import_labels

@@ -86,7 +86,7 @@ def add_user(
 ) -> None:
     """Add a user, or change an existing one.
 
-    The password is asked for, or read from standard input if that is a pipe. It must have at least 12 characters. A
+    The password is asked for, or read from standard input if that is a pipe. It must have 12 to 200 characters. A
     reviewer needs --name and --organization. A running node follows the change without a restart.
     """
     from monai_conformal.web import users

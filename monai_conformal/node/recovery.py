@@ -1,6 +1,7 @@
 """Enter the storage's images and reports into a ledger that was lost or damaged, or that comes from a backup.
 
 Reports are sent again as they were written. Scoring afresh would double them, and undo reviews and drift alarms.
+The dashboard's lists omit recovered reports if their calibration was lost.
 """
 
 import json

@@ -1,4 +1,7 @@
-"""The folder that `fetch` fills. A study is gathered beside it, and moves in only once it is whole."""
+"""The folder that `fetch` fills. A study is gathered beside it, and moves in only once it is whole.
+
+Files are stored as they arrive. Compressed images stay compressed unless the PACS converts them.
+"""
 
 import os
 import secrets

@@ -316,5 +316,5 @@ def test_check_fails_if_nothing_is_promised_or_dicom_does_not_get_through(run):
     calibrate_on_simulated(run, "multiclass")
     assert "has no selection" in checked(run, 1, entry)
     said = checked(run, 1, entry | {"select": {"modality": "CR"}})
-    for cause in ("No group has enough cases", "A constructed case could not be preprocessed"):
+    for cause in ("No group has enough cases", "The synthetic test case could not be preprocessed"):
         assert cause in said, said

@@ -75,7 +75,7 @@ def test_resend_and_retry_say_what_they_did(run, ledger):
 
 
 def test_a_failed_study_is_listed_until_it_is_dismissed(run, config):
-    assert "The images of 1 are kept" in run("status")
+    assert "The images of 1 of them are kept" in run("status")
     for arguments, complaint in [({}, "either --study or --all"), ({"study": "1"}, "has not failed")]:
         with pytest.raises(InputError, match=complaint):
             operating.dismiss(config, **arguments)

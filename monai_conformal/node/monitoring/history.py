@@ -1,4 +1,7 @@
-"""Which studies of each patient a model has seen, and so whether a study is the first. It outlasts new weights."""
+"""Which studies of each patient a model has seen, and so whether a study is the first. It outlasts new weights.
+
+A ledger of version 1 kept no study dates, so its studies count in the order of their arrival.
+"""
 
 import json
 from secrets import token_hex

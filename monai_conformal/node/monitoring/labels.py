@@ -1,4 +1,7 @@
-"""True labels and reference reports: which are wanted, and recording one."""
+"""True labels and reference reports: which are wanted, and recording one.
+
+A calibration's first alarm gives up on the earlier sampled cases that still need a label.
+"""
 
 import hashlib
 import re

@@ -1,4 +1,7 @@
-"""From a case's true mask to its label. The ledger keeps no voxels, so the stored images are scored again."""
+"""From a case's true mask to its label. The ledger keeps no voxels, so the stored images are scored again.
+
+The ledger keeps about 2 kB for each structure, and not the file.
+"""
 
 import threading
 from collections.abc import Sequence

@@ -247,7 +247,10 @@ def is_much_larger(old: float | None, new: float | None, cases: int) -> bool:
 
 
 def of_cases(old: Calibration, comparison: CalibrationComparison, known: Sequence[Setback]) -> Iterator[Setback]:
-    """What the compared cases show beyond the `known` setbacks. A group is named only if not everyone shows it."""
+    """What the compared cases show beyond the `known` setbacks. A group is named only if not everyone shows it.
+
+    A setback is a fall by a third and by at least five cases, or sets or intervals that grow by half.
+    """
     drops: dict[Kind, dict[str, list[Drop]]] = defaultdict(lambda: defaultdict(list))
     for group in comparison["groups"]:
         sides = Tally(group["old"]), Tally(group["new"])

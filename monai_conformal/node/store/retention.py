@@ -1,4 +1,7 @@
-"""Delete a study's images, pictures, masks and patient details when its retention ends. Decisions are kept."""
+"""Delete a study's images, pictures, masks and patient details when its retention ends. Decisions are kept.
+
+Age follows the system clock, so setting the clock back deletes nothing early.
+"""
 
 import logging
 import shutil

@@ -1,4 +1,7 @@
-"""One frame for the screen: upright, at its full depth, and with what the browser needs to window it."""
+"""One frame for the screen: upright, at its full depth, and with what the browser needs to window it.
+
+The window acts on real values, such as Hounsfield units. With a VOI LUT or a sigmoid, it acts on that curve's output.
+"""
 
 import re
 from functools import lru_cache

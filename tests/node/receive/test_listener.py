@@ -49,7 +49,7 @@ def kept(ledger, spool):
 def test_echo_needs_our_title(port, caplog):
     assert dcmtk("echoscu", port).returncode == 0
     assert "Called AE Title Not Recognized" in dcmtk("echoscu", port, called="OTHER").stderr
-    eventually(lambda: "it called OTHER" in caplog.text)
+    eventually(lambda: "it called the AE title OTHER" in caplog.text)
 
 
 def test_every_transfer_syntax_is_kept_as_it_came_but_inflated(port, ledger, spool, tmp_path):
