@@ -17,7 +17,7 @@ from monai_conformal.node.store.retention import sweep
 from monai_conformal.node.store.schema import reports, runs, studies
 from monai_conformal.node.store.spool import Spool
 from monai_conformal.node.work.scorer import open_scorers
-from monai_conformal.reports.formats.sr import predecessors
+from monai_conformal.reports.formats.sr_forms import predecessors
 from monai_conformal.web.server import dashboard
 from tests.compatibility.test_stored_formats import pacs, visit
 from tests.images import radiograph, save

@@ -15,7 +15,7 @@ from monai_conformal.node.work.reporter import Reporter, ScoredStudy
 from monai_conformal.pacs.destinations import Destination
 from monai_conformal.pacs.dimse import DroppedError, Endpoint, PeerRefusedError, UnavailableError
 from monai_conformal.reports.formats import SR_CLASSES, write_report
-from monai_conformal.reports.formats.sr import predecessors
+from monai_conformal.reports.formats.sr_forms import predecessors
 from tests.images import radiograph
 from tests.node.peers import free_port, listing_scorer, received, rows, storescp
 from tests.node.send.test_transports import web_server
