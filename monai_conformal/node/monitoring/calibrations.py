@@ -123,8 +123,14 @@ def load_gate(engine: Engine, monitor: Monitor, name: str = "") -> tuple[Gate | 
     return Gate.model_validate_json(row.gate) if row.gate else None, row.no_gate
 
 
-def register(engine: Engine, model: ModelIdentity, calibration: Calibration, gate: Gate | None, **settings: Any) -> int:
-    """Store what the node file names, and return the monitor's id. Only a change in the file overrules a switch."""
+def register(
+    engine: Engine, model: ModelIdentity, calibration: Calibration, gate: Gate | None, is_shipped: bool, **settings: Any
+) -> int:
+    """Store what the node file names, and return the monitor's id. Only a change in the file overrules a switch.
+
+    A calibration that `is_shipped` with the package changes at an upgrade, without anyone at the site asking for it.
+    So it overrules no switch and ends no alarm.
+    """
     name = {"model": model["model"], "fingerprint": model["fingerprint"]}
     settings["started"] = time.time()
     with alone(engine) as connection:
@@ -140,9 +146,10 @@ def register(engine: Engine, model: ModelIdentity, calibration: Calibration, gat
             log_action(connection, NODE, "new model", calibration=calibration.id, **name)
             return row.id
     with writing_cases(engine, monitor) as writer:
-        keep(writer, calibration, gate, "node file", newest(writer.connection, writer.monitor))
-        if calibration.id not in (writer.monitor.configured, writer.monitor.calibration):
-            # An upgrade can bring this about unasked, with a new calibration in a shipped bundle.
+        start = newest(writer.connection, writer.monitor) | ({"after_alarm": 0} if is_shipped else {})
+        keep(writer, calibration, gate, "node file", start)
+        known = {writer.monitor.configured, writer.monitor.calibration}
+        if calibration.id not in known and not (is_shipped and len(known) > 1):
             log.warning(
                 "%s now uses the calibration %s in place of %s, because the node file or its bundle names another "
                 "one. To go back, run `monai-conformal calibration rollback`",

@@ -17,6 +17,7 @@ from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.calibration.decision import Decision, combine, suspended, without_predictive_values
 from monai_conformal.dicom.header import peek_header, text_of
 from monai_conformal.errors import InputError
+from monai_conformal.models.bundle import find_bundle, shipped_folder
 from monai_conformal.models.model import Model
 from monai_conformal.node.config import ModelEntry, Monitoring
 from monai_conformal.node.loop import POLL_SECONDS, Loop
@@ -64,6 +65,7 @@ class NodeScorer:
     model: Model
     calibration: Calibration
     drafter: GatedDrafter | None = None
+    is_shipped: bool = False  # whether the calibration came with the package
     no_gate: str = ""  # why the drafter's gate does not hold under this calibration
     revise: Callable[[Decision], Decision] | None = None
     due: Due = field(default_factory=Due)
@@ -77,7 +79,9 @@ class NodeScorer:
         """Registers the model in the ledger, and returns a scorer that follows the ledger."""
         model = ModelIdentity(model=name, fingerprint=self.model.fingerprint, classes=list(self.model.classes))
         gate = self.drafter.gate if self.drafter else None
-        number = register(engine, model, self.calibration, gate, judged_by=_judged_by(self), delta=settings.delta)
+        number = register(
+            engine, model, self.calibration, gate, self.is_shipped, judged_by=_judged_by(self), delta=settings.delta
+        )
         for group in sorted({alarm["group"] for alarm in standing_alarms(engine, read_monitor(engine, number))}):
             log.warning("DRIFT ALARM for %s, %s, is still raised. Recalibrate", name, group)
         return replace(self, engine=engine, monitor_id=number, suspends=settings.suspend)
@@ -196,8 +200,14 @@ def open_scorers(entries: Iterable[ModelEntry]) -> dict[str, NodeScorer]:
         if (name := entry.name or model.name) in scorers:
             raise InputError(f"Two entries under models are both called {name!r}. Give each a name of its own.")
         drafter = open_drafter(entry.drafter, gate, model, calibration) if entry.drafter and gate else None
-        scorers[name] = NodeScorer(model, calibration, drafter)
+        scorers[name] = NodeScorer(model, calibration, drafter, _has_shipped_calibration(entry))
     return scorers
+
+
+def _has_shipped_calibration(entry: ModelEntry) -> bool:
+    if entry.calibration or not entry.bundle:
+        return False
+    return find_bundle(entry.bundle).parent.samefile(shipped_folder("bundles"))
 
 
 def _judged_by(scorer: NodeScorer) -> str:

@@ -92,6 +92,32 @@ def test_an_alarm_stands_for_every_calibration_made_before_it(site):
     assert site.alarms() == [(WOMEN, "scores")]
 
 
+def upgraded(scorer, monkeypatch, tmp_path):
+    """The scorer of a shipped bundle with the same weights and another calibration."""
+    entry = ModelEntry(bundle=str(make_bundle(tmp_path / "bundles/tiny")))
+    assert not open_scorers([entry])["tiny"].is_shipped
+    monkeypatch.setattr("monai_conformal.node.work.scorer.shipped_folder", lambda name: tmp_path / name)
+    edited = type(scorer.calibration).model_validate(scorer.calibration.model_dump() | {"rows": 1})
+    return replace(scorer, calibration=edited, is_shipped=open_scorers([entry])["tiny"].is_shipped)
+
+
+def test_an_upgrade_of_a_shipped_calibration_leaves_the_sites_own_in_use(site, scorer, monkeypatch, tmp_path):
+    site.label(site.simulate(40))
+    own, shipped = recalibrated(site), upgraded(scorer, monkeypatch, tmp_path)
+    for _ in range(2):
+        site.start(shipped)
+        assert site.send(radiograph()).calibration == own
+
+
+def test_an_upgrade_of_a_shipped_calibration_ends_no_alarm(site, scorer, monkeypatch, tmp_path):
+    site.simulate(80, spread=0.1)
+    assert site.alarms() == [(WOMEN, "scores")]
+    site.start(shipped := upgraded(scorer, monkeypatch, tmp_path))
+    report = site.send(radiograph())
+    assert report.calibration == shipped.calibration.id
+    assert Note("suspended") in report.record["text"]["notes"]
+
+
 def test_a_switch_outlasts_a_restart_but_not_a_change_of_the_node_file(site, scorer, tmp_path, caplog):
     site.label(site.simulate(40))
     new = recalibrated(site)
