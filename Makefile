@@ -19,9 +19,9 @@ test: install
 
 docs: install
 	rm -rf site && mkdir site
-	$(BIN)/typer monai_conformal.cli utils docs --name monai-conformal --output site/.commands.md
-	$(BIN)/sphinx-build --fail-on-warning --quiet --conf-dir docs . site
-	@echo "Open site/index.html"
+	$(BIN)/typer monai_conformal.cli utils docs --name monai-conformal --output site/commands.md
+	$(BIN)/sphinx-build --fail-on-warning --quiet --conf-dir docs . site/html
+	@echo "Open site/html/index.html"
 
 bench: install .venv-peers/installed
 	$(BIN)/python -m scripts.bench $(ONLY)

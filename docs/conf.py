@@ -11,7 +11,6 @@ extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 
 myst_heading_anchors = 3
 nb_execution_mode = "off"  # the tests run the notebook
-nb_output_folder = "site/.notebooks"
 
 default_role = "code"
 autodoc_default_options = {"members": True}

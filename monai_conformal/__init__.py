@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from monai_conformal.gate.release import Release, Releases, apply_gate
     from monai_conformal.reports.formats.sr_reader import read_sr
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Calibration",
     "Decision",

@@ -9,6 +9,7 @@ from pathlib import Path
 from pydicom import Dataset, dcmread, uid
 
 from monai_conformal.dicom.header import NotDicomError, find_files, is_ours, read_header, text_of
+from monai_conformal.dicom.selection import OUR_OWN
 from monai_conformal.errors import InputError
 
 _NEEDED_TO_SEND = ("StudyInstanceUID", "SOPClassUID", "SOPInstanceUID")
@@ -46,7 +47,7 @@ def find_studies(folder: Path) -> Found:
             unreadable.append(str(error))
         else:
             if is_ours(header):
-                skipped["our own output"] += 1
+                skipped[OUR_OWN] += 1
             elif not all(text_of(header, keyword) for keyword in _NEEDED_TO_SEND):
                 skipped["not part of a study"] += 1
             else:

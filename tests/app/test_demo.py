@@ -53,7 +53,7 @@ def test_the_samples_come_back_and_a_second_run_replaces_them(demo, tmp_path):
     assert code == 1
     assert "simulated" not in text
     text = " ".join(text.split())
-    for expected in ("1 of 3 studies", "modality is not", "in/c: the pixel data", "d.dcm: is empty", "6: our own"):
+    for expected in ("1 of 3 studies", "modality is not", "in/c: the pixel data", "d.dcm: is empty", "6: written by"):
         assert expected in text
     endings = ("json", "picture.dcm", "png", "sr.dcm")
     assert sorted(file.name for file in out.iterdir()) == ["mine.txt", *(f"study-1.{ending}" for ending in endings)]
