@@ -7,6 +7,12 @@ A change applies from the first arrival, and cases are counted over all groups. 
 0.05. In docs/results.md, the skin lesions have three age bands, and change by `--enrich mel bcc akiec --odds 3`. The
 skin model is about as sure of malignant lesions as of benign ones, so the groups' own martingales notice that change
 in at most 4% of streams, and the prevalence martingale raises the other alarms.
+
+These further figures are for the groups' martingales alone, with their alarm at 2G/δ. CheXNet's scores on ChestX-ray14,
+by sex and view, gave a false alarm in 1.5% of streams of 4,125 cases. With any finding raised from 33% to 59%
+(`--odds 3`), every stream had an alarm, after a median of 132 cases, or 535 without labels. `chest_xray` in bfloat16,
+by sex and age, gave a false alarm in 2% of streams of 620 cases. With another contrast (`--swapped`, and images from
+`wrap_nih_chest.py --change gamma-2`), 98% had an alarm, after a median of 154 cases without labels.
 """
 
 import argparse

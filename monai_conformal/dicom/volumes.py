@@ -1,6 +1,7 @@
 """The volume loader: a series, a multi-frame file or a NIfTI file becomes an array of real values.
 
 Frames are decoded by our own decoders. SimpleITK's series reader would let a damaged file crash the process.
+Loading needs 8 bytes per voxel, before any preprocessing.
 """
 
 import os
