@@ -10,6 +10,8 @@ exclude_patterns = [".*", "site"]
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 
 myst_heading_anchors = 3
+myst_disable_syntax = ["html_inline"]  # or label_<finding> in a help text would be taken for a tag
+smartquotes = False  # or --out would become a dash
 nb_execution_mode = "off"  # the tests run the notebook
 
 default_role = "code"
@@ -27,5 +29,6 @@ html_theme = "furo"
 html_title = project
 html_show_copyright = False
 html_copy_source = False
+html_static_path = html_css_files = ["site.css"]
 templates_path = ["."]
 html_additional_pages = {"index": "redirect.html"}
