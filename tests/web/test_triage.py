@@ -87,7 +87,7 @@ def test_triage_keeps_old_flags_on_top_and_refreshes_without_taking_focus_or_kee
         any_rig.execute(sessions.update().values(seen=seen))
         refresh(page)
         expect(flags).to_contain_text([f"Study {first}", f"Study {second}", f"Study {third}"])
-        expect(page.locator(".stuck")).to_contain_text("Deliveries are stuck: PACS lacks")
+        expect(page.locator(".stuck")).to_contain_text("Deliveries are stuck: PACS has not received")
         expect(flags.nth(1)).to_be_focused()
         assert any_rig.execute(select(sessions.c.seen)) == [(seen,)]
 
