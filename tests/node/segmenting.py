@@ -21,7 +21,8 @@ SPOT = {"spot": {"miss_rate": 0.1, "false_alarm_rate": 0.1}}
 
 def scan(seed, has_spot=True, noise=100):
     """Noisy Hounsfield units and their true label map, both as (slices, rows, columns)."""
-    clean, random = phantom(seed=seed).clip(max=None if has_spot else 100), np.random.default_rng(seed)
+    spotted, random = phantom(seed=seed), np.random.default_rng(seed)
+    clean = spotted if has_spot else spotted.clip(max=100)
     labels = np.digitize(clean, [-500, 400])
     clean = np.where(labels == 2, random.integers(480, 640), np.where(labels == 1, -200, clean))
     return (clean + random.normal(0, noise, clean.shape)).clip(-1000, 1000).astype(int), labels
