@@ -127,7 +127,9 @@ def _truths(table: Table, calibration: Calibration) -> dict[int, GivenTruth]:
     verdicts = read_verdicts(table) if table.has("aligned") else [None] * len(table)
     task, columns = calibration.task, {name: table.column(name) for name in table.columns if is_answer_column(name)}
     if task.structures and any(cells):
-        raise InputError(f"it has a column label, but a segmentation's label is a mask. Give the file under {MASK}.")
+        raise InputError(
+            f"it has a column label, but a segmentation's ground truth is a mask. Use the column {MASK} for its file."
+        )
     if task.measurand:
         cells = bare_numbers(cells, task.measurand, table.where)
     elif not task.structures:  # `unknown` changes nothing, like an empty cell, unless it names a class
