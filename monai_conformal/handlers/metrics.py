@@ -58,15 +58,7 @@ class GroupCoverage(_GroupHandler):
     This is `GroupCoverageMetric` as a handler. It adds a metric for each group, such as `coverage/sex=F`, and a value
     for each image to the `metric_details` that MONAI's `MetricsSaver` writes.
 
-    Args:
-        reduction: the overall value: "mean" over all cases, or "min" or "max" over the groups.
-        groups: the attributes to group by, as names or as in a policy, such as
-            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
-        decision_key: the key of `ConformalDecisiond`'s output.
-        label_key: the key of the ground truth: a class index, a class name or a one-hot row, or the true value in a
-            regression.
-        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
-            data's key of the same name.
+    It takes the same arguments as `GroupCoverageMetric`.
 
     Raises:
         InputError: `reduction` is not known. During a run: the data lacks the decision, the label or an attribute.
@@ -103,13 +95,7 @@ class GroupSetSize(_GroupHandler):
     This is `GroupSetSizeMetric` as a handler. It adds a metric for each group, such as `set_size/sex=F`, and a value
     for each image to the `metric_details` that MONAI's `MetricsSaver` writes.
 
-    Args:
-        reduction: the overall value: "mean" over all cases, or "min" or "max" over the groups.
-        groups: the attributes to group by, as names or as in a policy, such as
-            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
-        decision_key: the key of `ConformalDecisiond`'s output.
-        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
-            data's key of the same name.
+    It takes the same arguments as `GroupSetSizeMetric`.
 
     Raises:
         InputError: `reduction` is not known. During a run: the data lacks the decision or an attribute.
@@ -130,17 +116,7 @@ class GroupMaskRate(_GroupHandler):
 
     This is `GroupMaskRateMetric` as a handler. It adds a metric for each group, such as `missed/sex=F`.
 
-    Args:
-        measure: "missed_voxels", "size_coverage", "accepted", "wrongly_accepted" or "good_accepted".
-            `GroupMaskRateMetric` defines them.
-        structure: the structure to measure. By default each case counts with its mean over all structures, although the
-            guarantees apply to single structures.
-        reduction: the overall value: "mean" over all cases, or "min" or "max" over the groups.
-        groups: the attributes to group by, as names or as in a policy, such as
-            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
-        decision_key: the key of `ConformalDecisiond`'s output.
-        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
-            data's key of the same name.
+    It takes the same arguments as `GroupMaskRateMetric`.
 
     Raises:
         InputError: `measure` or `reduction` is not known. During a run: the task is not a segmentation, or a
@@ -162,17 +138,7 @@ class GroupMaskRate(_GroupHandler):
 class GroupDisparity(_GroupHandler):
     """Measure how much a metric differs between groups, in an engine. This is `GroupDisparityMetric` as a handler.
 
-    Args:
-        measure: "coverage", "set_size", or a measure of `GroupMaskRateMetric`.
-        per: divide the sum by the number of "groups", as the equation of Lu et al. does, or by the number of "pairs",
-            as their code does.
-        groups: the attributes to group by, as names or as in a policy, such as
-            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
-        decision_key: the key of `ConformalDecisiond`'s output.
-        label_key: the key of the ground truth: a class index, a class name or a one-hot row, or the true value in a
-            regression.
-        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
-            data's key of the same name.
+    It takes the same arguments as `GroupDisparityMetric`.
 
     Raises:
         InputError: `measure` or `per` is not known. During a run: the data lacks the decision, the label or an

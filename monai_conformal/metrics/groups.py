@@ -11,7 +11,7 @@ from monai.metrics import Metric
 from monai.utils import ensure_tuple
 
 from monai_conformal.calibration.decision import Decision
-from monai_conformal.errors import InputError, listed
+from monai_conformal.errors import InputError, by_position, listed
 from monai_conformal.metrics.distributed import gather
 from monai_conformal.settings import validated
 from monai_conformal.stats.metrics import disparity, share_by_group
@@ -111,7 +111,7 @@ class GroupMetric(Metric):
         elif self.measure == "coverage":
             findings = records[0].decision.findings
             labels = read_labels(data, count, self.label_key, self.demographics_key, task, findings)
-            truth = task.truth([None if one.label is None else "|".join(one.label) for one in labels], "case {}".format)
+            truth = task.truth([None if one.label is None else "|".join(one.label) for one in labels], by_position)
             covered = (1 - task.losses(batch, truth)["coverage"]).tolist()
             values = [
                 value if one.label is not None or record.has_label else _misses_nothing(record.decision, one.answers)
@@ -242,14 +242,10 @@ class GroupSetSizeMetric(_MeanMetric):
     In a regression it is the mean width of the intervals, and a case without an interval does not count. In a
     segmentation it is the mean factor by which the upper bound of a size exceeds that size.
 
+    `GroupCoverageMetric` describes the arguments that are not listed here.
+
     Args:
-        reduction: the overall value: "mean" over all cases, or "min" or "max" over the groups.
-        groups: the attributes to group by, as names or as in a policy, such as
-            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
-        decision_key: the key of `ConformalDecisiond`'s output.
         label_key: not used, since this metric needs no ground truth.
-        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
-            data's key of the same name.
 
     Raises:
         InputError: `reduction` is not known.
@@ -271,16 +267,12 @@ class GroupMaskRateMetric(_MeanMetric):
     - "wrongly_accepted" is the share of bad masks among the accepted ones, or NaN if none is accepted.
     - "good_accepted" is the share of good masks that are accepted, or NaN if none is good.
 
+    `GroupCoverageMetric` describes the arguments that are not listed here.
+
     Args:
         measure: one of the measures above.
         structure: the structure to measure. By default each case counts with its mean over all structures, although the
             guarantees apply to single structures.
-        reduction: the overall value: "mean" over all cases, or "min" or "max" over the groups.
-        groups: the attributes to group by, as names or as in a policy, such as
-            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
-        decision_key: the key of `ConformalDecisiond`'s output.
-        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
-            data's key of the same name.
 
     Raises:
         InputError: `measure` or `reduction` is not known. When called: the task is not a segmentation, or a
@@ -306,17 +298,12 @@ class GroupDisparityMetric(GroupMetric):
 
     The absolute differences between all pairs of groups are summed, and divided by the number of groups or pairs.
 
+    `GroupCoverageMetric` describes the arguments that are not listed here.
+
     Args:
         measure: "coverage", "set_size", or a measure of `GroupMaskRateMetric`.
         per: divide the sum by the number of "groups", as the equation of Lu et al. does, or by the number of "pairs",
             as their code does.
-        groups: the attributes to group by, as names or as in a policy, such as
-            `["view", {"attribute": "age", "bins": [50]}]`. By default, the groups of the calibration.
-        decision_key: the key of `ConformalDecisiond`'s output.
-        label_key: the key of the ground truth: a class index, a class name or a one-hot row, or the true value in a
-            regression.
-        demographics_key: the key of `ReadDemographicsd`'s output. An attribute that is not in there is read from the
-            data's key of the same name.
 
     Raises:
         InputError: `measure` or `per` is not known.
