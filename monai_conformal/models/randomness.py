@@ -2,9 +2,10 @@
 
 import pickle
 import random
+import sys
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from typing import Any
 
@@ -101,15 +102,35 @@ def _varies_on_trial(step: Any, keys: list[Hashable]) -> bool:
 def _varies(run: Callable[[], Any], repeats: int) -> bool:
     """A change in a generator's state proves nothing: another thread may have caused it, or the number is unused."""
     before = _generator_states()
-    first = [one.clone() for one in _tensors(run())]
-    repeats = repeats if _generator_states() == before else _REPEATS_IF_DRAWING
+    with _python_draws() as draws:
+        first = [one.clone() for one in _tensors(run())]
+    repeats = _REPEATS_IF_DRAWING if draws or _generator_states() != before else repeats
     return not all(_are_alike(first, list(_tensors(run()))) for _ in range(repeats))
+
+
+@contextmanager
+def _python_draws() -> Iterator[set[str]]:
+    """This thread's calls of Python's generator, whose state tells nothing in a node: the work queues draw from it."""
+    draws: set[str] = set()
+
+    def note(_: object, event: str, function: Any) -> None:
+        if event == "c_call" and isinstance(getattr(function, "__self__", None), random.Random):
+            draws.add(function.__name__)
+
+    if sys.getprofile() is not None:  # a profiler could not be put back
+        yield {"unknown"}
+        return
+    sys.setprofile(note)
+    try:
+        yield draws
+    finally:
+        sys.setprofile(None)
 
 
 def _generator_states() -> bytes:
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     torchs = [state.numpy() for state in (torch.get_rng_state(), *gpus)]
-    return pickle.dumps([random.getstate(), np.random.get_state(), torchs])
+    return pickle.dumps([np.random.get_state(), torchs])
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

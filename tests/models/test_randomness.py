@@ -1,3 +1,7 @@
+import random
+import sys
+from threading import Thread
+
 import pytest
 import torch
 from PIL import Image
@@ -7,6 +11,7 @@ from monai_conformal.handlers import BundleFingerprint
 from monai_conformal.models.bundle import shipped_folder
 from monai_conformal.models.config import read_inference_config
 from monai_conformal.models.model import Model
+from monai_conformal.models.randomness import RandomModelError, check_repeatable
 from monai_conformal.pipeline.infer.run import infer_folder
 from tests.foreign_bundles import RESIZE, SCALE, dicom_of, make_foreign, picture, run_stock
 from tests.needs import DEVICES
@@ -118,3 +123,29 @@ def test_an_overlay_refuses_a_random_bundle_and_runs_no_dropout(tmp_path, png, m
     model = Model(make_foreign(tmp_path / "plain"), "cpu")
     training, batch = torch.nn.Sequential(torch.nn.Dropout(), model.network), model.prepare([png])[None]
     assert torch.equal(model.run(batch, training).logits, model.run(batch).logits)
+
+
+def test_another_threads_draws_cost_no_further_passes():
+    """As a node's work queues do, while a 3D network is checked."""
+    passes = []
+
+    def run():
+        (other := Thread(target=random.random)).start()
+        other.join()
+        passes.append(torch.zeros(1))
+        return passes[-1]
+
+    check_repeatable(run, "The network", has_own_code=False)
+    assert (len(passes), sys.getprofile()) == (2, None)
+
+
+@pytest.mark.parametrize("draw", [lambda: random.uniform(0, 1), lambda: random.choice("ab"), lambda: torch.rand(1)])
+def test_a_network_that_draws_is_tried_until_a_rare_change_shows(draw):
+    outputs = iter([0] * 40 + [1])
+
+    def run():
+        draw()
+        return torch.tensor(next(outputs))
+
+    with pytest.raises(RandomModelError):
+        check_repeatable(run, "The network", has_own_code=False)
