@@ -19,6 +19,7 @@ from monai_conformal.models.bundle import (
     inference_file,
     kind_of,
     read_metadata,
+    settings_of,
     shipped_folder,
 )
 from monai_conformal.pacs.destinations import Destination
@@ -31,6 +32,18 @@ _TEMPLATES = Path(__file__).with_name("templates")
 _OUR_POLICIES = {"Breast density classification": "breast_density"}  # by the name in the model zoo's metadata
 _BRATS = {"tumorcore": [1, 4], "wholetumor": [1, 2, 4], "enhancingtumor": [4]}
 _MODALITIES = {"ct": "CT", "mr": "MR", "mri": "MR", "pet": "PT", "us": "US"}
+_FOR_IMAGES = """
+#  loader: grey      # grey or rgb if a 2D bundle was written for PNG or JPEG, own if for DICOM
+#  input: image      # use volume, without a loader, if the network is 3D"""
+_MEANINGS = {
+    "alpha": "in each group, the set, interval or mask misses at most this share of the ground truth",
+    "groups": "each group gets its own thresholds, and so needs its own calibration cases",
+    "accept": "of the masks that are accepted without correction, at most the share `fdr` have a Dice below `dice`",
+    "miss_rate": "of the patients with the finding, at most this share is ruled out (1 - sensitivity).\n"
+    "#                     A rate of 0.05 needs at least 19 such patients in each group",
+    "false_alarm_rate": "of the patients without the finding, at most this share is ruled in (1 - specificity)",
+    "ppv": "of the patients who are ruled in, at least this share has the finding",
+}
 _HEALTHY = re.compile(r"normal|healthy|benign|negative|absent|no[_-]?findings?")
 _MACRO = re.compile(r'(?<!\\)"%')
 _ADDRESS = re.compile(r"(?P<ae_title>.+)@\[?(?P<host>.+?)\]?:(?P<port>\d{1,5})")
@@ -73,7 +86,9 @@ def write_starting_files(bundle: str, out: Path, pacs: str | None = None) -> str
     fetch = ""
     if peer:
         name = shlex.quote(str(peer.name or peer.ae_title))
-        fetch = f"  monai-conformal fetch --config {at['node.yaml']} --from {name} --patients 300 --out DICOM_DIR\n"
+        stated = metadata.conformal.selection.modality
+        which = f"--modality {shlex.quote(','.join(stated))} --patients 300" if stated else "--patients 300"
+        fetch = f"  monai-conformal fetch --config {at['node.yaml']} --from {name} {which} --out DICOM_DIR\n"
     return (
         f"Wrote {policy} and {node}.{masks} Read both, then:\n{fetch}"
         f"  monai-conformal infer DICOM_DIR --bundle {shlex.quote(bundle)} --policy {at['policy.yaml']} "
@@ -106,7 +121,7 @@ def _policy(root: Path, metadata: Metadata, kind: str) -> str:
         check_kind(root, metadata, has_logits=kind != REGRESSION)
     ours = shipped_folder("bundles") / _OUR_POLICIES.get(metadata.name, "") / "policy.yaml"
     if ready := next((file for file in (root / "policy.yaml", ours) if file.is_file()), None):
-        return _filled("ready_policy.yaml", policy=ready.read_text(encoding="utf-8-sig"))
+        return _ready_policy(ready.read_text(encoding="utf-8-sig"))
     if kind == REGRESSION:
         return _filled("regression_policy.yaml", outputs=_outputs(metadata))
     classes = metadata.own_classes
@@ -123,6 +138,14 @@ def _policy(root: Path, metadata: Metadata, kind: str) -> str:
         classes=f"classes: {names}" if len(classes) > 1 or is_multilabel else f"# classes: {_lacking(classes)}",
         findings=_findings(classes, classes if is_multilabel else _diseases(classes)),
     )
+
+
+def _ready_policy(text: str) -> str:
+    """Under a heading that explains the keys that it uses."""
+    meanings = {"alpha": _MEANINGS["alpha"], "groups": _MEANINGS["groups"]}
+    meanings |= {key: meaning for key, meaning in _MEANINGS.items() if f"{key}:" in text}
+    keys = "\n".join(f"#   {key:<17} {meaning}" for key, meaning in meanings.items())
+    return _filled("ready_policy.yaml", keys=keys, policy=text)
 
 
 def _postprocessing(root: Path) -> str:
@@ -166,11 +189,20 @@ def _segmentation_policy(metadata: Metadata, postprocessing: str) -> str:
         activation=activation,
         findings=_findings(structures),
         modality=_modality(metadata),
+        reading="" if _takes_volumes(metadata) else _FOR_IMAGES,
     )
 
 
 def _modality(metadata: Metadata) -> str:
-    return _MODALITIES.get(comparable(str(metadata.described("inputs", "modality"))), "[CR, DX]")
+    """As an example for a selection."""
+    if stated := metadata.conformal.selection.modality:
+        return f"[{', '.join(map(_quoted, stated))}]"
+    usual = "[CT, MR]" if _takes_volumes(metadata) else "[CR, DX]"
+    return _MODALITIES.get(comparable(str(metadata.described("inputs", "modality"))), usual)
+
+
+def _takes_volumes(metadata: Metadata) -> bool:
+    return settings_of(metadata, None).input.kind == "volume"
 
 
 def _outputs(metadata: Metadata) -> str:

@@ -113,3 +113,24 @@ def test_a_macro_in_the_postprocessing_is_expanded(tmp_path):
     file.write_text(json.dumps(config | {"elsewhere": config["postprocessing"], "postprocessing": "%elsewhere"}))
     write_starting_files(str(root), tmp_path)
     assert as_policy(tmp_path / "policy.yaml").task == "multilabel"
+
+
+@pytest.mark.parametrize(("shape", "modality"), [([96, 96, 96], "[CT, MR]"), ([96, 96], "[CR, DX]")])
+def test_a_segmentation_is_offered_only_settings_that_fit_its_input(tmp_path, shape, modality):
+    (configs := tmp_path / "theirs/configs").mkdir(parents=True)
+    output = {"format": "segmentation", "channel_def": {0: "background", 1: "spleen"}}
+    formats = {"inputs": {"image": {"spatial_shape": shape}}, "outputs": {"pred": output}}
+    (configs / "metadata.json").write_text(json.dumps({"network_data_format": formats}))
+    (configs / "inference.json").write_text("{}")
+    write_starting_files(str(configs.parent), tmp_path)
+    policy, node = ((tmp_path / name).read_text() for name in ("policy.yaml", "node.yaml"))
+    assert f"modality: {modality}" in policy
+    assert f"modality: {modality}" in node
+    assert ("loader:" in policy) == ("input:" in policy) == (len(shape) == 2)
+    assert as_policy(tmp_path / "policy.yaml").class_names == ("spleen",)
+
+
+def test_a_bundles_own_selection_and_keys_are_the_ones_shown(tmp_path):
+    assert "--modality MR " in write_starting_files("hippocampus", tmp_path, "PACS@127.0.0.1:1")
+    assert 'select: {modality: ["MR"]}' in (tmp_path / "node.yaml").read_text()
+    assert re.findall(r"^#   (\w+)", (tmp_path / "policy.yaml").read_text(), re.M) == ["alpha", "groups", "accept"]

@@ -20,7 +20,7 @@ monitoring:
 models:
   - bundle: $bundle
     $calibration
-#    select: {modality: $modality}  # replaces the image selection of the bundle or the policy
+#    select: {modality: $modality}  # narrows the image selection of the bundle or the policy
 
 # Reports are sent to these destinations. Without any, they are only kept in the storage.
 destinations:$destination

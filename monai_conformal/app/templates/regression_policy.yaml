@@ -4,7 +4,7 @@ task: regression
 # In each group, the interval misses the true value for at most this share of cases (1 - coverage).
 alpha: 0.1
 
-# The unit of the labels and of the network's own outputs, before any postprocessing. It is a UCUM code, such as
+# The unit of the labels and of the outputs, after the bundle's postprocessing. It is a UCUM code, such as
 # mo (months), a (years), mm, mL, "%" or "1" (none).
 # unit: mo  # FILL THIS IN: every report prints it, so it is never guessed
 # quantity: {name: bone_age, title: Bone age}  # what is measured

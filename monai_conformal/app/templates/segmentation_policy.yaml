@@ -28,10 +28,8 @@ accept: {dice: 0.8, fdr: 0.1}
 $findings
 
 # These settings say how the bundle is run. They are stored in the calibration, so `report` and `serve` use them too.
-model:
-#  loader: grey      # grey or rgb if the bundle was written for PNG or JPEG, own if for DICOM
+model:$reading
 #  outputs: logits   # softmax or sigmoid if that is the network's final activation; postprocessing does not count
-#  input: volume     # use image to score each file as one case
 #  selection:        # the images that the model is for. Without it, an unrelated image leaves its study undetermined
 #    modality: $modality
 #  notice: For research only.  # printed in every report
