@@ -32,7 +32,7 @@ from monai_conformal.tasks.voxels import ScoreMaps
 _QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9, 1)
 _LINES: dict[str, tuple[str, Literal["solid", "dashed"]]] = {
     "true": ("#00e676", "solid"),
-    "the model's own": ("#00b0ff", "solid"),
+    "the model's": ("#00b0ff", "solid"),
     "possible": ("#ffea00", "dashed"),
 }
 

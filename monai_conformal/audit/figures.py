@@ -69,7 +69,7 @@ def _missed(rows: dict[str, Record], target: float) -> Figure:
     axes = figure.subplots()
     for key, label, shift, colour in zip(
         (MISSED_VOXELS, "missed_by_own_mask"),
-        ("possible mask", "the model's own mask"),
+        ("possible mask", "the model's mask"),
         (-0.14, 0.14),
         _colours(),
         strict=False,

@@ -233,7 +233,7 @@ def _of_structure(calibration: Calibration, record: Record, promise: _Promise) -
         growth = rates["growth"]["mean"]
         return (
             f"{title}: the possible mask missed {promise.error_rate:.1%} of it on average (target: at most {target}), "
-            f"and the model's own mask {rates['missed_by_own_mask']['mean']:.1%}."
+            f"and the model's mask {rates['missed_by_own_mask']['mean']:.1%}."
         ) + (f" The possible mask was {growth:.2f} times as large." if growth else "")
     if promise.loss == SIZE_COVERAGE:
         factor = rates["size_factor"]["mean"]

@@ -63,7 +63,7 @@ def check_slices_and_contours(page):
     expect(caption).to_have_text("Slice 3 of 6")
     both = after(page, "End", "ArrowDown")
     expect(caption).to_have_text("Slice 6 of 6")
-    for name in ("Spot, own", "Spot, possible"):
+    for name in ("Spot, model", "Spot, possible"):
         page.get_by_role("button", name=name).click()
     assert drawn(page) != both
     assert drawn(page)["coloured"]
@@ -131,10 +131,10 @@ def test_labelling_shows_nothing_of_the_answer(browser, any_rig):
         assert markup[0] == markup[1]
         page.get_by_text("Show the model's answer").click()
         if any_rig.kind == "segmentation":
-            expect(page.get_by_role("button", name="Spot, own")).to_be_visible()
+            expect(page.get_by_role("button", name="Spot, model")).to_be_visible()
             assert drawn(page)["coloured"]
             page.get_by_text("Show the model's answer").click()
-            expect(page.get_by_role("button", name="Spot, own")).to_be_hidden()
+            expect(page.get_by_role("button", name="Spot, model")).to_be_hidden()
             assert not drawn(page)["coloured"]
 
 
@@ -149,7 +149,7 @@ def test_it_starts_where_the_mask_is_and_its_contour_lies_on_it(browser, any_rig
     number = any_rig.score(last)
     with logged_in(browser, any_rig.address) as page:
         page.goto(f"{any_rig.address}/studies/{number}")
-        expect(page.get_by_role("button", name="Spot, own")).to_be_visible()
+        expect(page.get_by_role("button", name="Spot, model")).to_be_visible()
         expect(page.locator(".stage .slice")).to_have_text("Slice 2 of 7")
         client, stamp = any_rig.client("guest"), {"stamp": page.locator("#viewer").get_attribute("data-stamp")}
         sent = client.get("/studies/1/series/0/1", params=stamp)

@@ -268,7 +268,7 @@ def _legend(report: Report) -> Block:
     segments = [one for case in report.images if case.has_masks for one in case.segments if one.planes]
     if not segments:
         return _text(Note("nothing_marked"), 18, _IMAGES, _AMBER)
-    kinds = {False: "The model's own mask", True: "The possible mask"}
+    kinds = {False: "The model's mask", True: "The possible mask"}
     lines = [(_WHITE, kind, kinds[kind]) for kind in sorted({one.is_possible for one in segments})]
     places = sorted({one.structure for one in segments})
     colours = [(colour_of(place), False, report.structures[place].title) for place in places]

@@ -132,7 +132,7 @@ if (document.getElementById("viewer")) {
       const button = document.createElement("button"), line = document.createElement("i");
       line.style.color = layer.colour;
       line.className = layer.is_possible ? "possible" : "";
-      button.append(line, `${layer.title}, ${layer.is_possible ? "possible" : "own"}${layer.is_empty ? ": empty" : ""}`);
+      button.append(line, `${layer.title}, ${layer.is_possible ? "possible" : "model"}${layer.is_empty ? ": empty" : ""}`);
       button.disabled = layer.is_empty;
       button.ariaPressed = layer.isOn;
       button.addEventListener("click", () => { button.ariaPressed = layer.isOn = !layer.isOn; redraw(); });
