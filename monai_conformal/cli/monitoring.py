@@ -86,6 +86,11 @@ def import_(
         typer.echo(
             f"Cases in the table: {done.cases:,}. Corrected: {done.corrected:,}. Newly counted: {done.counted:,}."
         )
+        if done.counted < done.cases and not complete:
+            typer.echo(
+                "Labels are stored for any case, but count for coverage and recalibration only for sampled cases, "
+                "in their order, or for a period that is imported with --complete."
+            )
         _show_state(ledger.engine, model)
 
 

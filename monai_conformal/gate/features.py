@@ -21,9 +21,10 @@ def finding_labels(policy: GatePolicy, names: Sequence[str]) -> dict[str, tuple[
     """The labels by which a draft states each finding. One that is called like a label needs no entry."""
     given = {header_key(name): labels for name, labels in policy.findings.items()}
     if unmatched := given.keys() - set(names):
+        remedy = "Correct the policy" if names else "Remove that key if there is no classifier"
         raise InputError(
             f"The policy's `findings` key names {listed(sorted(unmatched))}, but the drafts have "
-            f"{listed(names, 20) or 'no finding_ columns'}. Correct the policy."
+            f"{listed(names, 20) or 'no finding_ columns'}. {remedy}."
         )
     namesakes = {name: (label,) for name in names if (label := label_called(name))}
     known = namesakes | given

@@ -62,7 +62,11 @@ class Regression(Task[RegressionPolicy, IntervalThresholds]):
     def of_table(
         cls, policy: RegressionPolicy, table: Table, classes: Sequence[str] | None
     ) -> tuple[Self, Tensor, Truth]:
-        task = cls(policy, tuple(classes or _in_order(policy.outputs or [*filter(table.has, _NAMES)])))
+        if not (names := classes or policy.outputs or [*filter(table.has, _NAMES)]):
+            raise InputError(
+                f"There is no column pred, only {listed(table.columns, 12)}. Name the model's estimate pred."
+            )
+        task = cls(policy, tuple(classes or _in_order(names)))
         columns = table_answers(table)
         refuse_thousands(table.with_commas(filter(table.has, ("label", *task.classes))))
         labels = table.numbers("label") if table.has("label") or not columns else np.full(len(table), nan)

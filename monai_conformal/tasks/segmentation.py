@@ -383,9 +383,22 @@ class Segmentation(Task[SegmentationPolicy, MaskThresholds]):
     def remarks(self, thresholds: MaskThresholds) -> list[str]:
         margins = {name: own.margin for name, own in thresholds.structures.items() if own.margin is not None}
         factors = (f"{exp(margin):.3g} for {name}" for name, margin in margins.items())
-        return [f"Sizes are in {self.unit_words}, and 1 + size holds within a factor of {listed(factors)}."] * bool(
-            margins
-        )
+        sizes = f"Sizes are in {self.unit_words}, and 1 + size holds within a factor of {listed(factors)}."
+        return [sizes] * bool(margins) + self._why_never_accepted(thresholds)
+
+    def _why_never_accepted(self, thresholds: MaskThresholds) -> list[str]:
+        never = [name for name, own in thresholds.structures.items() if own.accept_above is None]
+        if not (never and self.has_label and (accept := self.policy.accept)):
+            return []
+        needed = fewest_selected(accept.fdr)
+        if thresholds.cases < needed:
+            remedy = f"the group has {thresholds.cases:,} of the {needed:,} cases needed. Add cases, or raise"
+        else:
+            remedy = (
+                f"that needs {needed:,} or more cases in which the model's mask is confident and nearly always good. "
+                "Add cases, or, preferably with new ones, lower `accept.dice` or raise"
+            )
+        return [f"No mask of {listed(never)} is accepted: {remedy} `accept.fdr`."]
 
     def structure_losses(self, batch: Results, truth: Truth) -> dict[str, Tensor]:
         """The share of missed voxels is an upper bound, from the ranked scores and what the model's mask misses."""

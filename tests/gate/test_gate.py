@@ -99,7 +99,7 @@ def test_another_labeler_is_refused(gate, good):
         ({}, {"findings": {"urgent": "ruled_in"}, "calibration": "c"}, "contradicts urgent"),
         ({}, {"findings": {"edema": "ruled_in"}}, "no calibration"),
         ({}, {"id": "a"}, "same id"),
-        ({"findings": {"urgent": "Edema"}}, {}, "no finding_ columns"),
+        ({"findings": {"urgent": "Edema"}}, {}, "no finding_ columns. Remove that key"),
         ({"must_match": "Pneumo"}, {}, "not one of the 14"),
         ({"labeler": "none"}, {}, "nothing judges"),
         ({"labeler": "chexbert"}, {}, "checkpoint"),

@@ -205,3 +205,9 @@ def test_a_rounded_bound_does_not_reach_into_a_finding_that_is_ruled_out():
     [decision] = mc.predict(calibration, logits=[119.955 - calibration.pooled.margin])
     assert decision.findings == {"old": "ruled_out"}
     assert str(calibration.task.observations(decision).measurements[0].high) == "119.96"
+
+
+def test_a_table_without_an_estimate_is_told_its_columns(tmp_path):
+    (file := tmp_path / "scores.csv").write_text("id,label,pred_densenet\na,30,31\n")
+    with pytest.raises(mc.InputError, match="no column pred, only id, label, pred_densenet"):
+        calibrate_table(file, as_policy(POLICY))

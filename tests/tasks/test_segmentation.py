@@ -335,3 +335,13 @@ def test_predict_refuses_cases_that_do_not_fit_the_calibration():
     ):
         with pytest.raises(InputError, match=message):
             predict(calibration, **{"logits": new, "attributes": {"sex": ["F", "F"]}} | given_cases)
+
+
+@pytest.mark.parametrize(
+    ("count", "dice", "remedy"),
+    [(15, 0.1, "has 15 of the 20 cases"), (40, 0.999, "lower `accept.dice`"), (40, 0.1, "")],
+)
+def test_the_summary_says_what_would_get_masks_accepted(count, dice, remedy):
+    text = summary(calibrated(count, policy=POLICY | {"accept": {"dice": dice, "fdr": 0.2}}))
+    assert remedy in text
+    assert ("is accepted:" in text) == bool(remedy)

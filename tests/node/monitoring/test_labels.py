@@ -99,6 +99,7 @@ def test_a_complete_import_must_be_complete(site, run, tmp_path):
     record_label(site.engine, 4, "tiny", "reader", label=["other"])
     assert "Newly counted: 4" in run("labels", "import", table, *ALWAYS)
     assert "Newly counted: 0" in run("labels", "import", table, *ALWAYS)
+    assert "only for sampled cases" in run("labels", "import", table)
     assert site.watched("labels") == 4
     assert "scored no case" in run("labels", "import", table, "--complete", "2001-01-01", "2001-01-31", code=1)
 
