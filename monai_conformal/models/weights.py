@@ -61,7 +61,7 @@ class Weights:
         if self.loaders or self.steps:
             raise ValueError("its checkpoint is missing or its loader is switched off, so it has no weights")
         if not _BUILT_LOADED.search(self._written(USED_NETWORK)):
-            raise ValueError("its inference config loads no checkpoint, so it has no weights")
+            raise ValueError("it has no weights, since its inference config has no CheckpointLoader under `handlers`")
 
     def _check_none_random(self, network: torch.nn.Module, left: list[str]) -> None:
         """A lenient loader skips what does not fit. What it left is pretrained if a second build has it too."""
