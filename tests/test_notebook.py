@@ -84,7 +84,7 @@ def test_every_task_has_its_columns_and_no_rows_give_an_empty_frame():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: mc.calibrate(POLICY, scores().drop(columns="label")), "the DataFrame has no column 'label'"),
+        (lambda: mc.calibrate(POLICY, scores().drop(columns="label")), "the DataFrame: There are no labels"),
         (lambda: mc.calibrate(POLICY, scores().replace({"logit_mel": {scores()["logit_mel"][3]: "x"}})), "row 3"),
         (lambda: mc.calibrate(POLICY, scores(), labels=[1]), "either a table or arrays"),
         (lambda: mc.calibrate(POLICY, np.zeros((3, 4))), "Give a pandas DataFrame"),

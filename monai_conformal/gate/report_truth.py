@@ -92,7 +92,7 @@ class ReportMapping:
 
     @property
     def has_label(self) -> bool:
-        return bool(self.policy.classes) and not self.unmapped_classes
+        return bool(self.policy.classes) and not (self.unmapped_classes or self.policy.implies_a_class)
 
     def answers(self, states: States) -> dict[str, State]:
         """A finding is there if one of its classes applies, even where another class takes the label."""

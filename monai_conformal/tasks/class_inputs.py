@@ -94,8 +94,9 @@ def array_scores(
 
 def task_classes(names: Sequence[str], policy: ClassPolicy, labels: Iterable[str] = ()) -> tuple[str, ...]:
     """The classes to calibrate, given the names of the score columns. A single column implies a second class."""
-    if policy.classes:
+    if policy.classes and not policy.implies_a_class:
         return policy.class_names
+    names = policy.class_names or names
     if len(names) > 1 or policy.task == "multilabel":
         return tuple(names)
     others = {comparable(label): label for label in sorted(set(labels))}

@@ -105,6 +105,11 @@ class ClassPolicy(Policy):
         return tuple(entry.name for entry in self.classes)
 
     @property
+    def implies_a_class(self) -> bool:
+        """Whether `classes` names only a network's single output, and so leaves out the class of its absence."""
+        return len(self.classes) == 1 and not self.has_independent_labels
+
+    @property
     def ranked_classes(self) -> tuple[str, ...]:
         """A case that fits several classes has the first of these. Of grades it has the highest."""
         return self.class_names[::-1] if self.task == "ordinal" else self.class_names

@@ -89,7 +89,7 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
     @classmethod
     def of_table(cls, policy: ClassPolicy, table: Table, classes: Sequence[str] | None) -> tuple[Self, Tensor, Truth]:
         columns = table_answers(table)
-        labels = table.column("label") if table.has("label") or not columns else None
+        labels = table.column("label") if table.has("label") or not (columns or policy.findings) else None
         scores = class_inputs.labelled_table(table, labels or (), policy, classes)
         task = cls._of(policy, scores)
         return task, scores.logits, task._truth_of(labels, columns, len(table), table.where)
@@ -455,7 +455,12 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
         return [*super().terms(finding), *classes, *map(self.class_title, classes)]
 
     def _entry(self, name: str) -> ClassEntry:
-        return self.policy.classes[self.classes.index(name)] if self.policy.classes else ClassEntry(name=name)
+        return self._entries.get(name) or ClassEntry(name=name)
+
+    @cached_property
+    def _entries(self) -> dict[str, ClassEntry]:
+        """The policy's classes are the last ones, since an implied class comes first."""
+        return dict(zip(self.classes[::-1], self.policy.classes[::-1], strict=False))
 
     def _scaled(self, logits: Tensor) -> Tensor:
         """In at least single precision, and divided by the temperature."""

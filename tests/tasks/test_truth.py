@@ -7,6 +7,7 @@ import pytest
 import monai_conformal as mc
 from monai_conformal.calibration.api import calibrate_table
 from monai_conformal.calibration.promises import promises, summary
+from monai_conformal.gate.report_truth import ReportMapping
 from monai_conformal.tasks import as_policy
 from tests.audits import audited
 from tests.scores import CLASSES, simulated
@@ -130,3 +131,30 @@ def test_labels_on_first_studies_alone_leave_repeats_their_answers():
 def test_a_class_that_is_always_in_the_set_is_said_to_block_its_finding():
     with pytest.warns(UserWarning, match="malignant is never ruled out for all patients: it includes bcc"):
         calibrated(np.where((LABELS == 2) & (np.arange(600) > 12), 1, LABELS), POLICY | {"per_class": True})
+
+
+@pytest.mark.parametrize("column", ["label", "label_mel"])
+def test_the_policy_may_list_only_the_class_of_a_single_output(column):
+    policy = {"alpha": 0.1, "findings": {"mel": {"classes": ["mel"], **RATES}}}
+    named = policy | {"classes": [{"name": "mel", "title": "Melanoma"}]}
+    scores = pd.DataFrame({"logit_mel": LOGITS[:, 0], column: np.where(LABELS == 0, "yes", "no")})
+    scores = scores.assign(patient_id=range(600))
+    calibration = mc.calibrate(named, scores)
+    assert [*map(calibration.task.class_title, calibration.classes)] == ["No mel", "Melanoma"]
+    decided, expected = (mc.predict(each, scores).to_frame() for each in (calibration, mc.calibrate(policy, scores)))
+    assert decided.equals(expected)
+    assert {"ruled_in", "ruled_out"} <= set(decided["mel"])
+    with pytest.raises(mc.InputError, match="The scores are for bcc"):
+        mc.calibrate(named, scores.rename(columns={"logit_mel": "logit_bcc"}))
+
+
+def test_reports_give_no_class_if_only_one_is_named():
+    """Only the patients with the finding would get a label, and the set would be calibrated on them alone."""
+    policy = {"alpha": 0.1, "classes": ["effusion"], "findings": {"effusion": {"classes": ["effusion"], **RATES}}}
+    mapping = ReportMapping.of(as_policy(policy))
+    assert (mapping.findings, mapping.has_label) == (["effusion"], False)
+
+
+def test_a_table_without_labels_is_told_the_columns_of_the_findings(tmp_path):
+    with pytest.raises(mc.InputError, match="any of label_malignant, label_melanoma"):
+        mc.calibrate(POLICY, saved(tmp_path / "scores.csv"))
