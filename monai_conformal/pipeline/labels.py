@@ -5,7 +5,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -14,29 +14,32 @@ from monai_conformal.dicom.history import is_first_study
 from monai_conformal.errors import InputError, listed
 from monai_conformal.tables.groups import FIRST_STUDY, first_studies
 from monai_conformal.tables.names import as_text, comparable, sex_code
-from monai_conformal.tables.table import header_key, read_table, refuse_thousands
+from monai_conformal.tables.table import ACCESSION, header_key, read_table, refuse_thousands
 from monai_conformal.tasks.mask_inputs import evidence_columns, label_columns
 from monai_conformal.tasks.regression_policy import Output
-from monai_conformal.tasks.truth import NO_ANSWER, answer_columns, answer_of, is_answer_column, read_answers
+from monai_conformal.tasks.truth import NO_ANSWER, answer_columns, answer_of, finding_of, is_answer_column, read_answers
 
 MASK = "mask"
 
+_KEYS = ("id", *ACCESSION)
 _WRITTEN_BY_INFER = re.compile(r"file|study_uid|model|(logit|prob)_.*|uncertainty_(max_probability|variance|entropy)")
 
 
 class LabelTable:
-    """A table with an `id` column. `columns` are those to carry along; `label` and `first_study` are spelled so.
+    """A table with a column `id`, or else one of accession numbers.
 
+    `columns` are those to carry along; `label` and `first_study` are spelled so.
     `answers` names those that are a `label_<finding>`. They count among the `truths` wherever `label` does.
     `masks` has the file that each cell of a segmentation's column `mask` means, and that cell.
     """
 
     def __init__(self, path: Path, truths: Sequence[str] = ("label",)) -> None:
-        self.table = read_table(path)
-        self.ids = self.table.column("id")
+        self.table = read_table(path, _KEYS)
+        self._key = header_key(self.table.named(_KEYS) or "id")
+        self.ids = self.table.column(self._key)
         if not self.ids:
             raise InputError(f"{path} has a header but no rows. Add a row for each image or study.")
-        names = [name for name in self.table.columns if header_key(name) != "id"]
+        names = [name for name in self.table.columns if header_key(name) != self._key]
         self.columns = {_spelled(name): self.table.column(name) for name in names}
         self._leave_out([name for name in names if _WRITTEN_BY_INFER.fullmatch(header_key(name))])
         first_studies(self.columns, len(self.ids), self._where)
@@ -78,6 +81,17 @@ class LabelTable:
             self.masks = {file: cell for cell, file in files.items()}
             self.columns[MASK], self.is_labelled = [str(files.get(cell, "")) for cell in cells], True
 
+    def read_findings(self, findings: Collection[str], attributes: Iterable[str]) -> None:
+        """In a table without other labels, a column that is named after a finding is its `label_<finding>`."""
+        if self.is_labelled:
+            return
+        grouped_by = set(map(header_key, attributes))
+        for name in [name for name in self.columns if header_key(name) not in grouped_by]:
+            label = f"label_{header_key(name)}"
+            if finding_of(label, findings) and label not in self.columns and self._holds_answers(name):
+                self.columns[label], self.is_labelled = self.columns.pop(name), True
+                self.answers.append(label)
+
     def check_answers(self, findings: Iterable[str]) -> None:
         """Refuse what `calibrate` would refuse after all the scoring, and warn of a column for none of the findings."""
         for finding, cells in answer_columns(self.columns, findings).items():
@@ -91,7 +105,7 @@ class LabelTable:
             row = answers.index(None)
             raise InputError(
                 f"{self._where(row)}: {name} is {cells[row]!r:.40}. Give 1, 0, yes or no, or leave it empty if "
-                "unknown. If the column is not for a finding, give it a name that does not start with label_."
+                "unknown. If the column is not for a finding, give it another name, which does not start with label_."
             )
         return None not in answers
 
@@ -148,12 +162,18 @@ class LabelTable:
                 "unless the task is multilabel and they have no finding."
             )
 
-    def _rows_of_cases(self, cases: Sequence[Case], folder: Path) -> dict[str, int]:
+    def _index(self, cases: Sequence[Case], folder: Path) -> dict[str, dict[str, dict[str, Case]]]:
+        """The cases that each name may mean, by the kind of name and by their id."""
         index: dict[str, dict[str, dict[str, Case]]] = defaultdict(lambda: defaultdict(dict))
         for case in cases:
             for kind, name in _names(case, folder):
-                index[name][kind][case.id] = case
+                if self._key == "id" or kind == "accession" or case.names:  # the number 8 does not mean 8.dcm
+                    index[name][kind][case.id] = case
         index.pop("", None)
+        return index
+
+    def _rows_of_cases(self, cases: Sequence[Case], folder: Path) -> dict[str, int]:
+        index = self._index(cases, folder)
         rows: dict[str, int] = {}
         unmatched = []
         for row, text in enumerate(self.ids):
@@ -172,7 +192,8 @@ class LabelTable:
         if cases and not rows:
             raise InputError(
                 f"{self.table.path}: no id names an image for this model under {folder}: {listed(unmatched, 3)}. Use "
-                f"file names such as {cases[0].files[0].name!r}, SOP, series or study UIDs, or accession numbers."
+                f"file names such as {cases[0].files[0].name!r}, SOP, series or study UIDs, or accession numbers"
+                + ("." if self._key == "id" else ", in a column id.")
                 + cause
             )
         if unmatched:

@@ -109,6 +109,7 @@ class Overlay:
             table.read_as_masks()
         elif not self.policy.has_logits:
             table.read_as_numbers()
+        table.read_findings(self.policy.findings or self.classes, self.policy.attributes)
         table.check_answers(self.policy.findings or self.classes)
         found = [case for case, _ in selected]
         labelled = table.attach(found, Path(folder))

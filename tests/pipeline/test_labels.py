@@ -112,3 +112,25 @@ def test_columns_that_we_write_too(join):
     assert not {"Sex", "Patient ID", "model", "logit_a"} & set(told)
     starts = [str(warning.message).split(": ")[1].split()[0] for warning in caught]
     assert starts == ["left", "age", "Patient", "has"]
+
+
+def test_a_column_of_accession_numbers_names_no_file(join):
+    assert list(join("Accession Number,label\n8,other\n")) == ["c/9.dcm"]
+    with pytest.raises(InputError, match="in a column id"):
+        join("Accession Number,label\n9,other\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "groups", "columns"),
+    [
+        ("id,Pleural Effusion,Smoker\n1,Yes,No", [], ["Smoker", "label_pleural_effusion"]),
+        ("id,Pleural Effusion\n1,Yes", ["pleural_effusion"], ["Pleural Effusion"]),
+        ("id,Pleural Effusion\n1,left", [], ["Pleural Effusion"]),
+        ("id,Pleural Effusion,label\n1,Yes,normal", [], ["Pleural Effusion", "label"]),
+    ],
+)
+def test_a_column_named_after_a_finding_is_its_label_if_it_can_be_nothing_else(tmp_path, text, groups, columns):
+    (tmp_path / "labels.csv").write_text(text)
+    table = LabelTable(tmp_path / "labels.csv")
+    table.read_findings(["pleural_effusion"], groups)
+    assert (list(table.columns), table.is_labelled) == (columns, len(columns) == 2)

@@ -132,6 +132,7 @@ class _Run:
             self.table.read_as_masks()
             self.table.check_answers(rules.findings)
         elif self.table and rules and (findings := rules.findings or rules.class_names):
+            self.table.read_findings(findings, rules.attributes)
             self.table.check_answers(findings)
         carried = list(self.table.columns) if self.table else []
         self.from_headers = header_attributes(rules, policy, carried) if rules else []
