@@ -45,6 +45,9 @@ _MEANINGS = {
     "ppv": "of the patients who are ruled in, at least this share has the finding",
 }
 _HEALTHY = re.compile(r"normal|healthy|benign|negative|absent|no[_-]?findings?")
+_NO_DISEASE = re.compile(r"\d+|(no|not|non)[_ -].*|other|pred(iction)?|prob(ability)?|logits?|score|output")
+# With one threshold for both classes, the set may keep the finding for everybody, which blocks every rule-out.
+_PER_CLASS = "\nper_class: true  # the set covers each of the two classes at that rate"
 _MACRO = re.compile(r'(?<!\\)"%')
 _ADDRESS = re.compile(r"(?P<ae_title>.+)@\[?(?P<host>.+?)\]?:(?P<port>\d{1,5})")
 
@@ -94,7 +97,9 @@ def write_starting_files(bundle: str, out: Path, pacs: str | None = None) -> str
         f"  monai-conformal infer DICOM_DIR --bundle {shlex.quote(bundle)} --policy {at['policy.yaml']} "
         "--labels labels.csv --out scores.csv\n"
         f"  monai-conformal calibrate scores.csv --policy {at['policy.yaml']} --out {at['calibration.json']}\n"
-        f"  monai-conformal check --config {at['node.yaml']}"
+        f"  monai-conformal evaluate scores.csv --policy {at['policy.yaml']} --out audit\n"
+        f"  monai-conformal check --config {at['node.yaml']}\n"
+        f"  monai-conformal serve --config {at['node.yaml']}"
     )
 
 
@@ -132,11 +137,13 @@ def _policy(root: Path, metadata: Metadata, kind: str) -> str:
     is_multilabel = stated == "multilabel" if stated else '"sigmoid": true' in postprocessing and len(classes) > 1
     guess = "multilabel  # a guess, since the postprocessing has a sigmoid" if is_multilabel else "multiclass"
     names = f"[{', '.join(map(_quoted, classes))}]"
+    wanted = classes if is_multilabel else _diseases(classes)
     return _filled(
         "policy.yaml",
         task=stated or guess,
+        per_class=_PER_CLASS if wanted and len(classes) <= 2 and not is_multilabel else "",
         classes=f"classes: {names}" if len(classes) > 1 or is_multilabel else f"# classes: {_lacking(classes)}",
-        findings=_findings(classes, classes if is_multilabel else _diseases(classes)),
+        findings=_findings(classes, wanted),
     )
 
 
@@ -214,6 +221,8 @@ def _outputs(metadata: Metadata) -> str:
 def _diseases(classes: tuple[str, ...]) -> tuple[str, ...]:
     """The classes to rule in or out, where the names tell which one means that nothing is there."""
     healthy = [name for name in classes if _HEALTHY.fullmatch(comparable(name))]
+    if len(classes) == 1:  # a single output scores its finding
+        return () if healthy or _NO_DISEASE.fullmatch(classes[0].lower()) else classes
     if not healthy and len(classes) == 2:
         healthy = [name for name, other in (classes, classes[::-1]) if denies(name, other)]
     return tuple(name for name in classes if name not in healthy) if len(healthy) == 1 else ()

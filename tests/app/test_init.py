@@ -134,3 +134,19 @@ def test_a_bundles_own_selection_and_keys_are_the_ones_shown(tmp_path):
     assert "--modality MR " in write_starting_files("hippocampus", tmp_path, "PACS@127.0.0.1:1")
     assert 'select: {modality: ["MR"]}' in (tmp_path / "node.yaml").read_text()
     assert re.findall(r"^#   (\w+)", (tmp_path / "policy.yaml").read_text(), re.M) == ["alpha", "groups", "accept"]
+
+
+@pytest.mark.parametrize(
+    ("classes", "findings", "per_class"),
+    [
+        (["effusion"], ["effusion"], True),
+        (["normal", "abnormal"], ["abnormal"], True),
+        (["normal", "edema", "effusion"], ["edema", "effusion"], False),
+        *[([name], [], False) for name in ("Normal", "no effusion", "0", "probability")],
+    ],
+)
+def test_a_binary_model_gets_its_finding_and_coverage_of_both_classes(tmp_path, classes, findings, per_class):
+    steps = write_starting_files(str(make_foreign(tmp_path / "theirs", classes=classes)), tmp_path)
+    policy = as_policy(tmp_path / "policy.yaml")
+    assert (list(policy.findings), policy.per_class) == (findings, per_class)
+    assert re.findall(r"(?m)^  monai-conformal (\w+)", steps) == ["infer", "calibrate", "evaluate", "check", "serve"]

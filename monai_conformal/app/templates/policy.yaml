@@ -3,7 +3,7 @@
 # The task is multiclass (one class is true), ordinal (the classes are ordered grades) or multilabel (any number are).
 task: $task
 # In each group, the prediction set misses the ground truth for at most this share of cases (1 - coverage).
-alpha: 0.1
+alpha: 0.1$per_class
 
 # Give one name for each output of the network. The bundle's own names may be in any order. If you rename the classes,
 # keep the network's order.
