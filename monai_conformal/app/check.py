@@ -126,7 +126,8 @@ def _model(entry: ModelEntry, has_masks: dict[str, bool]) -> _Findings:
     if name in has_masks:
         yield "PROBLEM", f"Another entry is also called {name!r}. Give each a name of its own."
     has_masks[name] = model.has_masks
-    yield "ok", f"{model.name} {model.version} has its weights, and the fingerprint {model.fingerprint}."
+    found = f"version {model.version}, fingerprint {model.fingerprint}"
+    yield "ok", f"{model.name} has its weights ({found})."
     if calibration.policy.has_outputs:
         yield "ok", f"Calibration {calibration.id} is for this model."
     else:

@@ -19,6 +19,7 @@ from monai_conformal.node.store.ledger import KeptDraft
 from monai_conformal.node.store.presence import Process
 
 _LONGEST_LINE = 600
+_ROLES = {"both": "listener and worker"}
 
 
 def printable(lines: Iterable[str]) -> str:
@@ -29,7 +30,7 @@ def printable(lines: Iterable[str]) -> str:
 
 def node_lines(status: NodeStatus, processes: Sequence[Process]) -> Iterator[str]:
     yield f"Processes: {len(processes) or 'none running'}"
-    yield from (f"  {one.roles} on {one.host} ({one.id})" for one in processes)
+    yield from (f"  {_ROLES.get(one.roles, one.roles)} on {one.host} ({one.id})" for one in processes)
     queue, failed = status["queue"], status["failed"]
     yield f"Queue: {queue['waiting']} waiting for more images, {queue['queued']} to be scored{_oldest(queue)}"
     yield f"Failed or set aside: {failed['count'] or 'none'}"
@@ -71,7 +72,7 @@ def model_lines(model: ModelStatus) -> Iterator[str]:
         # Groups may overlap, but a martingale on prevalence sees each patient once.
         watched = max((one["cases"] for one in model["prevalence_martingales"]), default=0)
         watched = watched or sum(one["cases"] for one in model["martingales"] if one["kind"] == "scores")
-        yield f"  No drift alarm, with {watched:,} patients watched"
+        yield f"  No drift alarm, with {watched:,} patient{'s' * (watched != 1)} watched"
 
 
 def study_lines(study: StudyHistory) -> Iterator[str]:

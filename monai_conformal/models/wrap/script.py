@@ -41,6 +41,10 @@ from monai_conformal.models.wrap.statements import (
 from monai_conformal.models.wrap.watch import COMMAND_LINE, Seen, Stopped, is_library, watched
 
 _MODULE = "monai_conformal_wrapped_script"
+_EXAMPLES = {
+    "network": "a line that builds the network, such as `network = Net()`",
+    "preprocessing": "a line that names the validation transform, such as `preprocessing = val_transforms`",
+}
 _FROM_PRETRAINED = "_from_pretrained"
 _LONGEST_VALUE = 2000  # characters: enough for names of classes, too few for a table of patients
 
@@ -55,8 +59,8 @@ def running_script(file: Path, weights: Path | None) -> Iterator[Source]:
     defined = set().union(*map(bound, script.statements))
     if lacking := [name for name in ("network", "preprocessing") if name not in defined]:
         raise InputError(
-            f"{file} defines no {' and no '.join(f'`{name}`' for name in lacking)} at its top level. Add a line such "
-            f"as `{lacking[0]} = ...` outside any function."
+            f"{file} defines no {' and no '.join(f'`{name}`' for name in lacking)} at its top level. Outside any "
+            f"function, add {' and '.join(_EXAMPLES[name] for name in lacking)}."
         )
     if any(map(loads_weights, script.needed(script.statements, {"preprocessing"}))):
         raise InputError(f"The preprocessing of {file} loads weights of its own. Make that model a part of `network`.")
