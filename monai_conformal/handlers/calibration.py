@@ -23,6 +23,8 @@ from monai_conformal.tables.groups import Columns, as_columns
 from monai_conformal.tables.names import as_text, comparable
 from monai_conformal.tasks import TASKS, as_policy, bare_task
 from monai_conformal.tasks.base import AnyTask
+from monai_conformal.tasks.class_inputs import task_classes
+from monai_conformal.tasks.class_policy import ClassPolicy
 from monai_conformal.tasks.policy import Policy
 from monai_conformal.tasks.regression_policy import OUTPUTS
 from monai_conformal.tasks.segmentation import Segmentation
@@ -115,9 +117,9 @@ class CalibrationSaver:
         self.voxels = voxel_reader(self.policy, self.classes, model, scores, postprocessing, image_key)
         self.classes = list(self.voxels.classes) if self.voxels else self.classes
         # The calibration takes the policy's order, and ConformalDecision takes the calibration's for the network's.
-        if self.policy.class_names and list(map(comparable, self.classes)) != list(
-            map(comparable, self.policy.class_names)
-        ):
+        wanted = _with_implied(self.policy.class_names, self.policy)
+        self.classes = _with_implied(self.classes, self.policy)
+        if wanted and [*map(comparable, self.classes)] != [*map(comparable, wanted)]:
             key = "classes" if self.policy.has_logits else "outputs"
             raise InputError(
                 f"The policy's {key} must list the network's outputs in the network's order: "
@@ -239,3 +241,10 @@ class CalibrationSaver:
             raise InputError(f"Only some cases have {self.label_key!r}. In a multi-label task, give it to all or none.")
         answers = as_columns([one.answers for one in labels])
         return {"label": texts} | {f"label_{finding}": cells for finding, cells in answers.items()}
+
+
+def _with_implied(names: Sequence[str], policy: Policy) -> list[str]:
+    """A single output scores the second of two classes, so that the label 0 means its absence."""
+    if isinstance(policy, ClassPolicy) and len(names) == 1:
+        return list(task_classes(names, policy.model_copy(update={"classes": ()})))
+    return list(names)

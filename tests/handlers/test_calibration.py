@@ -49,6 +49,18 @@ def test_a_plain_ignite_engine_will_do(path):
     assert Calibration.load(path).id == calibrated(CASES, POLICY | {"classes": CLASSES}).id
 
 
+@pytest.mark.parametrize(("listed", "classes"), [(["ill"], ()), (["ill"], ["ill"]), ([], ["ill"])])
+def test_beside_a_single_output_the_label_0_means_without_it(path, listed, classes):
+    labels, engine = (torch.arange(90) % 3 == 0).long(), Engine(lambda engine, batch: batch)
+    findings = {"ill": {"classes": ["ill"], "miss_rate": 0.1, "false_alarm_rate": 0.1}}
+    policy = {"alpha": 0.1, "classes": listed, "one_per_patient": False, "findings": findings}
+    logits = (4.0 * labels - 2 + torch.linspace(-1, 1, 90))[:, None]
+    CalibrationSaver(policy, path, classes).attach(engine)
+    engine.run([{"pred": logits, "label": labels}])
+    decide = ConformalDecision(path)
+    assert [decide(torch.tensor([logit])).findings["ill"] for logit in (-4.0, 4.0)] == ["ruled_out", "ruled_in"]
+
+
 def test_each_run_starts_afresh_with_the_weights_of_its_time(path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("monai_conformal.handlers.calibration"), "propagate", True)
     network = torch.nn.PReLU(init=1)

@@ -52,7 +52,10 @@ def test_the_overlays_calibrate_and_decide_on_raw_logits(tmp_path, quirk, mode):
     assert differing <= 1  # the case that is the threshold may fall either way in a batch
 
 
-@pytest.mark.parametrize(("listed", "names"), [("", ["no_ill", "ill"]), ("classes: [well, ill]", ["well", "ill"])])
+@pytest.mark.parametrize(
+    ("listed", "names"),
+    [("", ["no_ill", "ill"]), ("classes: [ill]", ["no_ill", "ill"]), ("classes: [well, ill]", ["well", "ill"])],
+)
 def test_a_network_with_one_output_is_calibrated_as_a_binary_task(tmp_path, listed, names):
     root = make_foreign(tmp_path / "bundle", "jpeg_sigmoids_no_run", classes=["ill"], outputs=1)
     (tmp_path / "policy.yaml").write_text(f"alpha: 0.4\n{listed}")
