@@ -274,6 +274,8 @@ def classes_of(metadata: Metadata, told: Sequence[str]) -> tuple[str, ...]:
         return own
     if len(own) == 1 and len(told) == 2 and keys[0] in told_keys:  # the one score of a binary task
         return own
+    if len(own) == 2 and len(told) == 1 and told_keys[0] in keys:  # a single output would be taken for that class
+        raise InputError(f"The bundle's classes are {listed(own)}, but the policy has only {told[0]}. List both.")
     if not told:
         raise InputError(
             "The bundle's metadata does not name each output under channel_def. Give a --policy that lists them "

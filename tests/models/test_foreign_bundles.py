@@ -329,6 +329,12 @@ def test_one_output_for_two_classes_scores_the_second(tmp_path, pngs):
     assert torch.equal(two, torch.cat([torch.zeros_like(one), one], dim=1))
 
 
+@pytest.mark.parametrize("told", ["well", "ill"])
+def test_one_of_a_bundles_two_names_does_not_rename_its_single_output(tmp_path, told):
+    with pytest.raises(InputError, match="List both"):
+        opened(make_foreign(tmp_path / "two", classes=["well", "ill"], outputs=1), [told], outputs="logits")
+
+
 def test_the_bundles_names_fix_the_order_of_classes(tmp_path):
     named, unnamed = make_foreign(tmp_path / "named"), make_foreign(tmp_path / "unnamed", classes=[])
     assert opened(named, list("dcba")).classes == tuple(CLASSES)
