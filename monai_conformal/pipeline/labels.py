@@ -31,10 +31,11 @@ class LabelTable:
     `columns` are those to carry along; `label` and `first_study` are spelled so.
     `answers` names those that are a `label_<finding>`. They count among the `truths` wherever `label` does.
     `masks` has the file that each cell of a segmentation's column `mask` means, and that cell.
+    Messages suggest no image's name or accession number if `hides_names` is set.
     """
 
-    def __init__(self, path: Path, truths: Sequence[str] = ("label",)) -> None:
-        self.table = read_table(path, _KEYS)
+    def __init__(self, path: Path, truths: Sequence[str] = ("label",), hides_names: bool = False) -> None:
+        self.table, self.hides_names = read_table(path, _KEYS), hides_names
         self._key = header_key(self.table.named(_KEYS) or "id")
         self.ids = self.table.column(self._key)
         if not self.ids:
@@ -188,7 +189,8 @@ class LabelTable:
                         f"{self.table.path}: {self.table.where(earlier)} ({self.ids[earlier]!r}) and "
                         f"{self.table.where(row)} ({text!r}) both name {case.files[0]}, but differ. Keep one of them."
                     )
-        cause = _why_unmatched([text for text in self.ids if as_name(text) not in index], index) if unmatched else ""
+        missed = [text for text in self.ids if as_name(text) not in index]
+        cause = _why_unmatched(missed, index, self.hides_names) if unmatched else ""
         if cases and not rows:
             raise InputError(
                 f"{self.table.path}: no id names an image for this model under {folder}: {listed(unmatched, 3)}. Use "
@@ -250,12 +252,13 @@ def as_name(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("\\", "/").removeprefix("./")
 
 
-def _why_unmatched(ids: Sequence[str], names: Iterable[str]) -> str:
+def _why_unmatched(ids: Sequence[str], names: Iterable[str], hides_names: bool) -> str:
     """A near miss is suggested but not matched, since it could be another patient's."""
     loosely = {name.casefold().lstrip("0"): name for name in names}
     for text in filter(None, ids):
         if near := loosely.get(as_name(text).casefold().lstrip("0")):
-            return f" Is {text!r} meant to be {near!r}? Letter case counts, as do zeros, which spreadsheets drop."
+            meant = "spelled otherwise in the images" if hides_names else f"meant to be {near!r}"
+            return f" Is {text!r} {meant}? Letter case counts, as do zeros, which spreadsheets drop."
     return ""
 
 

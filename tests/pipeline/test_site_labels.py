@@ -120,6 +120,14 @@ def test_a_shared_table_keeps_answers_but_no_free_text(infer, tmp_path):
     assert (row["label_pneumothorax"], row["first_study"]) == ("1", "no")
 
 
+def test_a_near_miss_gives_away_no_id_beside_a_shared_table(infer, tmp_path):
+    (tmp_path / "key").write_text("k" * 64)
+    save(radiograph(AccessionNumber="0047110"), tmp_path / "in/a.dcm")
+    with pytest.raises(InputError, match="as do zeros") as caught:
+        infer("Accession Number,label\n47110,other\n", tmp_path / "in", sharing=Sharing(tmp_path / "key"))
+    assert "47110" not in str(caught.value)
+
+
 @pytest.mark.parametrize("column", ["label_pneumothorax", "first_study"])
 def test_a_bad_cell_is_refused_before_a_model_is_loaded(tmp_path, folder, column):
     (tmp_path / "labels.csv").write_text(f"id,{column}\na1,1\na2,0\nb1,maybe\n")

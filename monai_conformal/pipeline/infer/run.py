@@ -125,7 +125,7 @@ class _Run:
     ) -> None:
         self.folder, self.out, self.pseudonyms, self.progress = folder, out, pseudonyms, progress
         sharing = pseudonyms.sharing if pseudonyms else None
-        self.table = LabelTable(labels) if labels else None
+        self.table = LabelTable(labels, hides_names=bool(pseudonyms)) if labels else None
         if self.table and rules and not rules.has_logits:
             self.table.read_as_numbers()
         if self.table and rules and rules.has_masks:
