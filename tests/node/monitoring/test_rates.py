@@ -17,7 +17,7 @@ from monai_conformal.tasks.classification import Multiclass
 from monai_conformal.tasks.records import Loss, Promise
 from tests.images import radiograph
 
-# A tally and a comparison that version 1 stored, and the figures and lines that it showed for them.
+# A tally and a comparison that version 1 stored, and the figures that it showed for them, in today's sentences.
 OLD = json.loads(Path(__file__).with_name("version_1.json").read_text())
 
 
