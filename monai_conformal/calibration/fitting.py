@@ -45,7 +45,7 @@ def fit(task: AnyTask, cases: ScoredCases, truth: Truth, same_labels: bool = Fal
     cells = _cells(policy, index, groups, split)
     _check_numbers(policy, index, groups)
     if not (same_labels or truth.is_labelled.all()):
-        task = _as_labelled(task, truth.is_labelled.cpu(), answered.cpu(), split, cells)
+        task = _as_labelled(task, truth.to("cpu"), answered.cpu(), split, cells)
     tuning = _rows(split.tuning).to(device)
     task = task.tuned(cases.evidence[tuning], truth[tuning], _ids_of(cases, tuning))
     rows = _rows(split.calibrating)
@@ -161,20 +161,19 @@ def _with_repeats(own: Thresholds, of_all_rows: Thresholds) -> Thresholds:
 
 
 def _as_labelled(
-    task: AnyTask, is_labelled: Tensor, answered: Tensor, split: CalibrationRows, cells: Sequence[tuple[Group, Tensor]]
+    task: AnyTask, truth: Truth, answered: Tensor, split: CalibrationRows, cells: Sequence[tuple[Group, Tensor]]
 ) -> AnyTask:
     """Where a group's labels are too few for a set, that set would hold every class and block every rule-out."""
     if not split.calibrating.any():
         raise InputError("No case has a label. Fill in the column `label`, or a column label_<finding>.")
     needed = cases_needed(task.policy.alpha, task.policy.confidence)
     samples = [_samples(task.policy, split, *cell)[0] for cell in cells]
-    has_label = bool(is_labelled.any()) and all(
-        len(rows) < needed or is_labelled[rows].sum() >= needed for rows in samples
-    )
-    if is_labelled.any() and not has_label:
+    has_label = bool(truth.is_labelled.any())
+    if has_label and (few := next(filter(None, (task.too_few_labels(truth[rows], needed) for rows in samples)), None)):
         warnings.warn(
-            f"A group has fewer than {needed:,} cases with a `label`, so no prediction set is promised.", stacklevel=2
+            f"A group has fewer than {needed:,} cases with {few}, so no prediction set is promised.", stacklevel=2
         )
+        has_label = False
     counts = answered[split.calibrating].sum(dim=0).tolist()
     unlabelled = tuple(name for name, count in zip(task.findings, counts, strict=True) if not count)
     return replace(task, has_label=has_label, unlabelled=unlabelled)

@@ -161,6 +161,18 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
             return evidence.new_zeros(evidence.shape[0], dtype=torch.bool)
         return ~evidence.amax(dim=1).isfinite()
 
+    def too_few_labels(self, truth: Truth, needed: int) -> str | None:
+        """With `per_class`, one class with too few labels is always in the set, and blocks its findings' rule-outs."""
+        if (few := super().too_few_labels(truth, needed)) or not self.policy.per_class:
+            return few
+        labelled = truth.label[truth.is_labelled].bincount(minlength=len(self.classes)).tolist()
+        answered = (self.answers(truth)[~truth.is_labelled] == 1).sum(dim=0).tolist()
+        for (finding, rates), more in zip(self.findings.items(), answered, strict=True):
+            for name in self._classes_of[finding] if rates.miss_rate else ():
+                if (count := labelled[self.classes.index(name)]) < needed <= count + more:
+                    return f"the `label` {name}"
+        return None
+
     def tuned(self, evidence: Tensor, truth: Truth, ids: Sequence[str] | None) -> Self:
         policy, known = self.policy, truth.is_labelled
         if policy.needs_tuning and not known.any():

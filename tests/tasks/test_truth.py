@@ -74,6 +74,17 @@ def test_a_few_labels_beside_many_answers_do_not_block_every_rule_out():
     assert mc.predict(calibration, logits=LOGITS).ruled_out.any()
 
 
+@pytest.mark.parametrize(("labelled", "has_set"), [(15, False), (300, True)])
+def test_a_class_with_few_labels_beside_many_answers_does_not_block_its_rule_outs(labelled, has_set, recwarn):
+    policy = POLICY | {"per_class": True, "findings": {"malignant": FINDINGS["malignant"]}}
+    labels = {"label": np.where(np.arange(600) < labelled, np.array(CLASSES)[LABELS], ""), "label_malignant": MALIGNANT}
+    calibration, answers_alone = calibrated(labels, policy), calibrated({"label_malignant": MALIGNANT}, policy)
+    assert calibration.has_label == has_set
+    assert any("no prediction set is promised" in str(one.message) for one in recwarn) != has_set
+    ruled_out, most = (mc.predict(one, logits=LOGITS).ruled_out for one in (calibration, answers_alone))
+    assert ruled_out.any() if has_set else (ruled_out == most).all()
+
+
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
