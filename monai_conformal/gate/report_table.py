@@ -18,14 +18,13 @@ from monai_conformal.gate.policy import LabelerChoice, as_gate_policy
 from monai_conformal.gate.report_truth import UNREAD, ReportMapping, State, States, states_of
 from monai_conformal.tables.groups import FIRST_STUDY
 from monai_conformal.tables.names import comparable
-from monai_conformal.tables.table import ACCESSION, Table, header_key, naming, read_table, write_table
+from monai_conformal.tables.table import STUDY_KEYS, Table, header_key, naming, read_table, write_table
 from monai_conformal.tasks import as_policy
 from monai_conformal.tasks.class_policy import ClassPolicy
 from monai_conformal.tasks.truth import BY_PROGRAM, LABELLED_BY
 
 _TITLE_WORDS = 3
 _NO_READING = re.compile(r"\b(?:non[- ]?diagnostic|uninterpretable|technically inadequate)\b", re.I)
-_KEYS = ("id", *ACCESSION)
 _Value = TypeVar("_Value")
 _CELLS = {State.PRESENT: "1", State.ABSENT: "0", State.UNKNOWN: ""}
 _EXAMPLE = "List the labeler's labels, like `report_labels: {{{}: [Consolidation, Pneumonia]}}`.".format
@@ -59,8 +58,8 @@ def label_from_reports(
     path: Path, columns: Sequence[str], policy: Path, out: Path, gate_policy: Path | None = None
 ) -> Labelled:
     """Write a row for each study, without any of the text. `columns` hold the parts of a report, in order."""
-    mapping, labeler, table = _mapping(policy), _labeler(gate_policy), read_table(path, _KEYS)
-    studies, texts = _studies(table, table.named(_KEYS) or "id"), _texts(table, columns)
+    mapping, labeler, table = _mapping(policy), _labeler(gate_policy), read_table(path, STUDY_KEYS)
+    studies, texts = _studies(table, table.named(STUDY_KEYS) or "id"), _texts(table, columns)
     states = _states(table, texts, labeler)
     # Only what the groups need goes on, since an export also holds names.
     wanted = set(map(header_key, (*mapping.policy.attributes, FIRST_STUDY))) - set(map(header_key, columns))

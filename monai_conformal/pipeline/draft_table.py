@@ -39,8 +39,8 @@ def draft_folder(
     """Write a row per study. One that can't be drafted has an empty draft, which the gate counts as ineligible."""
     truths = ("reference", "aligned", "label") if drafter == TOP_CLASS else ("reference", "aligned")
     table = LabelTable(labels, truths) if labels else None
-    if table and not table.is_labelled:
-        raise InputError(f"{labels} has none of the columns {listed(truths)}. Add one, to tell which drafts are right.")
+    if table and drafter != TOP_CLASS:  # which may also be judged by columns that are named after its findings
+        _check_labelled(table, truths)
     named = (*_USUAL_ATTRIBUTES, *(as_gate_policy(policy).attributes if policy else ()))
     check_table_out(out)
     files = find_files(folder)
@@ -48,6 +48,8 @@ def draft_folder(
     write = StudyDrafter(drafter, model, fitted, {header_key(name): name for name in named}.values(), device)
     plain = write.writer if isinstance(write.writer, TopClass) else None
     if table and plain:
+        table.read_findings(fitted.task.policy_findings, (*named, *fitted.policy.attributes))
+        _check_labelled(table, truths)
         table.check_answers(fitted.task.policy_findings)
         _check_cells(table, "label", ["", *map(comparable, plain.texts)])
         if plain.has_label and not any(map(table.table.has, truths)):
@@ -77,6 +79,13 @@ def draft_folder(
     if not studies.tally.failed_wholly:
         write_drafts(out, _alike(drafts))
     return studies.tally
+
+
+def _check_labelled(table: LabelTable, truths: Sequence[str]) -> None:
+    if not table.is_labelled:
+        raise InputError(
+            f"{table.table.path} has none of the columns {listed(truths)}. Add one, to tell which drafts are right."
+        )
 
 
 def _check_cells(table: LabelTable, column: str, allowed: Sequence[str]) -> None:

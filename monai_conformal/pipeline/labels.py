@@ -14,14 +14,20 @@ from monai_conformal.dicom.history import is_first_study
 from monai_conformal.errors import InputError, listed
 from monai_conformal.tables.groups import FIRST_STUDY, first_studies
 from monai_conformal.tables.names import as_text, comparable, sex_code
-from monai_conformal.tables.table import ACCESSION, header_key, read_table, refuse_thousands
+from monai_conformal.tables.table import STUDY_KEYS, header_key, read_table, refuse_thousands
 from monai_conformal.tasks.mask_inputs import evidence_columns, label_columns
 from monai_conformal.tasks.regression_policy import Output
-from monai_conformal.tasks.truth import NO_ANSWER, answer_columns, answer_of, finding_of, is_answer_column, read_answers
+from monai_conformal.tasks.truth import (
+    NO_ANSWER,
+    answer_columns,
+    answer_of,
+    is_answer_column,
+    named_after_findings,
+    read_answers,
+)
 
 MASK = "mask"
 
-_KEYS = ("id", *ACCESSION)
 _WRITTEN_BY_INFER = re.compile(r"file|study_uid|model|(logit|prob)_.*|uncertainty_(max_probability|variance|entropy)")
 
 
@@ -35,8 +41,8 @@ class LabelTable:
     """
 
     def __init__(self, path: Path, truths: Sequence[str] = ("label",), hides_names: bool = False) -> None:
-        self.table, self.hides_names = read_table(path, _KEYS), hides_names
-        self._key = header_key(self.table.named(_KEYS) or "id")
+        self.table, self.hides_names = read_table(path, STUDY_KEYS), hides_names
+        self._key = header_key(self.table.named(STUDY_KEYS) or "id")
         self.ids = self.table.column(self._key)
         if not self.ids:
             raise InputError(f"{path} has a header but no rows. Add a row for each image or study.")
@@ -86,10 +92,8 @@ class LabelTable:
         """In a table without other labels, a column that is named after a finding is its `label_<finding>`."""
         if self.is_labelled:
             return
-        grouped_by = set(map(header_key, attributes))
-        for name in [name for name in self.columns if header_key(name) not in grouped_by]:
-            label = f"label_{header_key(name)}"
-            if finding_of(label, findings) and label not in self.columns and self._holds_answers(name):
+        for name, label in named_after_findings(self.columns, findings, attributes).items():
+            if label not in self.columns and self._holds_answers(name):
                 self.columns[label], self.is_labelled = self.columns.pop(name), True
                 self.answers.append(label)
 

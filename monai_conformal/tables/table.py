@@ -33,6 +33,7 @@ ACCESSION = (
         for end in ("number", "no", "no.", "num", "nr", "nr.", "id", "#")
     ),
 )
+STUDY_KEYS = ("id", *ACCESSION)  # the first of these that a table has says which study a row is for
 
 _TELLING_CELLS = 64
 BETWEEN = "\0"  # in no text or workbook that is read

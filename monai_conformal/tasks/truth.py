@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from monai_conformal.errors import InputError, listed
 from monai_conformal.tables.groups import distinct
 from monai_conformal.tables.names import as_text, comparable, yes_or_no
-from monai_conformal.tables.table import Table
+from monai_conformal.tables.table import Table, header_key
 
 NO_ANSWER = -1
 LABELLED_BY, BY_PROGRAM = "labelled_by", "program"  # a column, and how its cells start for labels from reports
@@ -64,6 +64,13 @@ def finding_of(column: str, findings: Iterable[str]) -> str | None:
     """The finding that a column `label_<finding>` is for."""
     match = _ANSWER_COLUMN.fullmatch(column)
     return next((name for name in findings if match and _key(name) == _key(match[1])), None)
+
+
+def named_after_findings(columns: Iterable[str], findings: Collection[str], groups: Iterable[str]) -> dict[str, str]:
+    """Each column that has a finding's name and is none of the `groups`, with its name as a `label_<finding>`."""
+    grouped_by = set(map(header_key, groups))
+    labels = {name: f"label_{header_key(name)}" for name in columns if header_key(name) not in grouped_by}
+    return {name: label for name, label in labels.items() if finding_of(label, findings)}
 
 
 def answer_of(cell: object) -> int | None:

@@ -156,6 +156,9 @@ def test_the_plain_drafter_words_only_what_was_calibrated(tmp_path, folder, bund
     right = [row["draft"] == texts[answer] for row, answer in zip(rows, [0, 1, 0, 1], strict=False)]
     assert any(right)
     assert [row["aligned"] for row in rows] == [*(str(int(one)) for one in right), ""]
+    labels.write_text(labels.read_text().replace("label_pneumothorax", "Pneumothorax"))
+    draft_folder(folder, bundle, "top_class", out, calibration=tmp_path / "c", labels=labels)
+    assert rows_of(out) == rows
     with pytest.raises(InputError, match="single findings only"):
         draft_folder(folder, bundle, "top_class", out, labels=labels)
 

@@ -24,9 +24,9 @@ from monai_conformal.node.store.schema import cases, read_rows, studies
 from monai_conformal.node.store.worklist import HAS_TRUTH
 from monai_conformal.pipeline.labels import MASK, from_folder
 from monai_conformal.tables.names import comparable
-from monai_conformal.tables.table import Table, naming, read_table, write_table
+from monai_conformal.tables.table import STUDY_KEYS, Table, naming, read_table, write_table
 from monai_conformal.tasks.drafting import ONLY_A_GATE
-from monai_conformal.tasks.truth import NO_ANSWER, answer_columns, answer_of, is_answer_column
+from monai_conformal.tasks.truth import NO_ANSWER, answer_columns, answer_of, named_after_findings, table_answers
 
 Period = tuple[float, float]
 _Item = TypeVar("_Item")
@@ -82,10 +82,10 @@ def import_labels(
     reducer: MaskReducer | None = None,
 ) -> Imported:
     """Nothing is written unless the whole table is sound. An empty cell changes nothing. Masks need a `reducer`."""
-    table, monitor = read_table(path), find_monitor(engine, model)
+    table, monitor = read_table(path, STUDY_KEYS), find_monitor(engine, model)
     calibration = _taking_labels(engine, monitor)
     task, columns = calibration.task, (_label_column(calibration), "reference", "aligned")
-    if not (any(map(table.has, columns)) or any(map(is_answer_column, table.columns))):
+    if not (any(map(table.has, columns)) or _answers(table, calibration)):
         wanted = listed([*columns, *(f"label_{name}" for name in calibration.findings)], 8)
         raise InputError(f"{path} has none of the columns {wanted}. It has {listed(table.columns, 12)}.")
     with naming(path):
@@ -121,11 +121,20 @@ def import_labels(
     return result
 
 
+def _answers(table: Table, calibration: Calibration) -> dict[str, list[str]]:
+    """The `label_<finding>` columns. Without other labels, they may lack that prefix, as they may for `infer`."""
+    answers = table_answers(table)
+    if answers or table.named(("label", "reference", "aligned")) or calibration.task.structures:
+        return answers
+    named = named_after_findings(table.columns, calibration.task.policy_findings, calibration.policy.attributes)
+    return {label: table.column(name) for name, label in named.items()}
+
+
 def _truths(table: Table, calibration: Calibration) -> dict[int, GivenTruth]:
     """Per row that is filled in, its label, answers, reference and verdict. A mask's path stands in for its label."""
     cells, references = (table.column(key) if table.has(key) else [""] * len(table) for key in ("label", "reference"))
     verdicts = read_verdicts(table) if table.has("aligned") else [None] * len(table)
-    task, columns = calibration.task, {name: table.column(name) for name in table.columns if is_answer_column(name)}
+    task, columns = calibration.task, _answers(table, calibration)
     if task.structures and any(cells):
         raise InputError(
             f"it has a column label, but a segmentation's ground truth is a mask. Use the column {MASK} for its file."
@@ -187,7 +196,7 @@ def _usable_masks(reducer: MaskReducer, table: Table, truths: dict[int, GivenTru
 def _by_case(
     engine: Engine, monitor: Monitor, table: Table, truths: dict[int, GivenTruth], has_masks: bool
 ) -> dict[int, GivenTruth]:
-    ids = table.column("id")
+    ids = table.column(table.named(STUDY_KEYS) or "id")
     # A file that is named by its UID will do.
     names = {row: re.sub(r"(?i)^(?:.*[/\\])?([\d.]+)\.dcm$", r"\1", ids[row]) for row in sorted(truths)}
     named = _named(engine, monitor, sorted({name for name in names.values() if name and name.isprintable()}))

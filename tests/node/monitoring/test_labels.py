@@ -60,6 +60,20 @@ def test_any_id_of_a_case_will_do(site, run, tmp_path):
     assert [case["label"] for case in site.cases()] == [["other"]] * 5
 
 
+def test_a_table_with_the_headers_that_infer_accepts_can_be_imported(site, run, tmp_path):
+    site.simulate(2)
+    (table := tmp_path / "export.csv").write_text("Read in May\n\nAccession Number;Pleural\nA1;Yes\nA2;no\n")
+    run("labels", "import", table)
+    assert [case["answers"] for case in site.cases()] == [{"pleural": True}, {"pleural": False}]
+
+
+def test_a_column_with_a_findings_name_is_not_read_beside_other_labels(site, run, tmp_path):
+    site.simulate(1)
+    (table := tmp_path / "labels.csv").write_text("id,label,pleural\nA1,other,1\n")
+    run("labels", "import", table)
+    assert [(case["label"], case["answers"]) for case in site.cases()] == [(["other"], None)]
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
@@ -69,6 +83,7 @@ def test_any_id_of_a_case_will_do(site, run, tmp_path):
         ("id,label\nA1,", "no row has a label"),
         ("id,label_pleural\nA1,1\nA2,maybe", "row 3: label_pleural is 'maybe'"),
         ("id,label_pleural\nA1,1\n9.1,0", "row 2 and row 3 name one case, but differ"),
+        ("id,pleural\nA1,1\nA2,ruled_out", "row 3: label_pleural is 'ruled_out'"),
         ("id,aligned\nA1,perhaps", "row 2: aligned is 'perhaps'"),
         ("id,diagnosis\nA1,other", "none of the columns"),
         pytest.param(f"id,reference\nA1,{'x' * 20_001}", "row 2: The reference is longer", id="long"),
