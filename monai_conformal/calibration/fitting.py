@@ -167,13 +167,16 @@ def _as_labelled(
     if not split.calibrating.any():
         raise InputError("No case has a label. Fill in the column `label`, or a column label_<finding>.")
     needed = cases_needed(task.policy.alpha, task.policy.confidence)
-    samples = [_samples(task.policy, split, *cell)[0] for cell in cells]
     has_label = bool(truth.is_labelled.any())
-    if has_label and (few := next(filter(None, (task.too_few_labels(truth[rows], needed) for rows in samples)), None)):
-        warnings.warn(
-            f"A group has fewer than {needed:,} cases with {few}, so no prediction set is promised.", stacklevel=2
-        )
-        has_label = False
+    for group, rows in cells if has_label else ():
+        if few := task.too_few_labels(truth[_samples(task.policy, split, group, rows)[0]], needed):
+            warnings.warn(
+                f"Fewer than {needed:,} cases have {few} ({group_name(group)}). That would block rule-outs, so no "
+                "prediction set is promised for any group. Fill in more labels to get one.",
+                stacklevel=2,
+            )
+            has_label = False
+            break
     counts = answered[split.calibrating].sum(dim=0).tolist()
     unlabelled = tuple(name for name, count in zip(task.findings, counts, strict=True) if not count)
     return replace(task, has_label=has_label, unlabelled=unlabelled)

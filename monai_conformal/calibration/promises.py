@@ -110,7 +110,7 @@ def summary(calibration: Calibration) -> str:
     if scope := calibration.scope.summary():
         lines.append(f"Scope, outside which nothing is decided: {scope}.")
     if not calibration.has_label:
-        lines.append("No set or interval is promised, since the cases have labels for single findings only.")
+        lines.append("No set or interval is promised, since too few cases have a `label`.")
     if calibration.unlabelled:
         lines.append(
             f"These findings have no labels, so they are never decided or shown: {listed(calibration.unlabelled, 20)}."

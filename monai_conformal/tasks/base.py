@@ -160,7 +160,7 @@ class Task(ABC, Generic[_Policy, _Thresholds]):
     # Thresholds.
 
     def too_few_labels(self, truth: Truth, needed: int) -> str | None:
-        """Names the label that fewer than `needed` of a group's cases have, if its unlabelled ones could supply it."""
+        """Names the label that fewer than `needed` of a group's cases have, if a set would then cost it rule-outs."""
         return "a `label`" if truth.is_labelled.sum() < needed <= len(truth) else None
 
     def tuned(self, evidence: Tensor, truth: Truth, ids: Sequence[str] | None) -> Self:

@@ -162,15 +162,25 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
         return ~evidence.amax(dim=1).isfinite()
 
     def too_few_labels(self, truth: Truth, needed: int) -> str | None:
-        """With `per_class`, one class with too few labels is always in the set, and blocks its findings' rule-outs."""
+        """With `per_class`, a class with few labels is always in the set.
+
+        That counts if it alone blocks the rule-out of a finding, most of whose cases have only a yes for it.
+        """
         if (few := super().too_few_labels(truth, needed)) or not self.policy.per_class:
             return few
+        has = dict(zip(self.findings, (self.answers(truth) == 1).T, strict=True))
         labelled = truth.label[truth.is_labelled].bincount(minlength=len(self.classes)).tolist()
-        answered = (self.answers(truth)[~truth.is_labelled] == 1).sum(dim=0).tolist()
-        for (finding, rates), more in zip(self.findings.items(), answered, strict=True):
-            for name in self._classes_of[finding] if rates.miss_rate else ():
-                if (count := labelled[self.classes.index(name)]) < needed <= count + more:
-                    return f"the `label` {name}"
+        rare = {name for name, count in zip(self.classes, labelled, strict=True) if count < needed}
+
+        def has_enough(finding: str) -> bool:
+            rate = self.findings[finding].miss_rate
+            return bool(rate and has[finding].sum() >= cases_needed(rate, self.policy.confidence))
+
+        for finding, rows in has.items():
+            blocking = [name for name in self._classes_of[finding] if name in rare]
+            is_mostly_answers = 2 * truth.is_labelled[rows].sum() < rows.sum()
+            if blocking and is_mostly_answers and all(map(has_enough, (finding, *self.parts(finding)))):
+                return f"the `label` {blocking[0]}"
         return None
 
     def tuned(self, evidence: Tensor, truth: Truth, ids: Sequence[str] | None) -> Self:

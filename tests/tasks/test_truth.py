@@ -85,6 +85,32 @@ def test_a_class_with_few_labels_beside_many_answers_does_not_block_its_rule_out
     assert ruled_out.any() if has_set else (ruled_out == most).all()
 
 
+def in_part(names, labelled, findings, **policy):
+    """A `per_class` calibration on cases of these classes, of which only some have a label beside their answer."""
+    labels = {"label": np.where(labelled, names, ""), "label_malignant": np.isin(names, ["mel", "bcc"])}
+    policy = POLICY | {"per_class": True, "findings": {name: FINDINGS[name] for name in findings}} | policy
+    return mc.calibrate(policy, logits=LOGITS[: len(names)], labels=labels, classes=CLASSES)
+
+
+def test_the_set_stays_if_a_class_is_rare_among_cases_that_mostly_have_labels():
+    names = np.array(["bcc"] * 109 + ["nv"] * 491)
+    with pytest.warns(UserWarning, match="No calibration case is labelled mel|malignant is never ruled out"):
+        assert in_part(names, np.arange(600) >= 9, ["malignant"]).has_label
+
+
+def test_the_set_stays_if_giving_it_up_would_gain_no_rule_out():
+    names, labelled = np.array(CLASSES)[LABELS], np.arange(600) < 15
+    with pytest.warns(UserWarning, match="malignant is never ruled out"):
+        assert in_part(names, labelled, ["malignant", "melanoma"]).has_label
+
+
+def test_the_set_is_given_up_if_the_rule_out_needs_fewer_cases_than_it_does():
+    names = np.array(["mel", "bcc", *["nv"] * 10] * 6)
+    with pytest.warns(UserWarning, match=r"Fewer than 19 cases have the `label` mel \(all patients\)"):
+        calibration = in_part(names, np.arange(72) < 24, ["malignant"], alpha=0.05)
+    assert mc.predict(calibration, logits=LOGITS).ruled_out.any()
+
+
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
