@@ -5,7 +5,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -14,13 +14,12 @@ from monai_conformal.dicom.history import is_first_study
 from monai_conformal.errors import InputError, listed
 from monai_conformal.tables.groups import FIRST_STUDY, first_studies
 from monai_conformal.tables.names import as_text, comparable, sex_code
-from monai_conformal.tables.table import STUDY_KEYS, header_key, read_table, refuse_thousands
+from monai_conformal.tables.table import ACCESSION, STUDY_KEYS, Table, header_key, read_table, refuse_thousands
 from monai_conformal.tasks.mask_inputs import evidence_columns, label_columns
 from monai_conformal.tasks.regression_policy import Output
 from monai_conformal.tasks.truth import (
-    NO_ANSWER,
     answer_columns,
-    answer_of,
+    holds_answers,
     is_answer_column,
     named_after_findings,
     read_answers,
@@ -50,7 +49,8 @@ class LabelTable:
         self.columns = {_spelled(name): self.table.column(name) for name in names}
         self._leave_out([name for name in names if _WRITTEN_BY_INFER.fullmatch(header_key(name))])
         first_studies(self.columns, len(self.ids), self._where)
-        self.answers = [name for name in self.columns if is_answer_column(name) and self._holds_answers(name)]
+        prefixed = filter(is_answer_column, self.columns)
+        self.answers = [name for name in prefixed if holds_answers(name, self.columns[name], self._where)]
         given = {*map(header_key, self.columns), *(["label"] if self.answers else [])}
         self.is_labelled = not given.isdisjoint(truths)
         self.masks: dict[Path, str] = {}
@@ -90,29 +90,14 @@ class LabelTable:
 
     def read_findings(self, findings: Collection[str], attributes: Iterable[str]) -> None:
         """In a table without other labels, a column that is named after a finding is its `label_<finding>`."""
-        if self.is_labelled:
-            return
-        for name, label in named_after_findings(self.columns, findings, attributes).items():
-            if label not in self.columns and self._holds_answers(name):
-                self.columns[label], self.is_labelled = self.columns.pop(name), True
-                self.answers.append(label)
+        for name, label in named_after_findings(self.columns, findings, attributes, self._where).items():
+            self.columns[label], self.is_labelled = self.columns.pop(name), True
+            self.answers.append(label)
 
     def check_answers(self, findings: Iterable[str]) -> None:
         """Refuse what `calibrate` would refuse after all the scoring, and warn of a column for none of the findings."""
         for finding, cells in answer_columns(self.columns, findings).items():
             read_answers(finding, cells, len(cells), self._where)
-
-    def _holds_answers(self, name: str) -> bool:
-        """Most filled cells tell, since a column such as `label_source` may hold anything."""
-        cells = self.columns[name]
-        answers = list(map(answer_of, cells))
-        if 0 < answers.count(None) < (len(answers) - answers.count(NO_ANSWER)) / 2:
-            row = answers.index(None)
-            raise InputError(
-                f"{self._where(row)}: {name} is {cells[row]!r:.40}. Give 1, 0, yes or no, or leave it empty if "
-                "unknown. If the column is not for a finding, give it another name, which does not start with label_."
-            )
-        return None not in answers
 
     def _where(self, row: int) -> str:
         return f"{self.table.path}: {self.table.where(row)}"
@@ -180,13 +165,17 @@ class LabelTable:
     def _rows_of_cases(self, cases: Sequence[Case], folder: Path) -> dict[str, int]:
         index = self._index(cases, folder)
         rows: dict[str, int] = {}
-        unmatched = []
+        unmatched, accessions = [], second_keys(self.table)
         for row, text in enumerate(self.ids):
             kinds = index.get(as_name(text))
             if not kinds:
                 unmatched.append(f"{text!r} ({self.table.where(row)})")
                 continue
-            for case in self._one_meaning(row, kinds):
+            meant = self._one_meaning(row, kinds)
+            check_same_study(
+                self._where(row), {case.id for case in meant}, index.get(accessions[row], {}).get("accession", {})
+            )
+            for case in meant:
                 earlier = rows.setdefault(case.id, row)
                 if any(cells[earlier] != cells[row] for cells in self.columns.values()):
                     raise InputError(
@@ -238,6 +227,23 @@ class LabelTable:
 
     def _warn(self, text: str) -> None:
         warnings.warn(f"{self.table.path}: {text}", stacklevel=2)
+
+
+def second_keys(table: Table) -> list[str]:
+    """The accession number of each row whose `id` is a bare number, which may just count rows or patients."""
+    numbered = [cell.isdigit() for cell in table.column("id")] if table.has("id") else []
+    if not (any(numbered) and (name := table.named(ACCESSION))):
+        return [""] * len(table)
+    return [cell if is_number else "" for cell, is_number in zip(table.column(name), numbered, strict=True)]
+
+
+def check_same_study(where: str, by_id: Collection[Hashable], by_accession: Collection[Hashable]) -> None:
+    """Refuse a row whose id is, perhaps by chance, a name of other cases than its accession number is."""
+    if by_id and by_accession and set(by_id).isdisjoint(by_accession):
+        raise InputError(
+            f"{where}: the id and the accession number name different studies. Remove or rename the column that "
+            "does not say which study the row is for."
+        )
 
 
 def _spelled(column: str) -> str:

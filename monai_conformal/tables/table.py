@@ -42,7 +42,7 @@ _PLAIN_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
 _THOUSANDS = re.compile(r"[-−+]?[1-9]\d{0,2},\d{3}")
 _ROUNDED = re.compile(r"[1-9]([.,]\d+[eE]\+\d\d|E\+\d\d)")
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-_IDENTIFIERS = {"id", "patient_id", *("_".join(name.split()) for name in ACCESSION)}
+IDENTIFIERS = {"id", "patient_id", *("_".join(name.split()) for name in ACCESSION)}
 _NUMBERS = TypeAdapter(list[float])
 _NO_NUMBER = {"", "na", "n/a", "#n/a", "null", "none"}
 
@@ -135,7 +135,7 @@ class Table:
             raise InputError(f"{self.where(row)}: {name} is {cell!r:.40}. Give a number.") from None
 
     def _may_be_rounded(self, key: str) -> bool:
-        return key in _IDENTIFIERS and any("+" in run for run in self._runs[key])
+        return key in IDENTIFIERS and any("+" in run for run in self._runs[key])
 
     def _check_digits(self, name: str, cells: list[str]) -> None:
         for row, cell in enumerate(cells):

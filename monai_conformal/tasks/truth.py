@@ -66,17 +66,37 @@ def finding_of(column: str, findings: Iterable[str]) -> str | None:
     return next((name for name in findings if match and _key(name) == _key(match[1])), None)
 
 
-def named_after_findings(columns: Iterable[str], findings: Collection[str], groups: Iterable[str]) -> dict[str, str]:
-    """Each column that has a finding's name and is none of the `groups`, with its name as a `label_<finding>`."""
-    grouped_by = set(map(header_key, groups))
-    labels = {name: f"label_{header_key(name)}" for name in columns if header_key(name) not in grouped_by}
-    return {name: label for name, label in labels.items() if finding_of(label, findings)}
-
-
 def answer_of(cell: object) -> int | None:
     """1, 0 or `NO_ANSWER`, or None for a cell that is none of these."""
     text = as_text(cell)
     return NO_ANSWER if comparable(text) in _UNANSWERED else {"yes": 1, "no": 0}.get(yes_or_no(text))
+
+
+def holds_answers(name: str, cells: Sequence[str], where: Callable[[int], str]) -> bool:
+    """Whether a column is yes or no. Most filled cells tell, since one such as `label_source` may hold anything."""
+    answers = list(map(answer_of, cells))
+    if 0 < answers.count(None) < (len(answers) - answers.count(NO_ANSWER)) / 2:
+        row = answers.index(None)
+        raise InputError(
+            f"{where(row)}: {name} is {cells[row]!r:.40}. Give 1, 0, yes or no, or leave it empty if unknown. If the "
+            "column is not for a finding, give it another name, which does not start with label_."
+        )
+    return None not in answers
+
+
+def named_after_findings(
+    columns: Mapping[str, Sequence[str]], findings: Collection[str], groups: Iterable[str], where: Callable[[int], str]
+) -> dict[str, str]:
+    """In a table without other labels: each yes/no column with a finding's name, and its name as `label_<finding>`."""
+    keys, grouped_by = set(map(header_key, columns)), set(map(header_key, groups))
+    if "label" in keys or any(is_answer_column(name) and holds_answers(name, columns[name], where) for name in columns):
+        return {}
+    labels = {name: f"label_{header_key(name)}" for name in columns if header_key(name) not in grouped_by}
+    return {
+        name: label
+        for name, label in labels.items()
+        if finding_of(label, findings) and label not in keys and holds_answers(name, columns[name], where)
+    }
 
 
 def answer_columns(columns: Mapping[str, Sequence[Any]], findings: Iterable[str]) -> dict[str, Sequence[Any]]:

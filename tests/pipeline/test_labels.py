@@ -120,6 +120,12 @@ def test_a_column_of_accession_numbers_names_no_file(join):
         join("Accession Number,label\n9,other\n")
 
 
+def test_a_row_number_that_names_another_image_than_the_accession_number_is_refused(join):
+    assert list(join("ID,Accession Number,label\n9,8,other\n")) == ["c/9.dcm"]
+    with pytest.raises(InputError, match="row 2: the id and the accession number name different studies"):
+        join("ID,Accession Number,label\n9,007,other\n")
+
+
 @pytest.mark.parametrize(
     ("text", "groups", "columns"),
     [

@@ -159,6 +159,10 @@ def test_the_plain_drafter_words_only_what_was_calibrated(tmp_path, folder, bund
     labels.write_text(labels.read_text().replace("label_pneumothorax", "Pneumothorax"))
     draft_folder(folder, bundle, "top_class", out, calibration=tmp_path / "c", labels=labels)
     assert rows_of(out) == rows
+    labels.write_text("id,Pneumothorax,reference\nb1,0,\nc1,1,\nc2,0,\nc3,1,\nd1,,\n")
+    draft_folder(folder, bundle, "top_class", out, calibration=tmp_path / "c", labels=labels)
+    assert [row["aligned"] for row in rows_of(out)] == [row["aligned"] for row in rows]
+    labels.write_text("id,label_pneumothorax\nb1,0\n")
     with pytest.raises(InputError, match="single findings only"):
         draft_folder(folder, bundle, "top_class", out, labels=labels)
 

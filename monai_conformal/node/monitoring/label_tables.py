@@ -22,9 +22,9 @@ from monai_conformal.node.monitoring.true_masks import MaskReducer, ReducedMask
 from monai_conformal.node.store.actions import log_action
 from monai_conformal.node.store.schema import cases, read_rows, studies
 from monai_conformal.node.store.worklist import HAS_TRUTH
-from monai_conformal.pipeline.labels import MASK, from_folder
+from monai_conformal.pipeline.labels import MASK, check_same_study, from_folder, second_keys
 from monai_conformal.tables.names import comparable
-from monai_conformal.tables.table import STUDY_KEYS, Table, naming, read_table, write_table
+from monai_conformal.tables.table import IDENTIFIERS, STUDY_KEYS, Table, header_key, naming, read_table, write_table
 from monai_conformal.tasks.drafting import ONLY_A_GATE
 from monai_conformal.tasks.truth import NO_ANSWER, answer_columns, answer_of, named_after_findings, table_answers
 
@@ -85,11 +85,13 @@ def import_labels(
     table, monitor = read_table(path, STUDY_KEYS), find_monitor(engine, model)
     calibration = _taking_labels(engine, monitor)
     task, columns = calibration.task, (_label_column(calibration), "reference", "aligned")
-    if not (any(map(table.has, columns)) or _answers(table, calibration)):
+    with naming(path):
+        answers = _answers(table, calibration)
+    if not (any(map(table.has, columns)) or answers):
         wanted = listed([*columns, *(f"label_{name}" for name in calibration.findings)], 8)
         raise InputError(f"{path} has none of the columns {wanted}. It has {listed(table.columns, 12)}.")
     with naming(path):
-        truths = _by_case(engine, monitor, table, _truths(table, calibration), bool(task.structures))
+        truths = _by_case(engine, monitor, table, _truths(table, answers, calibration), bool(task.structures))
         files = _usable_masks(reducer, table, truths) if reducer and task.structures else []
         whole = _checked_whole(engine, _in_period(monitor, complete), truths) if complete else set()
     masks: dict[int, ReducedMask] = {one.case.id: one for one in reducer.reduce_all(files)} if reducer else {}
@@ -122,19 +124,19 @@ def import_labels(
 
 
 def _answers(table: Table, calibration: Calibration) -> dict[str, list[str]]:
-    """The `label_<finding>` columns. Without other labels, they may lack that prefix, as they may for `infer`."""
-    answers = table_answers(table)
-    if answers or table.named(("label", "reference", "aligned")) or calibration.task.structures:
-        return answers
-    named = named_after_findings(table.columns, calibration.task.policy_findings, calibration.policy.attributes)
-    return {label: table.column(name) for name, label in named.items()}
+    """The `label_<finding>` columns, and those that `infer` would take for them."""
+    findings = () if calibration.task.structures else calibration.task.policy_findings
+    # Not the others: a spreadsheet may have rounded an exported accession number, which does no harm beside a UID.
+    columns = {name: table.column(name) for name in table.columns if header_key(name) not in IDENTIFIERS}
+    named = named_after_findings(columns, findings, calibration.policy.attributes, table.where)
+    return table_answers(table) | {label: columns[name] for name, label in named.items()}
 
 
-def _truths(table: Table, calibration: Calibration) -> dict[int, GivenTruth]:
+def _truths(table: Table, columns: dict[str, list[str]], calibration: Calibration) -> dict[int, GivenTruth]:
     """Per row that is filled in, its label, answers, reference and verdict. A mask's path stands in for its label."""
     cells, references = (table.column(key) if table.has(key) else [""] * len(table) for key in ("label", "reference"))
     verdicts = read_verdicts(table) if table.has("aligned") else [None] * len(table)
-    task, columns = calibration.task, _answers(table, calibration)
+    task = calibration.task
     if task.structures and any(cells):
         raise InputError(
             f"it has a column label, but a segmentation's ground truth is a mask. Use the column {MASK} for its file."
@@ -199,10 +201,13 @@ def _by_case(
     ids = table.column(table.named(STUDY_KEYS) or "id")
     # A file that is named by its UID will do.
     names = {row: re.sub(r"(?i)^(?:.*[/\\])?([\d.]+)\.dcm$", r"\1", ids[row]) for row in sorted(truths)}
-    named = _named(engine, monitor, sorted({name for name in names.values() if name and name.isprintable()}))
+    accessions = second_keys(table)
+    wanted = {*names.values(), *(accessions[row] for row in names)}
+    named = _named(engine, monitor, sorted(name for name in wanted if name and name.isprintable()))
     given: dict[int, GivenTruth] = {}
     first_row: dict[int, int] = {}
     for row, name in names.items():
+        check_same_study(table.where(row), named[name], named[accessions[row]])
         if len(set(named[name].values())) > 1:
             raise InputError(f"{table.where(row)}: the id {name!r} matches several patients. Give the study's UID.")
         if has_masks and "label" in truths[row] and len(named[name]) > 1:

@@ -2,12 +2,14 @@ import csv
 from datetime import date
 
 import pytest
+from sqlalchemy import update
 
 from monai_conformal.errors import InputError
 from monai_conformal.node.monitoring.label_tables import import_labels
 from monai_conformal.node.monitoring.labels import cases_of, record_label, waiting
 from monai_conformal.node.monitoring.rates import live_figures
 from monai_conformal.node.store.actions import recent_actions
+from monai_conformal.node.store.schema import studies
 from monai_conformal.tasks.records import Loss
 
 ALWAYS = ("--complete", "2000-01-01", date.max.replace(year=2999))
@@ -60,11 +62,27 @@ def test_any_id_of_a_case_will_do(site, run, tmp_path):
     assert [case["label"] for case in site.cases()] == [["other"]] * 5
 
 
-def test_a_table_with_the_headers_that_infer_accepts_can_be_imported(site, run, tmp_path):
+@pytest.mark.parametrize("other", ["Site", "Reference", "Label Source"])
+def test_a_table_with_the_headers_that_infer_accepts_can_be_imported(site, run, tmp_path, other):
     site.simulate(2)
-    (table := tmp_path / "export.csv").write_text("Read in May\n\nAccession Number;Pleural\nA1;Yes\nA2;no\n")
+    (table := tmp_path / "export.csv").write_text(f"Read in May\n\nAccession Number;{other};Pleural\nA1;x;Yes\nA2;x;no")
     run("labels", "import", table)
     assert [case["answers"] for case in site.cases()] == [{"pleural": True}, {"pleural": False}]
+
+
+def test_a_row_number_that_is_another_studys_accession_number_is_refused(site, run, tmp_path):
+    site.simulate(2)
+    with site.engine.begin() as connection:
+        connection.execute(update(studies).where(studies.c.accession == "A2").values(accession="1"))
+    (table := tmp_path / "labels.csv").write_text("ID,Accession Number,label\n1,A1,other")
+    assert "row 2: the id and the accession number name different studies" in run("labels", "import", table, code=1)
+
+
+def test_a_rounded_accession_number_does_no_harm_beside_a_uid(site, run, tmp_path):
+    site.simulate(1)
+    (table := tmp_path / "labels.csv").write_text("id,accession,label\n9.1,1.23457E+15,other")
+    run("labels", "import", table)
+    assert [case["label"] for case in site.cases()] == [["other"]]
 
 
 def test_a_column_with_a_findings_name_is_not_read_beside_other_labels(site, run, tmp_path):
@@ -83,7 +101,8 @@ def test_a_column_with_a_findings_name_is_not_read_beside_other_labels(site, run
         ("id,label\nA1,", "no row has a label"),
         ("id,label_pleural\nA1,1\nA2,maybe", "row 3: label_pleural is 'maybe'"),
         ("id,label_pleural\nA1,1\n9.1,0", "row 2 and row 3 name one case, but differ"),
-        ("id,pleural\nA1,1\nA2,ruled_out", "row 3: label_pleural is 'ruled_out'"),
+        ("id,Pleural\nA1,1\nA2,0\nA3,maybe", "row 4: Pleural is 'maybe'"),
+        ("id,pleural\nA1,ruled_in\nA2,ruled_out", "none of the columns"),
         ("id,aligned\nA1,perhaps", "row 2: aligned is 'perhaps'"),
         ("id,diagnosis\nA1,other", "none of the columns"),
         pytest.param(f"id,reference\nA1,{'x' * 20_001}", "row 2: The reference is longer", id="long"),
