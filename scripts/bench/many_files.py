@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 from scripts.bench.harness import growth
 from scripts.bench.large_tables import cost, in_own_process
 
-COUNTS = (10, 1000, 10_000)
+COUNTS = (10, 3000, 30_000)  # with fewer, the middle run differs from the first by little more than start-up varies
 
 
 def prepare(folder):
