@@ -59,7 +59,7 @@ def label_from_reports(
 ) -> Labelled:
     """Write a row for each study, without any of the text. `columns` hold the parts of a report, in order."""
     mapping, labeler, table = _mapping(policy), _labeler(gate_policy), read_table(path, STUDY_KEYS)
-    studies, texts = _studies(table, table.named(STUDY_KEYS) or "id"), _texts(table, columns)
+    studies, texts = _studies(table, table.study_key), _texts(table, columns)
     states = _states(table, texts, labeler)
     # Only what the groups need goes on, since an export also holds names.
     wanted = set(map(header_key, (*mapping.policy.attributes, FIRST_STUDY))) - set(map(header_key, columns))

@@ -20,7 +20,7 @@ from monai_conformal.errors import InputError, listed
 from monai_conformal.handlers.engines import iteration_data, sampler_of
 from monai_conformal.metrics.distributed import gather, is_distributed, is_first_rank
 from monai_conformal.tables.groups import Columns, as_columns
-from monai_conformal.tables.names import as_text, comparable
+from monai_conformal.tables.names import as_text, same_names
 from monai_conformal.tasks import TASKS, as_policy, bare_task
 from monai_conformal.tasks.base import AnyTask
 from monai_conformal.tasks.class_inputs import task_classes
@@ -119,7 +119,7 @@ class CalibrationSaver:
         # The calibration takes the policy's order, and ConformalDecision takes the calibration's for the network's.
         wanted = _with_implied(self.policy.class_names, self.policy)
         self.classes = _with_implied(self.classes, self.policy)
-        if wanted and [*map(comparable, self.classes)] != [*map(comparable, wanted)]:
+        if wanted and not same_names(self.classes, wanted):
             key = "classes" if self.policy.has_logits else "outputs"
             raise InputError(
                 f"The policy's {key} must list the network's outputs in the network's order: "

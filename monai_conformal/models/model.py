@@ -46,7 +46,7 @@ from monai_conformal.models.runtime import Runtime, Source, is_wanted
 from monai_conformal.models.scoring import NO_OUTLIER_TEST, BatchOutput, Files, UnfitError, score_cases
 from monai_conformal.models.weights import Weights
 from monai_conformal.reports.report import ModelInfo
-from monai_conformal.tables.names import comparable
+from monai_conformal.tables.names import comparable, same_names
 from monai_conformal.tasks import as_policy
 from monai_conformal.tasks.policy import Policy
 from monai_conformal.tasks.segmentation_policy import SegmentationPolicy, without_background
@@ -201,9 +201,7 @@ class Model:
         """What the settings change in the logits, or in the class that each stands for."""
         loader, settings = self.preparation.loader, self.settings
         if self.has_masks:
-            is_renamed = [*map(comparable, self.classes)] != [
-                *map(comparable, without_background(metadata.own_classes))
-            ]
+            is_renamed = not same_names(self.classes, without_background(metadata.own_classes))
         elif self.has_logits:
             is_renamed = self.classes != metadata.own_classes
         else:  # one output has no order, and the fingerprint has the names under channel_def already

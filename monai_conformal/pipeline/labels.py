@@ -41,7 +41,7 @@ class LabelTable:
 
     def __init__(self, path: Path, truths: Sequence[str] = ("label",), hides_names: bool = False) -> None:
         self.table, self.hides_names = read_table(path, STUDY_KEYS), hides_names
-        self._key = header_key(self.table.named(STUDY_KEYS) or "id")
+        self._key = header_key(self.table.study_key)
         self.ids = self.table.column(self._key)
         if not self.ids:
             raise InputError(f"{path} has a header but no rows. Add a row for each image or study.")
@@ -172,9 +172,8 @@ class LabelTable:
                 unmatched.append(f"{text!r} ({self.table.where(row)})")
                 continue
             meant = self._one_meaning(row, kinds)
-            check_same_study(
-                self._where(row), {case.id for case in meant}, index.get(accessions[row], {}).get("accession", {})
-            )
+            if by_accession := index.get(accessions[row], {}).get("accession"):
+                check_same_study(self._where(row), {case.id for case in meant}, by_accession)
             for case in meant:
                 earlier = rows.setdefault(case.id, row)
                 if any(cells[earlier] != cells[row] for cells in self.columns.values()):

@@ -25,7 +25,7 @@ from monai_conformal.notes import Note
 from monai_conformal.reports.report import ModelInfo, ReportRecord
 from monai_conformal.reports.study import AssembledStudy, assemble_study
 from monai_conformal.tables.groups import as_columns
-from monai_conformal.tables.names import comparable
+from monai_conformal.tables.names import comparable, same_names
 from monai_conformal.tasks.records import Arrays
 
 
@@ -98,7 +98,7 @@ def calibration_for(bundle: str | Path, given: Calibration | str | Path | None) 
 
 
 def check_structures(calibration: Calibration, model: Model, bundle: str | Path) -> None:
-    if [*map(comparable, model.classes)] != [*map(comparable, calibration.classes)]:
+    if not same_names(model.classes, calibration.classes):
         raise InputError(
             f"The calibration has the structures {listed(calibration.classes)}, but {bundle} gives "
             f"{listed(model.classes)}. List them in that order under classes in the policy, then score and calibrate "

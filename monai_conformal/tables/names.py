@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from functools import lru_cache
 from math import isnan
 
@@ -31,6 +32,11 @@ def comparable(name: str) -> str:
     if match := _DECIMAL.fullmatch(name):
         return f"{match[1]}.{match[2]}" if match[2].strip("0") else match[1]
     return name
+
+
+def same_names(names: Iterable[str], others: Iterable[str]) -> bool:
+    """Whether they are the same and in the same order, however they are spelled."""
+    return [*map(comparable, names)] == [*map(comparable, others)]
 
 
 def number_of(text: str, is_age: bool) -> float | None:

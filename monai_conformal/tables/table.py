@@ -33,7 +33,7 @@ ACCESSION = (
         for end in ("number", "no", "no.", "num", "nr", "nr.", "id", "#")
     ),
 )
-STUDY_KEYS = ("id", *ACCESSION)  # the first of these that a table has says which study a row is for
+STUDY_KEYS = ("id", *ACCESSION)
 
 _TELLING_CELLS = 64
 BETWEEN = "\0"  # in no text or workbook that is read
@@ -81,6 +81,11 @@ class Table:
     def named(self, names: Sequence[str]) -> str | None:
         """The first of these names that a column has."""
         return next(filter(self.has, names), None)
+
+    @property
+    def study_key(self) -> str:
+        """The column that says which study a row is for."""
+        return self.named(STUDY_KEYS) or "id"
 
     def column(self, name: str) -> list[str]:
         if (key := header_key(name)) not in self._cells:

@@ -13,7 +13,7 @@ from torch import Tensor
 from monai_conformal.errors import InputError, by_position, listed
 from monai_conformal.stats.sets import LOG_ZERO
 from monai_conformal.tables.groups import Columns, are_numbers, as_list, distinct
-from monai_conformal.tables.names import NO, YES, as_text, comparable, number_of
+from monai_conformal.tables.names import NO, YES, as_text, comparable, number_of, same_names
 from monai_conformal.tables.table import Table
 from monai_conformal.tasks.base import as_tensor, rows_named
 from monai_conformal.tasks.class_policy import MAX_CLASSES, ClassPolicy
@@ -273,7 +273,7 @@ def _places(headings: Sequence[str], names: Sequence[str], what: str) -> list[in
 
 
 def _in_order(names: Sequence[str], classes: Sequence[str]) -> bool:
-    return len(names) == 1 or [*map(comparable, names)] == [*map(comparable, classes)]
+    return len(names) == 1 or same_names(names, classes)
 
 
 def _column_names(

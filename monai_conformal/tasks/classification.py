@@ -39,7 +39,7 @@ from monai_conformal.stats.sets import (
 from monai_conformal.stats.tuning import fit_temperature, tune_raps
 from monai_conformal.stored import Stored
 from monai_conformal.tables.groups import Columns, as_columns, as_list
-from monai_conformal.tables.names import as_text, comparable
+from monai_conformal.tables.names import as_text, comparable, same_names
 from monai_conformal.tables.table import Table, header_key
 from monai_conformal.tasks import class_inputs
 from monai_conformal.tasks.base import Task, confidence_of, per_case, strictest, title_of
@@ -113,7 +113,7 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
 
     @classmethod
     def _of(cls, policy: ClassPolicy, scores: class_inputs.ClassScores) -> Self:
-        in_order = [*map(comparable, scores.columns)] == [*map(comparable, scores.classes)]
+        in_order = same_names(scores.columns, scores.classes)
         return cls(policy, scores.classes, () if in_order else scores.columns)
 
     def _truth_of(self, labels: Sequence[str] | None, columns: Columns, count: int, where: Where) -> Truth:

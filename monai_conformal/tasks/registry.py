@@ -44,11 +44,9 @@ def as_policy(policy: Policy | Mapping[str, Any] | Path | str) -> Policy:
 
 def _refuse_keys_of_other_tasks(keys: object, source: object) -> None:
     """Such a key usually means that `task` was left out or misspelt, which "unknown key" would not say."""
-    named = _as_words(keys)
+    named, allowed = _as_words(keys), policy_type(keys).model_fields
     tasks = {name: task.policy_type.model_fields for name, task in TASKS.items()}
-    foreign = [
-        key for key in named if key not in policy_type(keys).model_fields and any(key in own for own in tasks.values())
-    ]
+    foreign = [key for key in named if key not in allowed and any(key in own for own in tasks.values())]
     if not foreign:
         return
     owners = [name for name, own in tasks.items() if foreign[0] in own]

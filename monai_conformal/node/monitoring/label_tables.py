@@ -126,8 +126,8 @@ def import_labels(
 def _answers(table: Table, calibration: Calibration) -> dict[str, list[str]]:
     """The `label_<finding>` columns, and those that `infer` would take for them."""
     findings = () if calibration.task.structures else calibration.task.policy_findings
-    # Not the others: a spreadsheet may have rounded an exported accession number, which does no harm beside a UID.
-    columns = {name: table.column(name) for name in table.columns if header_key(name) not in IDENTIFIERS}
+    # No identifiers: a spreadsheet may have rounded an exported accession number, which is harmless beside a UID.
+    columns = table.texts([name for name in table.columns if header_key(name) not in IDENTIFIERS])
     named = named_after_findings(columns, findings, calibration.policy.attributes, table.where)
     return table_answers(table) | {label: columns[name] for name, label in named.items()}
 
@@ -198,7 +198,7 @@ def _usable_masks(reducer: MaskReducer, table: Table, truths: dict[int, GivenTru
 def _by_case(
     engine: Engine, monitor: Monitor, table: Table, truths: dict[int, GivenTruth], has_masks: bool
 ) -> dict[int, GivenTruth]:
-    ids = table.column(table.named(STUDY_KEYS) or "id")
+    ids = table.column(table.study_key)
     # A file that is named by its UID will do.
     names = {row: re.sub(r"(?i)^(?:.*[/\\])?([\d.]+)\.dcm$", r"\1", ids[row]) for row in sorted(truths)}
     accessions = second_keys(table)
