@@ -115,6 +115,17 @@ def _denied_before(finding: _Phrase, before: list[_Phrase], after: list[_Phrase]
             return False
     if finding.label == "Pneumothorax" and _described_anew(before[start:]):
         return False
+    return _denial_reaches(between, _kinds(after))
+
+
+def _denial_reaches(between: list[str], ahead: list[str]) -> bool:
+    """Beside its own list, a denial covers examples of what it denies, and what that would have been a sign of."""
+    if example := _after_last(between, "example"):
+        # "No complication, such as pneumothorax" denies it, but only where the denial has that one bare object.
+        denied = [kind for kind in between[: example - 1] if kind != "plain"]
+        if denied not in ([], ["finding"], ["summary"]) or _has_predicate(ahead, short_list=False):
+            return False
+        between = between[example:]
     implied = _after_last(between, "to_suggest", "implies")
     if implied:
         # "No opacity to suggest pneumonia" denies it. "No lung markings, consistent with pneumothorax" does not.
@@ -123,7 +134,7 @@ def _denied_before(finding: _Phrase, before: list[_Phrase], after: list[_Phrase]
         if _begins_statement(signs) or not (cue_kind == "to_suggest" or denied_sign):
             return False
         between = between[implied:]
-    return _in_denied_list(between, _kinds(after))
+    return _in_denied_list(between, ahead)
 
 
 def _has_ended(before: list[_Phrase], after: list[_Phrase]) -> bool:
@@ -144,7 +155,7 @@ def _in_part(phrases: list[_Phrase]) -> bool:
 
 def _described_anew(between: list[_Phrase]) -> bool:
     """Whether a later item has an adjective that a denial would not use: "no effusion, subtle pneumothorax"."""
-    start = _after_last(_kinds(between), "and", "or", "finding", "summary", "to_suggest")
+    start = _after_last(_kinds(between), "and", "or", "finding", "summary", "to_suggest", "example")
     if not start or between[start - 1].kind in ("or", "to_suggest"):
         return False
     return not all(re.fullmatch(IN_DENIED_LIST, phrase.words) for phrase in between[start:])

@@ -103,7 +103,7 @@ CUES: list[tuple[str, str]] = [
     ("still", rf"(?:no|not|without) (?:(?:{_DEGREE}|been|yet|new|or) ){{0,4}}{CHANGE}(?! (?:\w+ )?(?:opacit|evid))"),
     ("still", r"(?:partial\w*|partly|near|nearly|almost|incomplete\w*|largely|mostly|slight|some|ensure|document|for)"
               r" (?:(?:complete\w*|interval|entirely|total\w*|full\w*) ){0,2}(?:resol|clear|remov)\w+"),
-    ("still", r"not only|not new|not (?:\w+ly )?(?:free|clear) of"),
+    ("still", r"not only|not new|not without|not (?:\w+ly )?(?:free|clear) of"),
     ("still", rf"no longer(?= {_SOUND})|(?:no|absence of)(?= {_MARKINGS})"),
     # Doubts what stands on either side.
     ("open", rf"(?:not|cannot|can t|difficult to|unable to) {_ADVERBS}(?:exclud\w+|rule out|ruled out)|versus|vs"),
@@ -120,6 +120,7 @@ CUES: list[tuple[str, str]] = [
     ("to_suggest", r"to (?:suggest|indicate)(?: an?| the presence of)?"),
     ("implies", r"suggest(?:s|ing|ive of)|indicative of|(?:consistent|compatible|in keeping) with|representing"),
     ("implies", r"(?:suspicious|concerning|worrisome) (?:for|of)"),
+    ("example", r"(?:, )?(?:such as|including|for (?:example|instance))(?: ,)?(?: an?)?"),
     ("maybe", r"may|might|could|possibl[ey]|probable|question\w*|equivocal|suspect\w*|suspicion|perhaps|query|\?|if"),
     ("maybe", r"rule out|r / o|(?:evaluate|evaluation|assess|correlate|concern) for|exclude|differential|history of"),
     ("or", r"and / or|or|nor|/"),
@@ -128,7 +129,7 @@ CUES: list[tuple[str, str]] = [
     ("plain", r"clear (?:evidence|signs?) of|acute ,(?= displaced)|convincing|bone|bony|space|specific|new or"),
     ("plain", r"air space|soft tissue|chest|rib|lung|lobe|upper|lower|middle|mid|acute|gross|overt|frank|discrete|any"),
     ("stays", r"(?:has|have|is|are) (?:\w+ly )?(?:increased|decreased|enlarged|grown|worsened|progressed|expanded)"),
-    ("summary", r"findings?|abnormalit\w+|disease|process|complications?|pathology"),
+    ("summary", r"findings?|abnormalit\w+|disease|process|(?:immediate )?complications?|pathology"),
     ("verb", r"is|are|was|were|has|have|had|appears?"),
     ("stop", r"but|however|although|though|yet|except|apart|aside|besides|other than|despite|whereas|while|which"),
     ("stop", r"there|shows?|showing|demonstrates?|reveals?|only|just|because|not|otherwise|:|-"),

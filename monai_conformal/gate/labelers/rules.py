@@ -44,8 +44,9 @@ _ADJECTIVE = (
 )
 _OPEN_END = re.compile(
     r"(?:(?:^| )(?:is|are|was|were|has|have|be|been|no|not|the|an?|any|of|with|without|and|or|but|however|in|at|there"
-    r"|shows?|demonstrates?|reveals?|appears?|(?:is|are|been) (?:(?:mild|moderate|slight|marked|severe|gross)ly"
-    rf"|interval))|^tip|(?:^|(?:^| )(?:an?|no|of|with|and) ){_ADJECTIVE}(?: {_ADJECTIVE}){{0,3}}|[,:]) ?$"
+    r"|such as|including|shows?|demonstrates?|reveals?|appears?"
+    r"|(?:is|are|been) (?:(?:mild|moderate|slight|marked|severe|gross)ly|interval))"
+    rf"|^tip|(?:^|(?:^| )(?:an?|no|of|with|and) ){_ADJECTIVE}(?: {_ADJECTIVE}){{0,3}}|[,:]) ?$"
 )
 _LONG_FINDINGS = ("pneumothorax", "pneumonia", "effusion", "consolidation", "atelectasis", "cardiomegaly", "opacity")
 _LONGEST_STUMP = 8  # words. In a longer sentence, a stray word before the full stop is a slip of dictation

@@ -40,9 +40,16 @@ _DENIED_FIELD = re.compile(
     r"(?:\)|\"?(?= ?(?:$|[.,;|}]| \d+\)| \w+(?: \w+)?:)))"
 )
 _FIELD_MARK = re.compile(r"[-:=|?(,]")  # far quicker to look for
+_NEVER_LAST = {"e.g": "such as", "eg": "such as", "i.e": "which is", "incl": "including"}
+_SPELLED_OUT = _NEVER_LAST | {
+    "rt": "right", "lt": "left", "sig": "significant", "pl": "pleural", "pulm": "pulmonary", "neg": "negative",
+    "a.m": "am", "p.m": "pm",
+}  # fmt: skip
+_ABBREVIATION = re.compile(rf"\b({'|'.join(map(re.escape, _SPELLED_OUT))})\b(\.?)")
+_BARE_DENIAL = re.compile(r"(?<!: )\b(?:no|without) $")
 _LONGEST_CACHED = 400  # characters; with the number of entries this bounds a cache's memory
 # These two begin with their mark and then look back, so that the search skips all other characters.
-_FULL_STOP = re.compile(r"[.;!•](?<!\bvs\.)(?<!\be\.g\.)(?<!\bi\.e\.)(?!(?<=\d\.)\d)")
+_FULL_STOP = re.compile(r"[.;!•](?<!\bvs\.)(?!(?<=\d\.)\d)")
 _QUESTION_MARK = re.compile(r"\?(?<=\w\?)")
 _OPEN_END = re.compile(
     r"(?:[,:]|\b(?:no|not|nor|or|and|of|for|to|in|the|an?|any|is|are|has|have|been|with|without|pleural|pulmonary|focal"
@@ -119,8 +126,17 @@ def _split(section: str) -> list[str]:
         parts_fields = _FIELD.match(line) or above.lower().endswith(": no")
         pieces += [" " if goes_on and not parts_fields else ";", line.lower()]
         above = line
-    text = "".join(pieces)
+    text = _ABBREVIATION.sub(_spelled_out, "".join(pieces))
     if _FIELD_MARK.search(text):
         text = _DENIED_FIELD.sub(": none;", text)
     parts = _FULL_STOP.split(_QUESTION_MARK.sub("?;", text))
     return [part.strip() for part in parts if any(map(str.isalpha, part))]
+
+
+def _spelled_out(found: re.Match[str]) -> str:
+    """Its dot stays a full stop unless the sentence must go on, so that no denial reaches into the next one."""
+    (short, dot), (start, end) = found.groups(), found.span()
+    rest = found.string[end : end + 5]
+    if short in _NEVER_LAST or rest.startswith((",", " for ")) or _BARE_DENIAL.search(found.string, start - 8, start):
+        dot = " " if rest[:1].isalnum() else ""
+    return _SPELLED_OUT[short] + dot

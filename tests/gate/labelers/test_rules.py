@@ -1,6 +1,7 @@
 import hashlib
 import itertools
 import random
+import re
 import runpy
 from pathlib import Path
 
@@ -18,7 +19,7 @@ READINGS = yaml.safe_load(Path(__file__).with_name("readings.yaml").read_text(en
 # The labels, with "?" after an uncertain one, and texts that must get exactly those.
 CASES = {
     (): ["", " \n. ", "xxxx .", "Neumotórax derecho.", "Indication: pneumothorax", "Free air under the diaphragm.",
-         "No pneumothorax. Pneumomediastinum.", "No effusion, small pericardial effusion."],
+         "No acute findings, e.g.", "No pneumothorax. Pneumomediastinum.", "No effusion, small pericardial effusion."],
     (NORMAL,): [
         "No finding.", "NO PNEUMOTHORAX", "No effusion, oedema, large pneumothorax or rib fracture.",
         "no consolidation large effusion or pneumothorax . heart normal .", "The heart is not enlarged.",
@@ -32,6 +33,10 @@ CASES = {
         "Neither effusion nor pneumothorax is present.", "No cardiac enlargement.", "No right-sided pneumothorax.",
         "There is no longer a pneumothorax.", "No acute, displaced fracture.",
         "No effusion, pneumothorax.", "No clear evidence of pneumothorax.", "No convincing pneumothorax.",
+        "No complication (e.g., pneumothorax).", "No immediate complication, such as a pneumothorax.",
+        "No acute abnormality incl. pneumothorax or effusion.", "No evidence of infection, eg consolidation.",
+        "No rt. pneumothorax.", "No sig. pneumothorax.", "No pl. effusion.", "Neg. for pneumothorax.",
+        "No rt.pneumothorax.",
     ],
     (AIR,): [
         "Pneumothorax.", "No effusion, small left pneumothorax", "no effusion small left pneumothorax .",
@@ -55,11 +60,17 @@ CASES = {
         "No new effusion or change in pneumothorax.", "No evidence of tension in the known pneumothorax.",
         "No pneumothorax on the right, but a small one on the left.",
         "The pneumothorax has resolved on the left but persists on the right.",
+        "No pneumothorax on the rt, small on the lt.", "No pneumothorax on the lt., large on the rt.",
+        "No pneumothorax on the rt. Small on the lt.", "No effusion on the rt. Pneumothorax.",
+        "Shift: no sig. Pneumothorax: large.", "No lung markings at the apex, i.e. pneumothorax.",
+        "No effusion, several findings including pneumothorax.", "No change in the findings, e.g. pneumothorax.",
+        "No effusion with complications such as pneumothorax.", "Not without complications, including pneumothorax.",
     ],
     (AIR + "?",): [
         "Possible pneumothorax.", "A pneumothorax cannot be excluded.", "Cannot rule out pneumothorax.",
         "Pneumothorax is not entirely excluded.", "?pneumothorax", "Pneumothorax?", "Rule out pneumothorax.",
         "No pneumothorax yesterday, but it is now present.", "No effusion, apical pneumothorax or bulla.",
+        "No pneumothorax at 6 a.m., now present.", "Possible complication, e.g. pneumothorax.",
     ],
     (FLUID,): ["Pleural effusion.", "Left haemothorax.", "Effusions are unchanged, no pneumothorax."],
     ("Lung Opacity",): ["Airspace opacity.", "Patchy shadowing in the left lower zone."],
@@ -102,6 +113,13 @@ def test_constructed_sentences(text, expected):
     assert written(text) == written(text.upper()) == sorted(expected)
 
 
+@pytest.mark.parametrize(("word", "short"), [("left", "lt"), ("right", "rt")])
+def test_an_abbreviated_side_reads_like_the_word(word, short):
+    texts = [text for kind in READINGS.values() for own in kind.values() for text in own if word in text]
+    assert len(texts) > 20
+    assert [written(re.sub(rf"\b{word}\b", short, text)) for text in texts] == list(map(written, texts))
+
+
 def test_a_denial_of_something_else_never_hides_a_pneumothorax():
     assert [text for text in mixtures() if AIR not in label(text).positive] == []
 
@@ -133,7 +151,7 @@ def test_the_fingerprint_names_these_outputs():
     texts = [*itertools.chain(*CASES.values()), *mixtures(), *word_salad(500)]
     texts += [text for kind in READINGS.values() for own in kind.values() for text in own]
     digest = hashlib.sha256(repr([(written(text), is_legible(text)) for text in texts]).encode()).hexdigest()[:16]
-    assert (RuleLabeler().fingerprint, FINGERPRINT, digest) == ("rules-2", "legibility-1", "35fa2fe4648b5cd8")
+    assert (RuleLabeler().fingerprint, FINGERPRINT, digest) == ("rules-2", "legibility-1", "8d0d85f71458809b")
 
 
 def word_salad(count):
