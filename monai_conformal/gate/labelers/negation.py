@@ -13,6 +13,7 @@ from monai_conformal.gate.labelers.phrases import (
     CHEST,
     CUES,
     FINDINGS,
+    IN_DENIED_EXAMPLE,
     IN_DENIED_LIST,
     LOCATION,
     NOT_ENDED,
@@ -113,7 +114,7 @@ def _denied_before(finding: _Phrase, before: list[_Phrase], after: list[_Phrase]
         between = [kind for kind in between if kind not in ("place", "size", "side") or "finding" in between]
         if "finding" in between and "," in (phrase.words for phrase in before[start:]):
             return False
-    if finding.label == "Pneumothorax" and _described_anew(before[start:]):
+    if (finding.label == "Pneumothorax" and _described_anew(before[start:])) or _is_described_example(before[start:]):
         return False
     return _denial_reaches(between, _kinds(after))
 
@@ -123,9 +124,12 @@ def _denial_reaches(between: list[str], ahead: list[str]) -> bool:
     if example := _after_last(between, "example"):
         # "No complication, such as pneumothorax" denies it, but only where the denial has that one bare object.
         denied = [kind for kind in between[: example - 1] if kind != "plain"]
-        if denied not in ([], ["finding"], ["summary"]) or _has_predicate(ahead, short_list=False):
+        own_clause = list(takewhile(lambda kind: kind != "and", ahead))
+        if denied not in ([], ["finding"], ["summary"]) or _has_predicate(own_clause, short_list=False):
             return False
         between = between[example:]
+        if _after_last(between, *_ITEM_ENDS):  # a later item is an example only if "or" closes the list
+            between = ["summary", *between]
     implied = _after_last(between, "to_suggest", "implies")
     if implied:
         # "No opacity to suggest pneumonia" denies it. "No lung markings, consistent with pneumothorax" does not.
@@ -159,6 +163,13 @@ def _described_anew(between: list[_Phrase]) -> bool:
     if not start or between[start - 1].kind in ("or", "to_suggest"):
         return False
     return not all(re.fullmatch(IN_DENIED_LIST, phrase.words) for phrase in between[start:])
+
+
+def _is_described_example(between: list[_Phrase]) -> bool:
+    """Whether an example sounds like a finding that is there: "nothing acute, including old rib fractures"."""
+    start = _after_last(_kinds(between), "example")
+    words = [phrase.words for phrase in between[start:] if phrase.kind not in ("finding", "and", "or")]
+    return bool(start) and not all(re.fullmatch(IN_DENIED_EXAMPLE, word) for word in words)
 
 
 def _in_denied_list(between: list[str], ahead: list[str]) -> bool:
@@ -283,6 +294,10 @@ def _taken_back(after: list[_Phrase]) -> bool:
     words = {phrase.words for phrase in clause}
     if "now" in words and "stays" in kinds[turn:]:
         return True
+    if "gone" in kinds[:turn]:  # "has resolved, but not on the left"; "on the left absent on the right"
+        named, denied = _sides(after[: kinds.index("gone")]), _sides(after[kinds.index("gone") : turn])
+        if ("not" in words and _sides(clause)) or (named and denied - named):
+            return True
     return bool(words & {"one", "recurred", "reaccumulated", "returned", "except", "apart", "other than"}) or (
         bool(words & {"left", "right"}) and bool({"size", "stays"} & set(kinds[turn:])) and "noun" not in kinds[turn:]
     )

@@ -174,6 +174,7 @@ IN_DENIED_LIST = (
     rf"(?:{_SIGNS}) (?:of|for)(?: an?)?|large|definite|visible|appreciable|significant|obvious|evident|discernible"
     r"|sizable|sizeable|gross|any|new|visuali[sz]ed|xxxx"
 )
+IN_DENIED_EXAMPLE = rf"(?:{_SIGNS}) (?:of|for)(?: an?)?|any|pleural|pulmonary|focal|acute|rib"
 
 
 def _words(text: str) -> frozenset[str]:

@@ -41,12 +41,9 @@ _DENIED_FIELD = re.compile(
 )
 _FIELD_MARK = re.compile(r"[-:=|?(,]")  # far quicker to look for
 _NEVER_LAST = {"e.g": "such as", "eg": "such as", "i.e": "which is", "incl": "including"}
-_SPELLED_OUT = _NEVER_LAST | {
-    "rt": "right", "lt": "left", "sig": "significant", "pl": "pleural", "pulm": "pulmonary", "neg": "negative",
-    "a.m": "am", "p.m": "pm",
-}  # fmt: skip
+_SPELLED_OUT = _NEVER_LAST | {"rt": "right", "lt": "left", "a.m": "am", "p.m": "pm"}
 _ABBREVIATION = re.compile(rf"\b({'|'.join(map(re.escape, _SPELLED_OUT))})\b(\.?)")
-_BARE_DENIAL = re.compile(r"(?<!: )\b(?:no|without) $")
+_NEVER_FIRST = re.compile(r",| \d| (?:is|was|has|persists|remains|unchanged|one|sided?|but)\b(?! (?:there|the|this)\b)")
 _LONGEST_CACHED = 400  # characters; with the number of entries this bounds a cache's memory
 # These two begin with their mark and then look back, so that the search skips all other characters.
 _FULL_STOP = re.compile(r"[.;!•](?<!\bvs\.)(?!(?<=\d\.)\d)")
@@ -123,7 +120,7 @@ def _split(section: str) -> list[str]:
     for line in section.split("\n"):
         wrapped = len(above) >= _WRAPPED_LINE and line[:1].islower()
         goes_on = wrapped or _OPEN_START.match(line.lower()) or _OPEN_END.search(above[-12:].lower())
-        parts_fields = _FIELD.match(line) or above.lower().endswith(": no")
+        parts_fields = _FIELD.match(line) or above.lower().endswith((": no", " - no", "= no"))
         pieces += [" " if goes_on and not parts_fields else ";", line.lower()]
         above = line
     text = _ABBREVIATION.sub(_spelled_out, "".join(pieces))
@@ -135,8 +132,7 @@ def _split(section: str) -> list[str]:
 
 def _spelled_out(found: re.Match[str]) -> str:
     """Its dot stays a full stop unless the sentence must go on, so that no denial reaches into the next one."""
-    (short, dot), (start, end) = found.groups(), found.span()
-    rest = found.string[end : end + 5]
-    if short in _NEVER_LAST or rest.startswith((",", " for ")) or _BARE_DENIAL.search(found.string, start - 8, start):
-        dot = " " if rest[:1].isalnum() else ""
+    short, dot = found.groups()
+    if short in _NEVER_LAST or _NEVER_FIRST.match(found.string, found.end()):
+        dot = " " if found.string[found.end() : found.end() + 1].isalnum() else ""
     return _SPELLED_OUT[short] + dot

@@ -35,8 +35,7 @@ CASES = {
         "No effusion, pneumothorax.", "No clear evidence of pneumothorax.", "No convincing pneumothorax.",
         "No complication (e.g., pneumothorax).", "No immediate complication, such as a pneumothorax.",
         "No acute abnormality incl. pneumothorax or effusion.", "No evidence of infection, eg consolidation.",
-        "No rt. pneumothorax.", "No sig. pneumothorax.", "No pl. effusion.", "Neg. for pneumothorax.",
-        "No rt.pneumothorax.",
+        "No complication (e.g.pneumothorax, pleural effusion or consolidation).", "No rt pneumothorax.",
     ],
     (AIR,): [
         "Pneumothorax.", "No effusion, small left pneumothorax", "no effusion small left pneumothorax .",
@@ -65,12 +64,18 @@ CASES = {
         "Shift: no sig. Pneumothorax: large.", "No lung markings at the apex, i.e. pneumothorax.",
         "No effusion, several findings including pneumothorax.", "No change in the findings, e.g. pneumothorax.",
         "No effusion with complications such as pneumothorax.", "Not without complications, including pneumothorax.",
+        "History: lung cancer, no RT. There is a large right pneumothorax.", "Lobectomy without RT. Pneumothorax.",
+        "No rt. pneumothorax; lt. is unchanged.", "No pneumothorax on the rt. but lt. is large.",
+        "Prior CT neg. For new right pneumothorax, see the report.", "No effusion, sig ptx.",
+        "Effusion - no\nRight pneumothorax", "Pneumothorax not seen on the rt. Lt. 2 cm.",
     ],
     (AIR + "?",): [
         "Possible pneumothorax.", "A pneumothorax cannot be excluded.", "Cannot rule out pneumothorax.",
         "Pneumothorax is not entirely excluded.", "?pneumothorax", "Pneumothorax?", "Rule out pneumothorax.",
         "No pneumothorax yesterday, but it is now present.", "No effusion, apical pneumothorax or bulla.",
         "No pneumothorax at 6 a.m., now present.", "Possible complication, e.g. pneumothorax.",
+        "The pneumothorax on the right has resolved, but not on the left.",
+        "Pneumothorax on the lt has resolved, not on the rt.", "Pneumothorax at the left absent on the right.",
     ],
     (FLUID,): ["Pleural effusion.", "Left haemothorax.", "Effusions are unchanged, no pneumothorax."],
     ("Lung Opacity",): ["Airspace opacity.", "Patchy shadowing in the left lower zone."],
@@ -120,6 +125,12 @@ def test_an_abbreviated_side_reads_like_the_word(word, short):
     assert [written(re.sub(rf"\b{word}\b", short, text)) for text in texts] == list(map(written, texts))
 
 
+@pytest.mark.parametrize("finding", ["marked cardiomegaly", "old rib fractures", "a 6 mm nodule", "chronic scarring"])
+@pytest.mark.parametrize("denial", ["No complication (e.g. pneumothorax), ", "No acute abnormality, including "])
+def test_a_denial_with_examples_leaves_a_described_finding_standing(denial, finding):
+    assert written(denial + finding) == written(f"There is {finding}.") != [NORMAL]
+
+
 def test_a_denial_of_something_else_never_hides_a_pneumothorax():
     assert [text for text in mixtures() if AIR not in label(text).positive] == []
 
@@ -151,7 +162,7 @@ def test_the_fingerprint_names_these_outputs():
     texts = [*itertools.chain(*CASES.values()), *mixtures(), *word_salad(500)]
     texts += [text for kind in READINGS.values() for own in kind.values() for text in own]
     digest = hashlib.sha256(repr([(written(text), is_legible(text)) for text in texts]).encode()).hexdigest()[:16]
-    assert (RuleLabeler().fingerprint, FINGERPRINT, digest) == ("rules-2", "legibility-1", "8d0d85f71458809b")
+    assert (RuleLabeler().fingerprint, FINGERPRINT, digest) == ("rules-2", "legibility-1", "e475bc55dd7bc9bb")
 
 
 def word_salad(count):
