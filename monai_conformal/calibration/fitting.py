@@ -172,7 +172,7 @@ def _as_labelled(
         if few := task.too_few_labels(truth[_samples(task.policy, split, group, rows)[0]], needed):
             warnings.warn(
                 f"Fewer than {needed:,} cases have {few} ({group_name(group)}). That would block rule-outs, so no "
-                "prediction set is promised for any group. Fill in more labels to get one.",
+                "prediction set is promised for any group. Fill in more such labels to get one.",
                 stacklevel=2,
             )
             has_label = False

@@ -166,7 +166,7 @@ class Multiclass(Task[ClassPolicy, ClassThresholds]):
 
         That counts if it alone blocks the rule-out of a finding, most of whose cases have only a yes for it.
         """
-        if (few := super().too_few_labels(truth, needed)) or not self.policy.per_class:
+        if (few := super().too_few_labels(truth, needed)) or not self.policy.per_class or len(truth) < needed:
             return few
         has = dict(zip(self.findings, (self.answers(truth) == 1).T, strict=True))
         labelled = truth.label[truth.is_labelled].bincount(minlength=len(self.classes)).tolist()

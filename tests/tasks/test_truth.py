@@ -104,6 +104,16 @@ def test_the_set_stays_if_giving_it_up_would_gain_no_rule_out():
         assert in_part(names, labelled, ["malignant", "melanoma"]).has_label
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_group_too_small_for_a_set_does_not_cost_the_others_theirs():
+    names, is_small = np.array(CLASSES)[LABELS], np.arange(600) < 45
+    labels = {"label": np.where(is_small, "", names), "label_malignant": np.isin(names, ["mel", "bcc"])}
+    findings = {"malignant": {"classes": ["mel", "bcc"], "miss_rate": 0.2}}
+    policy = POLICY | {"alpha": 0.02, "per_class": True, "groups": ["site"], "findings": findings}
+    sites = {"site": np.where(is_small, "B", "A")}
+    assert mc.calibrate(policy, logits=LOGITS, labels=labels, classes=CLASSES, attributes=sites).has_label
+
+
 def test_the_set_is_given_up_if_the_rule_out_needs_fewer_cases_than_it_does():
     names = np.array(["mel", "bcc", *["nv"] * 10] * 6)
     with pytest.warns(UserWarning, match=r"Fewer than 19 cases have the `label` mel \(all patients\)"):
