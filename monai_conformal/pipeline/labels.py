@@ -5,7 +5,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -172,8 +172,9 @@ class LabelTable:
                 unmatched.append(f"{text!r} ({self.table.where(row)})")
                 continue
             meant = self._one_meaning(row, kinds)
-            if by_accession := index.get(accessions[row], {}).get("accession"):
-                check_same_study(self._where(row), {case.id for case in meant}, by_accession)
+            if accession := accessions[row]:
+                is_known = "accession" in index.get(accession, {})
+                check_same_study(self._where(row), accession, {case.accession for case in meant}, is_known)
             for case in meant:
                 earlier = rows.setdefault(case.id, row)
                 if any(cells[earlier] != cells[row] for cells in self.columns.values()):
@@ -236,9 +237,13 @@ def second_keys(table: Table) -> list[str]:
     return [cell if is_number else "" for cell, is_number in zip(table.column(name), numbered, strict=True)]
 
 
-def check_same_study(where: str, by_id: Collection[Hashable], by_accession: Collection[Hashable]) -> None:
-    """Refuse a row whose id is, perhaps by chance, a name of other cases than its accession number is."""
-    if by_id and by_accession and set(by_id).isdisjoint(by_accession):
+def check_same_study(where: str, accession: str, of_id: Collection[str], is_known: bool) -> None:
+    """Refuse a row whose id is, perhaps by chance, a name of cases that have other accession numbers than the row.
+
+    `is_known` says that some case has the row's number as it is spelled. Otherwise a spreadsheet may have changed it.
+    """
+    is_near = not any(of_id) or _loosely(accession) in map(_loosely, of_id)
+    if accession and of_id and accession not in of_id and (is_known or not is_near):
         raise InputError(
             f"{where}: the id and the accession number name different studies. Remove or rename the column that "
             "does not say which study the row is for."
@@ -261,11 +266,15 @@ def as_name(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("\\", "/").removeprefix("./")
 
 
+def _loosely(name: str) -> str:
+    return name.casefold().lstrip("0")
+
+
 def _why_unmatched(ids: Sequence[str], names: Iterable[str], hides_names: bool) -> str:
     """A near miss is suggested but not matched, since it could be another patient's."""
-    loosely = {name.casefold().lstrip("0"): name for name in names}
+    loosely = {_loosely(name): name for name in names}
     for text in filter(None, ids):
-        if near := loosely.get(as_name(text).casefold().lstrip("0")):
+        if near := loosely.get(_loosely(as_name(text))):
             meant = "spelled otherwise in the images" if hides_names else f"meant to be {near!r}"
             return f" Is {text!r} {meant}? Letter case counts, as do zeros, which spreadsheets drop."
     return ""

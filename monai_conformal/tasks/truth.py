@@ -87,16 +87,20 @@ def holds_answers(name: str, cells: Sequence[str], where: Callable[[int], str]) 
 def named_after_findings(
     columns: Mapping[str, Sequence[str]], findings: Collection[str], groups: Iterable[str], where: Callable[[int], str]
 ) -> dict[str, str]:
-    """In a table without other labels: each yes/no column with a finding's name, and its name as `label_<finding>`."""
+    """In a table without other labels: each column with a finding's name, and its name as `label_<finding>`.
+
+    One of them must be yes or no. Then all are meant as labels, and a cell that is none is refused later.
+    """
+
+    def is_answered(name: str) -> bool:
+        return any(columns[name]) and holds_answers(name, columns[name], where)
+
     keys, grouped_by = set(map(header_key, columns)), set(map(header_key, groups))
-    if "label" in keys or any(is_answer_column(name) and holds_answers(name, columns[name], where) for name in columns):
+    if "label" in keys or any(map(is_answered, filter(is_answer_column, columns))):
         return {}
     labels = {name: f"label_{header_key(name)}" for name in columns if header_key(name) not in grouped_by}
-    return {
-        name: label
-        for name, label in labels.items()
-        if finding_of(label, findings) and label not in keys and holds_answers(name, columns[name], where)
-    }
+    named = {name: label for name, label in labels.items() if finding_of(label, findings) and label not in keys}
+    return named if any(map(is_answered, named)) else {}
 
 
 def answer_columns(columns: Mapping[str, Sequence[Any]], findings: Iterable[str]) -> dict[str, Sequence[Any]]:

@@ -122,8 +122,10 @@ def test_a_column_of_accession_numbers_names_no_file(join):
 
 def test_a_row_number_that_names_another_image_than_the_accession_number_is_refused(join):
     assert list(join("ID,Accession Number,label\n9,8,other\n")) == ["c/9.dcm"]
-    with pytest.raises(InputError, match="row 2: the id and the accession number name different studies"):
-        join("ID,Accession Number,label\n9,007,other\n")
+    assert list(join("ID,Accession Number,label\n9,08,other\n")) == ["c/9.dcm"]
+    for accession in ("007", "7", "999"):  # another image's, that one without its zeros, and one of no image
+        with pytest.raises(InputError, match="row 2: the id and the accession number name different studies"):
+            join(f"ID,Accession Number,label\n9,{accession},other\n")
 
 
 @pytest.mark.parametrize(

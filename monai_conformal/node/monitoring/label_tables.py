@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Engine, and_, select
+from sqlalchemy import ColumnElement, Engine, Row, and_, select
 
 from monai_conformal.calibration.calibration import Calibration
 from monai_conformal.errors import InputError, listed
@@ -207,8 +207,9 @@ def _by_case(
     given: dict[int, GivenTruth] = {}
     first_row: dict[int, int] = {}
     for row, name in names.items():
-        check_same_study(table.where(row), named[name], named[accessions[row]])
-        if len(set(named[name].values())) > 1:
+        of_id = {case.accession or "" for case in named[name].values()}
+        check_same_study(table.where(row), accessions[row], of_id, is_known=bool(named[accessions[row]]))
+        if len({case.patient for case in named[name].values()}) > 1:
             raise InputError(f"{table.where(row)}: the id {name!r} matches several patients. Give the study's UID.")
         if has_masks and "label" in truths[row] and len(named[name]) > 1:
             raise InputError(
@@ -231,16 +232,16 @@ def _by_case(
     return given
 
 
-def _named(engine: Engine, monitor: Monitor, names: list[str]) -> dict[str, dict[int, str]]:
-    """Per name, the cases that it may mean, and their patients."""
-    named: dict[str, dict[int, str]] = defaultdict(dict)
+def _named(engine: Engine, monitor: Monitor, names: list[str]) -> dict[str, dict[int, Row[Any]]]:
+    """Per name, the cases that it may mean, with their patients and accession numbers."""
+    named: dict[str, dict[int, Row[Any]]] = defaultdict(dict)
     with engine.connect() as connection:
         for column in (cases.c.uid, cases.c.series, studies.c.uid, studies.c.accession):
-            query = select(column.label("name"), *cases.c["id", "patient", "monitor", "standing"])
+            query = select(column.label("name"), studies.c.accession, *cases.c["id", "patient", "monitor", "standing"])
             for some in _batches(names):
                 for row in connection.execute(query.select_from(cases.join(studies)).where(column.in_(some))):
                     if row.monitor == monitor.id and row.standing:
-                        named[row.name][row.id] = row.patient
+                        named[row.name][row.id] = row
     return named
 
 

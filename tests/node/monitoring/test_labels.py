@@ -70,12 +70,20 @@ def test_a_table_with_the_headers_that_infer_accepts_can_be_imported(site, run, 
     assert [case["answers"] for case in site.cases()] == [{"pleural": True}, {"pleural": False}]
 
 
-def test_a_row_number_that_is_another_studys_accession_number_is_refused(site, run, tmp_path):
+@pytest.mark.parametrize("accession", ["A1", "a1", "A999"])
+def test_a_row_number_that_is_another_studys_accession_number_is_refused(site, run, tmp_path, accession):
     site.simulate(2)
     with site.engine.begin() as connection:
         connection.execute(update(studies).where(studies.c.accession == "A2").values(accession="1"))
-    (table := tmp_path / "labels.csv").write_text("ID,Accession Number,label\n1,A1,other")
+    (table := tmp_path / "labels.csv").write_text(f"ID,Accession Number,label\n1,{accession},other")
     assert "row 2: the id and the accession number name different studies" in run("labels", "import", table, code=1)
+
+
+def test_an_empty_column_that_starts_with_label_hides_no_findings_column(site, run, tmp_path):
+    site.simulate(1)
+    (table := tmp_path / "labels.csv").write_text("id,Pleural,reference,Label Comment\nA1,1,Effusion.,")
+    run("labels", "import", table)
+    assert [case["answers"] for case in site.cases()] == [{"pleural": True}]
 
 
 def test_a_rounded_accession_number_does_no_harm_beside_a_uid(site, run, tmp_path):
@@ -102,6 +110,7 @@ def test_a_column_with_a_findings_name_is_not_read_beside_other_labels(site, run
         ("id,label_pleural\nA1,1\nA2,maybe", "row 3: label_pleural is 'maybe'"),
         ("id,label_pleural\nA1,1\n9.1,0", "row 2 and row 3 name one case, but differ"),
         ("id,Pleural\nA1,1\nA2,0\nA3,maybe", "row 4: Pleural is 'maybe'"),
+        ("id,Pleural,Pneumothorax\nA1,1,small left\nA3,0,0", "row 2: label_pneumothorax is 'small left'"),
         ("id,pleural\nA1,ruled_in\nA2,ruled_out", "none of the columns"),
         ("id,aligned\nA1,perhaps", "row 2: aligned is 'perhaps'"),
         ("id,diagnosis\nA1,other", "none of the columns"),
