@@ -105,6 +105,11 @@ def task_classes(names: Sequence[str], policy: ClassPolicy, labels: Iterable[str
     is_spelled = not (YES if scored in NO else NO).isdisjoint(others)
     known = {scored, "", *_words_for_yes(scored, others), *NO}
     named = [label for key, label in others.items() if key not in known]
+    if others.keys() - {""} == {"1", "2"} and scored not in others:
+        raise InputError(
+            f"The labels are 1 and 2, and either could mean {names[0]}. Write 1 for {names[0]} and 0 for the other "
+            "class, or give the classes' names."
+        )
     is_class = len(named) == 1 and not is_spelled and not _GAP.fullmatch(named[0])
     return (named[0] if is_class else f"no_{names[0]}"), names[0]
 

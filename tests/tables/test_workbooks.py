@@ -92,3 +92,12 @@ def test_a_gap_in_the_labels_is_not_the_second_class(labels, tmp_path):
     write_table(path := tmp_path / "t.xlsx", ["id", "patient_id", "label", "prob_mel"], rows)
     with pytest.raises(InputError, match=f"row 4, .*the label is '{labels[2]}'"):
         calibrate({"alpha": 0.1}, path)
+
+
+def test_the_labels_1_and_2_need_a_column_that_is_named_after_one_of_them(tmp_path):
+    rows = [(n, n, 1 + n % 2, n / 60) for n in range(60)]
+    write_table(path := tmp_path / "t.xlsx", ["id", "patient_id", "label", "prob_mel"], rows)
+    with pytest.raises(InputError, match="The labels are 1 and 2, and either could mean mel"):
+        calibrate({"alpha": 0.1}, path)
+    write_table(path, ["id", "patient_id", "label", "prob_2"], rows)
+    assert calibrate({"alpha": 0.1}, path).classes == ("1", "2")
