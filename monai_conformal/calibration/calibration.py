@@ -170,6 +170,11 @@ class Calibration(StoredFile):
                 "The calibration names no model, so it was not checked that it was made for this one.", stacklevel=2
             )
         elif fingerprint and self.model and not same_model(self.model, fingerprint):
+            if without_code(self.model) == fingerprint:
+                raise InputError(
+                    f"The calibration is for model {self.model}, but the scores' model {fingerprint} records no code "
+                    "of the bundle. If an earlier release wrote the scores, run infer again."
+                )
             is_code = without_code(self.model) == without_code(fingerprint)
             raise InputError(
                 f"The calibration is for model {self.model}, not for model {fingerprint}: "

@@ -221,7 +221,7 @@ def summary(gate: Gate) -> str:
         elif shortfall := _shortfall(policy, own, 1):
             lines.append(f"  NOTHING is released{small}: {shortfall}.")
         elif own.threshold is not None:
-            lines.append(f"  Releases{small} {_passing(policy, own)}.")
+            lines.append(f"  Releases{small and f',{small},'} {_passing(policy, own)}.")
     if advice := gate.advice():
         lines += ["", *advice]
     return "\n".join([*lines, "", promise(gate)])

@@ -31,7 +31,7 @@ MOST_TRIES = 3
 _UNSCORABLE = "The study has changed, and can't be scored as it now stands: an image is damaged or another patient's."
 _SET_ASIDE = "The study came again or gained an image, and the model failed on it."
 _UNWRITTEN = "The study has changed, and its new report could not be written."
-_NOT_FOR_MODEL = "The images were sent again, and are no longer of the kind that this model assesses."
+_NOT_FOR_MODEL = "The images are no longer of the kind that this model assesses."
 _MOVED = "An image of this study was sent again as part of another study."
 _GONE = "Earlier images of this study are no longer stored. Send the whole study again."
 
