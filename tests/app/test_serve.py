@@ -55,6 +55,7 @@ def test_what_a_killed_node_acknowledged_is_reported_after_a_restart(tmp_path, b
         assert process.wait(60) == 0
 
     *first, replacement = received(archive)
+    first.sort(key=lambda sr: sr.PatientID)  # studies are reported side by side, in any order
     model, calibration = open_model(bundle)
     for sr, file in zip(first, files, strict=True):
         expected = report_study(model, calibration, [file]).report.record()
